@@ -1,0 +1,32 @@
+"""Writing to the terminal."""
+
+import sys
+
+import msgspec
+from rich.console import Console
+
+PIPED_WIDTH = 120
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Colour only on a terminal, and never under NO_COLOR. Markup is off, so users' text stays text."""
+    stream = sys.stderr if stderr else sys.stdout
+    if hasattr(stream, "reconfigure"):
+        stream.reconfigure(errors="backslashreplace")
+    on_terminal = stream.isatty()
+    return Console(
+        file=stream,
+        force_terminal=on_terminal,
+        width=None if on_terminal else PIPED_WIDTH,
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
+
+
+def json_bytes(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def print_json(value: object) -> None:
+    sys.stdout.buffer.write(json_bytes(value))

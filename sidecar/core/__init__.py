@@ -1,0 +1,1 @@
+"""Shared records, settings and the masking of secrets."""

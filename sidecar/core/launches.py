@@ -1,0 +1,122 @@
+"""A command, and what is understood of the engine inside it."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+Engine = Literal["vllm", "sglang", "llama.cpp", "other", "unknown"]
+Launcher = Literal["native", "container", "compose", "script", "other"]
+Regime = Literal["A", "B", "C1", "C2", "C3", "D"]
+GuardLevel = Literal["off", "pin", "full"]
+
+
+class Command(Struct, kw_only=True):
+    """What llama-swap starts."""
+
+    argv: list[str]
+    env: dict[str, str]  # the whole environment: llama-swap's, then the entry's
+    cwd: str
+    swap_path: str | None = None  # llama-swap's own PATH, on which it finds a bare program name
+
+
+class EngineArgs(Struct, kw_only=True):
+    """The engine's settings as written. None means not written: defaults are not filled in."""
+
+    model: str | None = None
+    revision: str | None = None
+    download_dir: str | None = None
+    host: str | None = None
+    port: int | None = None
+    tp: int | None = None
+    pp: int | None = None
+    dp: int | None = None
+    device_ids: list[int] | None = None
+    utilization: float | None = None  # vLLM's --gpu-memory-utilization, SGLang's --mem-fraction-static
+    max_model_len: int | None = None
+    auto_length: bool = False
+    kv_cache_bytes: int | None = None
+    fixed_sizing: bool = False  # a flag turns regime D's own sizing off
+    dtype: str | None = None
+    kv_dtype: str | None = None
+    max_batched_tokens: int | None = None
+    max_seqs: int | None = None
+    speculative_tokens: int = 0
+    offloaded_bytes: int = 0  # weights kept in host memory, per rank
+    executor: str | None = None
+    eager: bool = False
+    sleep_mode: bool = False
+    kv_connector: bool = False
+    multi_host: bool = False
+    memory_flags: dict[str, str] = {}  # every flag that may change memory use, except the fraction; no secrets
+    problem: str | None = None  # why the arguments could not be understood
+
+    @property
+    def ranks(self) -> int:
+        return (self.tp or 1) * (self.pp or 1) * (self.dp or 1)
+
+
+class Installation(Struct, kw_only=True):
+    """An engine's installation, as its files describe it. Paths are the engine's own, so inside its image."""
+
+    interpreter: str | None = None
+    version: str | None = None
+    regime: Regime | None = None  # vLLM only
+    torch: str | None = None
+    nccl: str | None = None
+    nccl_library: str | None = None
+    plugins: dict[str, str] = {}  # third-party vLLM plugins that will load: name to version
+    reads_early_snapshot: bool = False  # it knows VLLM_INIT_SNAPSHOT_BEFORE_NCCL
+
+
+class ModelSize(Struct, kw_only=True):
+    """Estimates from a model's files, per rank."""
+
+    weights: int
+    non_kv: int  # all that the engine charges to its budget besides the KV cache
+    non_kv_low: int  # it is surely no less than this
+    non_kv_high: int  # and no more than this
+    bytes_per_token: int
+    bytes_per_request: int = 0  # recurrent state and sliding windows, whatever the length
+    own_length: int | None = None
+    mixture_of_experts: bool = False
+    from_parameters: bool = False  # there were no weight files
+    stamp: str = ""  # changes when the files do
+
+
+class Container(Struct, kw_only=True):
+    """How to reach a launch's container. Holds no secrets."""
+
+    client: list[str]  # such as ["sudo", "docker"]
+    image: str | None = None
+    image_id: str | None = None
+    name: str | None = None
+    compose: list[str] = []  # Compose's own options, such as its files
+    service: str | None = None
+    gpu_options: list[str] = []  # the `run` options that give a container the same GPUs, IPC and shared memory
+
+
+class Launch(Struct, kw_only=True):
+    engine: Engine
+    launcher: Launcher
+    args: EngineArgs = field(default_factory=EngineArgs)
+    env: dict[str, str] = {}  # the engine's environment, as far as it is known
+    gpus: list[int] | None = None  # in rank order; empty if it uses none, None if that is not known
+    installation: Installation | None = None
+    size: ModelSize | None = None
+    container: Container | None = None
+    url: str | None = None  # where this host reaches the engine
+    wakes: bool = False  # the command may only wake a sleeping engine, and leaves it asleep when stopped
+    takes_value: bool = False  # a new fraction can reach the engine
+    takes_env: bool = False
+    takes_guard: bool = False
+    obstacle: str | None = None  # why a change cannot reach the engine, or a plan would be a guess
+    remedy: str | None = None  # the one line that would improve that
+    notes: list[str] = []
+
+
+class Changes(Struct, kw_only=True):
+    """What a plan wants of a launch."""
+
+    utilization: float | None = None
+    env: dict[str, str] = {}
+    guard: GuardLevel = "off"

@@ -1,0 +1,84 @@
+"""Where files live, and how they are written and trusted."""
+
+import os
+import pwd
+import stat
+from contextlib import suppress
+
+APP = "llama-swap-sidecar"
+SYSTEM_STATE = f"/var/lib/{APP}"
+
+
+def home() -> str:
+    """The account's home. `$HOME` comes second: a model's `env` may move it, and the daemon would not know."""
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_dir
+    except KeyError:
+        return os.path.expanduser("~")
+
+
+def state_dir() -> str:
+    """`SIDECAR_STATE_DIR`, else the system folder if this account owns it, else one in its home."""
+    if chosen := os.environ.get("SIDECAR_STATE_DIR"):
+        return os.path.abspath(chosen)
+    with suppress(OSError):
+        if os.stat(SYSTEM_STATE).st_uid == os.geteuid():
+            return SYSTEM_STATE
+    return os.path.join(home(), ".local", "state", APP)
+
+
+def writable_by_others(path: str) -> str | None:
+    """The first part of `path` through which another local user could replace it; None if there is none."""
+    parts = {*_with_parents(os.path.abspath(path)), *_with_parents(os.path.realpath(path))}
+    for part in sorted(parts):
+        try:
+            info = os.lstat(part)
+        except FileNotFoundError:
+            continue
+        if info.st_uid not in (0, os.geteuid()):
+            return part
+        is_end = part in (os.path.abspath(path), os.path.realpath(path))
+        # In a sticky parent such as /tmp, others can add names but cannot replace ours.
+        if stat.S_ISLNK(info.st_mode) or (info.st_mode & stat.S_ISVTX and not is_end):
+            continue
+        if info.st_mode & stat.S_IWOTH or (info.st_mode & stat.S_IWGRP and not _is_private_group(info.st_gid)):
+            return part
+    return None
+
+
+def _with_parents(path: str) -> list[str]:
+    parent = os.path.dirname(path)
+    return [path] if parent == path else [path, *_with_parents(parent)]
+
+
+def _is_private_group(gid: int) -> bool:
+    """Many distributions give each user a group of their own, and make new files writable by it."""
+    import grp
+
+    try:
+        user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(gid)
+    except KeyError:
+        return False
+    return group.gr_name in (user.pw_name, "root") and set(group.gr_mem) <= {user.pw_name}
+
+
+def write_if_changed(path: str, content: bytes, mode: int) -> bool:
+    """Replaces the file atomically, unless it holds `content` already. True if it wrote."""
+    with suppress(FileNotFoundError), open(path, "rb") as existing:
+        if existing.read() == content:
+            if stat.S_IMODE(os.fstat(existing.fileno()).st_mode) != mode:
+                os.fchmod(existing.fileno(), mode)
+            return False
+    folder, name = os.path.split(path)
+    scratch = os.path.join(folder, f".{name}.{os.urandom(4).hex()}.tmp")
+    try:
+        with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fchmod(file.fileno(), mode)
+            os.fsync(file.fileno())
+        os.replace(scratch, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(scratch)
+    return True

@@ -1,0 +1,74 @@
+"""The planner's answer. Text for people is rendered from it, so the two cannot disagree."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from sidecar.core.launches import Changes, Engine, Installation, Launcher, Regime
+from sidecar.core.readings import Holder
+
+Mode = Literal["observe", "fit", "max"]
+Source = Literal["measured", "learned", "estimated"]
+Verdict = Literal["unchanged", "corrected", "will_not_fit", "passthrough"]
+Level = Literal["change", "warning", "advice", "info"]
+
+
+class Figure(Struct, frozen=True):
+    bytes: int
+    source: Source = "estimated"
+
+
+class Finding(Struct, frozen=True):
+    code: str  # stable, for programs
+    level: Level
+    text: str
+
+
+class Utilization(Struct, kw_only=True):
+    requested: float | None = None  # the user's value, or else the engine's default
+    planned: float | None = None
+    limit: float | None = None  # the highest value that passes the engine's start check
+
+
+class GpuPlan(Struct, kw_only=True):
+    """`free - overhead - strays = available`, and `available - budget = room`."""
+
+    index: int
+    name: str = ""
+    total: int
+    free: int  # with what is leaving counted as free, and what is starting as held
+    holders: list[Holder] = []
+    overhead: Figure = Figure(0)  # the rank's context and NCCL
+    strays: Figure = Figure(0)
+    reserve: int = 0  # to stay free for others: the setting, late strays, and in `max` mode the models beside it
+    available: int = 0
+    budget: int = 0
+    room: int = 0
+    idle: int = 0  # unused here only because another card is tighter
+
+
+class Plan(Struct, kw_only=True):
+    model: str
+    verdict: Verdict
+    mode: Mode = "fit"
+    engine: Engine = "unknown"
+    launcher: Launcher = "other"
+    regime: Regime | None = None
+    installation: Installation | None = None
+    original_argv: list[str] = []
+    argv: list[str] = []
+    env: dict[str, str] = {}  # only overrides
+    changes: Changes = field(default_factory=Changes)
+    omitted: list[str] = []  # changes held back because a launch failed with them
+    utilization: Utilization = field(default_factory=Utilization)
+    limiting_gpu: int | None = None
+    gpus: list[GpuPlan] = []
+    wanted_room: Figure | None = None
+    weights: Figure | None = None
+    non_kv: Figure | None = None
+    kv_tokens: int | None = None
+    kv_tokens_requested: int | None = None  # at the requested value, were there room for it
+    context: int | None = None  # the length to hold, or what `auto` would give
+    returned: int = 0  # bytes that the guard gives back, over all cards
+    findings: list[Finding] = []
+    reasons: list[str] = []  # the findings' texts

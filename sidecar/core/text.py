@@ -1,0 +1,13 @@
+"""Text from outside (model IDs, process names, log lines), made safe to show."""
+
+
+def printable(text: str) -> str:
+    """One line with no terminal escapes: control characters and undecodable bytes become visible escapes."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def storable(text: str) -> str:
+    """The text with undecodable bytes escaped, since JSON and SQLite accept only valid Unicode."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

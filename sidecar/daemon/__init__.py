@@ -1,0 +1,1 @@
+"""The service: its loop, its HTTP routes and its page."""

@@ -1,0 +1,1 @@
+"""Per engine: its flags, memory rules by version, log lines and model sizes."""

@@ -1,0 +1,1 @@
+"""The file that runs inside vLLM. Standard library only."""

@@ -1,0 +1,1 @@
+"""Raw GPU and process readings."""

@@ -1,0 +1,98 @@
+"""Processes, read from /proc. Any of them may vanish between two reads."""
+
+import os
+
+from sidecar.core.readings import Process, ProcessId
+from sidecar.core.text import printable
+
+_TICKS = os.sysconf("SC_CLK_TCK")
+_DEEPEST_ANCESTRY = 32
+_CONTAINER_ID_LENGTH = 64
+
+
+def _read(pid: int, name: str) -> bytes | None:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return None
+
+
+def _stat(pid: int) -> tuple[ProcessId, bytes, int, int] | None:
+    """A live process's identity, name, parent and group."""
+    head, _, tail = (_read(pid, "stat") or b"").rpartition(b")")
+    fields = tail.split()
+    # A zombie main thread with other threads left is still letting go of its memory.
+    if len(fields) < 20 or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+        return None
+    return ProcessId(pid, int(fields[19]) / _TICKS), head.partition(b"(")[2], int(fields[1]), int(fields[2])
+
+
+def identify(pid: int) -> ProcessId | None:
+    found = _stat(pid)
+    return found[0] if found else None
+
+
+def is_alive(process: ProcessId) -> bool:
+    return identify(process.pid) == process
+
+
+def read_process(pid: int) -> Process | None:
+    if not (found := _stat(pid)):
+        return None
+    identity, name, parent, group = found
+    ancestors: list[ProcessId] = []
+    while parent and len(ancestors) < _DEEPEST_ANCESTRY and (above := _stat(parent)):
+        ancestors.append(above[0])
+        parent = above[2]
+    return Process(identity, _full_name(pid, os.fsdecode(name)), group, tuple(ancestors), _container(pid))
+
+
+def _full_name(pid: int, short: str) -> str:
+    """The kernel keeps 15 characters of a name, which loses the rank in `VLLM::Worker_TP3`."""
+    title = os.path.basename(next(iter(command_line(pid)), "").strip())
+    return printable(title.split()[0][:64] if len(short) == 15 and title.startswith(short) else short)
+
+
+def _container(pid: int) -> str | None:
+    text = (_read(pid, "cgroup") or b"").decode(errors="replace")
+    for part in text.replace("\n", "/").split("/"):
+        word = part.removesuffix(".scope").rpartition("-")[2]
+        if len(word) == _CONTAINER_ID_LENGTH and not word.strip("0123456789abcdef"):
+            return word
+    return None
+
+
+def command_line(pid: int) -> list[str]:
+    raw = _read(pid, "cmdline")
+    return [os.fsdecode(word) for word in raw.removesuffix(b"\0").split(b"\0")] if raw else []
+
+
+def environment(pid: int) -> dict[str, str] | None:
+    """As the process received it. None for another user's."""
+    if (raw := _read(pid, "environ")) is None:
+        return None
+    pairs = (os.fsdecode(entry).partition("=") for entry in raw.split(b"\0"))
+    return {name: value for name, equals, value in pairs if name and equals}
+
+
+def working_directory(pid: int) -> str | None:
+    try:
+        return os.readlink(f"/proc/{pid}/cwd")
+    except OSError:
+        return None
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def group_is_alive(group: int) -> bool:
+    """Whether any process is left in a process group."""
+    try:
+        os.killpg(group, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return any((found := _stat(pid)) and found[3] == group for pid in all_pids())  # zombies answer the signal too

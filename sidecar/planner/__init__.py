@@ -1,0 +1,1 @@
+"""Pure arithmetic and policy: a launch and a host in, a plan out."""

@@ -1,0 +1,1 @@
+"""Gather the planner's inputs, settle, take turns, and exec."""

@@ -1,0 +1,1 @@
+"""A simulated host for the demo and the tests."""

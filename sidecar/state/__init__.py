@@ -1,0 +1,1 @@
+"""What the wrapper and the daemon share: SQLite, with its migrations."""

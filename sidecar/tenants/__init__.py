@@ -1,0 +1,1 @@
+"""Who is starting, serving, asleep, leaving, an orphan or an outsider."""

@@ -1,0 +1,1 @@
+"""Follow launches, learn from them, and detect drift."""

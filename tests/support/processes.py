@@ -1,0 +1,46 @@
+"""Running real processes from tests."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+SIDECAR = [sys.executable, "-m", "sidecar"]
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def wait_for(condition, what="the condition", seconds=60):
+    """Polls until `condition()` is true, and returns its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def run_sidecar(*arguments, env=None, **options):
+    command = [*SIDECAR, *map(str, arguments)]
+    return subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", timeout=150, **options)
+
+
+@contextmanager
+def started(command, **options):
+    """A process in a group of its own, as llama-swap starts one. The whole group ends with the block."""
+    process = subprocess.Popen([*map(str, command)], start_new_session=True, stdin=subprocess.DEVNULL, **options)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(35)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
