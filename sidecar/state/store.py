@@ -1,7 +1,7 @@
 """Launches, timelines, alerts and cached results. Each call is one short transaction, or raises StateError."""
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import time as now
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -24,6 +24,14 @@ MOST_LAUNCHES_OF_A_MODEL = 50
 MOST_LAUNCHES = 2000
 MOST_ALERTS = 2000
 MOST_CACHED = 2000
+
+
+def unless_broken(use: Callable[[], T]) -> T | None:
+    """For what can go on without the state."""
+    try:
+        return use()
+    except StateError:
+        return None
 
 
 class Store:

@@ -1,0 +1,71 @@
+"""What every command but `exec` starts from: settings, state, and llama-swap's config and surroundings."""
+
+import os
+from functools import cached_property
+
+from sidecar.core.errors import InputError
+from sidecar.core.launches import Command
+from sidecar.core.paths import state_dir
+from sidecar.core.records import Surroundings
+from sidecar.core.settings import Settings, find_settings
+from sidecar.core.settings_file import load_settings
+from sidecar.preflight.steering import steers_a_launch
+from sidecar.preflight.swap_lookup import RunningSwap, locate_config, running_swap
+from sidecar.state.store import Store, unless_broken
+from sidecar.swap.config import Entry, SwapConfig, load_config
+from sidecar.swap.source import ConfigSource
+from sidecar.swap.wrapping import unwrap
+
+
+class Workspace:
+    """Each part is read on first use and then kept. To see changed files, open a new one."""
+
+    def __init__(self, settings_path: str | None, settings: Settings, swap_config: str | None) -> None:
+        self.settings_path = settings_path
+        self.settings = settings
+        self.state_dir = state_dir()
+        self.store = Store(self.state_dir)
+        self._named_swap_config = swap_config
+        self._swap_config: SwapConfig | None = None
+
+    @cached_property
+    def source(self) -> ConfigSource | None:
+        return locate_config(self._named_swap_config, self.settings)
+
+    @cached_property
+    def swap(self) -> RunningSwap | None:
+        return running_swap(self.source) if self.source else None
+
+    def swap_config(self) -> SwapConfig:
+        if self._swap_config is None:
+            if self.source is None:
+                raise InputError("found no llama-swap config; name it with --swap-config FILE")
+            self._swap_config = load_config(self.source, {**os.environ, **self._swap_env})
+        return self._swap_config
+
+    def command_for(self, entry: Entry) -> Command:
+        """The entry's command behind any wrapper, as llama-swap would start it."""
+        surroundings = self._surroundings(entry.id)
+        env = surroundings.env | {name: value for name, _, value in (each.partition("=") for each in entry.env)}
+        return Command(
+            argv=unwrap(entry.argv).argv, env=env, cwd=surroundings.cwd, swap_path=surroundings.env.get("PATH")
+        )
+
+    @property
+    def _swap_env(self) -> dict[str, str]:
+        return (self.swap.env if self.swap else None) or {}
+
+    def _surroundings(self, model: str) -> Surroundings:
+        """Those of the model's last launch, else of the running llama-swap, else our own."""
+        env = self._swap_env or dict(os.environ)
+        launches = unless_broken(lambda: self.store.launches(model, limit=3)) or []
+        if last := next((record.surroundings for record in launches if record.surroundings), None):
+            unrecorded = {name: value for name, value in env.items() if not steers_a_launch(name)}
+            return Surroundings(cwd=last.cwd, env=unrecorded | last.env)
+        return Surroundings(cwd=(self.swap.cwd if self.swap else None) or os.getcwd(), env=env)
+
+
+def open_workspace(config: str | None, swap_config: str | None) -> Workspace:
+    """From a command's `--config` and `--swap-config`."""
+    path = find_settings(config)
+    return Workspace(path, load_settings(path), swap_config)
