@@ -1,6 +1,7 @@
 """Processes, read from /proc. Any of them may vanish between two reads."""
 
 import os
+from collections.abc import Iterable
 
 from sidecar.core.readings import Process, ProcessId
 from sidecar.core.text import printable
@@ -8,6 +9,9 @@ from sidecar.core.text import printable
 _TICKS = os.sysconf("SC_CLK_TCK")
 _DEEPEST_ANCESTRY = 32
 _CONTAINER_ID_LENGTH = 64
+_KERNEL_NAME_LENGTH = 15
+
+_Stat = tuple[ProcessId, bytes, int, int]  # a live process's identity, name, parent and group
 
 
 def _read(pid: int, name: str) -> bytes | None:
@@ -18,8 +22,7 @@ def _read(pid: int, name: str) -> bytes | None:
         return None
 
 
-def _stat(pid: int) -> tuple[ProcessId, bytes, int, int] | None:
-    """A live process's identity, name, parent and group."""
+def _stat(pid: int) -> _Stat | None:
     head, _, tail = (_read(pid, "stat") or b"").rpartition(b")")
     fields = tail.split()
     # A zombie main thread with other threads left is still letting go of its memory.
@@ -37,21 +40,46 @@ def is_alive(process: ProcessId) -> bool:
     return identify(process.pid) == process
 
 
+class ProcessReader:
+    """Reads much the same processes again and again, and keeps what cannot change about each."""
+
+    def __init__(self) -> None:
+        self._containers: dict[ProcessId, str | None] = {}
+
+    def read(self, pids: Iterable[int]) -> dict[int, Process]:
+        stats: dict[int, _Stat | None] = {}  # an engine's workers share all their ancestors
+
+        def stat(pid: int) -> _Stat | None:
+            if pid not in stats:
+                stats[pid] = _stat(pid)
+            return stats[pid]
+
+        processes = {}
+        for pid in pids:
+            if not (found := stat(pid)):
+                continue
+            identity, name, parent, group = found
+            ancestors: list[ProcessId] = []
+            while parent and len(ancestors) < _DEEPEST_ANCESTRY and (above := stat(parent)):
+                ancestors.append(above[0])
+                parent = above[2]
+            container = self._containers[identity] if identity in self._containers else _container(pid)
+            processes[pid] = Process(identity, _full_name(pid, name), group, tuple(ancestors), container)
+        self._containers = {process.id: process.container for process in processes.values()}
+        return processes
+
+
 def read_process(pid: int) -> Process | None:
-    if not (found := _stat(pid)):
-        return None
-    identity, name, parent, group = found
-    ancestors: list[ProcessId] = []
-    while parent and len(ancestors) < _DEEPEST_ANCESTRY and (above := _stat(parent)):
-        ancestors.append(above[0])
-        parent = above[2]
-    return Process(identity, _full_name(pid, os.fsdecode(name)), group, tuple(ancestors), _container(pid))
+    return ProcessReader().read([pid]).get(pid)
 
 
-def _full_name(pid: int, short: str) -> str:
-    """The kernel keeps 15 characters of a name, which loses the rank in `VLLM::Worker_TP3`."""
-    title = os.path.basename(next(iter(command_line(pid)), "").strip())
-    return printable(title.split()[0][:64] if len(short) == 15 and title.startswith(short) else short)
+def _full_name(pid: int, short: bytes) -> str:
+    """The kernel keeps 15 bytes of a name, which loses the rank in `VLLM::Worker_TP3`."""
+    if len(short) == _KERNEL_NAME_LENGTH:
+        title = os.path.basename((_read(pid, "cmdline") or b"").partition(b"\0")[0].strip())
+        if title.startswith(short):
+            short = (short + title[len(short) :].partition(b" ")[0])[:64]
+    return printable(short.decode(errors="surrogateescape"))
 
 
 def _container(pid: int) -> str | None:
