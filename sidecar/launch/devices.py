@@ -1,0 +1,116 @@
+"""Which cards a launch will use."""
+
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+
+from sidecar.core.launches import Launch
+from sidecar.core.readings import Gpu
+from sidecar.launch.options import whole_number
+from sidecar.launch.shape import VALUE_FLAGS, block
+
+NAME_THE_GPUS = "name its cards in the model's `gpus` setting"
+
+
+def visible_cards(cards: Sequence[Gpu], setting: str | None) -> list[Gpu]:
+    """CUDA's reading of `CUDA_VISIBLE_DEVICES`, were its order that of `cards`.
+
+    An invalid entry ends the list, as does a switch between indexes and UUIDs. A repeated card leaves none.
+    """
+    if setting is None:
+        return list(cards)
+    chosen: list[Gpu] = []
+    for entry in (part.strip() for part in setting.split(",")):
+        if _by_uuid(setting):
+            matches = [card for card in cards if entry.startswith("GPU-") and card.uuid.startswith(entry)]
+        else:
+            index = whole_number("".join(takewhile(str.isdigit, entry.removeprefix("+"))))
+            matches = [] if index is None else list(cards[index : index + 1])
+        if len(matches) != 1:
+            break
+        if matches[0] in chosen:
+            return []
+        chosen += matches
+    return chosen
+
+
+def _by_uuid(setting: str | None) -> bool:
+    return (setting or "").strip().startswith("GPU-")
+
+
+def hides_every_card(env: Mapping[str, str]) -> bool:
+    """True for an empty list, `-1` and the like, whatever cards the host has."""
+    first = env.get("CUDA_VISIBLE_DEVICES", "0").strip().removeprefix("+")
+    return not (first[:1].isdigit() or first.startswith(("GPU-", "MIG-")))
+
+
+def llama_cpp_is_on_cpu(words: Sequence[str], env: Mapping[str, str]) -> bool:
+    layers, device = env.get("LLAMA_ARG_N_GPU_LAYERS"), env.get("LLAMA_ARG_DEVICE")
+    for at, word in enumerate(words):
+        name, equals, value = word.partition("=")
+        value = value if equals else "".join(words[at + 1 : at + 2])
+        if name.replace("_", "-") in ("-ngl", "--gpu-layers", "--n-gpu-layers"):
+            layers = value
+        elif name in ("-dev", "--device"):
+            device = value
+    return layers == "0" or device == "none"
+
+
+def use_no_gpu(launch: Launch, reason: str = "it uses no GPU") -> None:
+    launch.gpus, launch.obstacle = [], None
+    block(launch, reason)
+
+
+def place_as_set(launch: Launch, gpus: Sequence[Gpu], indexes: Sequence[int]) -> None:
+    """Takes the cards from the model's `gpus` setting."""
+    by_index = {card.index: card for card in gpus}
+    if not indexes:
+        use_no_gpu(launch)
+    elif missing := [index for index in indexes if index not in by_index]:
+        launch.gpus = None
+        block(launch, f"the `gpus` setting names GPU {missing[0]}, which this host does not show", NAME_THE_GPUS)
+    else:
+        _settle(launch, [by_index[index] for index in dict.fromkeys(indexes)])
+
+
+def place(launch: Launch, cards: Sequence[Gpu], *, ranks_known: bool = True) -> None:
+    """Sets `launch.gpus` from its environment. `cards` are those that its process can open, in PCI order."""
+    if launch.gpus == []:
+        return
+    setting = launch.env.get("CUDA_VISIBLE_DEVICES")
+    if not cards:
+        block(launch, "no NVIDIA GPU can be seen from here")
+    elif "MIG-" in (setting or ""):
+        block(launch, "it runs on a MIG instance, whose memory is not read")
+    elif not (visible := visible_cards(cards, setting)):
+        use_no_gpu(launch, f"CUDA_VISIBLE_DEVICES={setting} leaves it no card")
+    else:
+        used = _of_ranks(launch, visible) if ranks_known and launch.engine in VALUE_FLAGS else visible
+        mixed = len({card.name for card in cards if not card.error}) > 1
+        in_order = not mixed or _by_uuid(setting) or launch.env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+        if in_order or len(used) == len(cards):
+            _settle(launch, used)
+        else:
+            block(
+                launch,
+                "the cards differ and CUDA numbers them fastest first, so it is not certain which ones it gets",
+                "set CUDA_DEVICE_ORDER=PCI_BUS_ID, with CUDA_VISIBLE_DEVICES in the numbers that nvidia-smi shows",
+            )
+
+
+def _of_ranks(launch: Launch, visible: list[Gpu]) -> list[Gpu]:
+    if launch.args.device_ids:
+        visible = [visible[index] for index in launch.args.device_ids if 0 <= index < len(visible)]
+    return visible[: launch.args.ranks]
+
+
+def _settle(launch: Launch, used: Sequence[Gpu]) -> None:
+    launch.gpus = [card.index for card in used]
+    if launch.engine not in VALUE_FLAGS:
+        return
+    for card in used:
+        if card.error:
+            block(launch, f"GPU {card.index} cannot be read: {card.error}")
+        elif card.mig:
+            block(launch, f"GPU {card.index} is split by MIG, and its instances' memory is not read")
+    if len(used) < launch.args.ranks:
+        block(launch, f"it has {launch.args.ranks} ranks, and {len(used)} of this host's GPUs are open to it")

@@ -1,0 +1,104 @@
+"""An engine, or any other server, that the command runs directly."""
+
+import os
+from collections.abc import Sequence
+
+from sidecar.core.launches import Changes, Engine, EngineArgs, Installation, Launch
+from sidecar.core.readings import Gpu
+from sidecar.core.settings import ModelSettings
+from sidecar.engines.arguments import read_arguments, with_utilization
+from sidecar.engines.installation import find_installation, interpreter_of
+from sidecar.engines.sizes import estimate_size
+from sidecar.launch.devices import hides_every_card, llama_cpp_is_on_cpu, place, place_as_set, use_no_gpu
+from sidecar.launch.guard_env import GuardFiles
+from sidecar.launch.options import has_option, read_options
+from sidecar.launch.prefixes import Stage
+from sidecar.launch.programs import find_on_path, is_python, shebang
+from sidecar.launch.shape import (
+    VALUE_FLAGS,
+    Rewritten,
+    Shape,
+    block_guard,
+    engine_overrides,
+    engine_port,
+    local_url,
+    open_to_changes,
+)
+from sidecar.launch.uv import pinned_version, uv_python
+from sidecar.state.store import Store
+
+
+def python_has_option(words: Sequence[str], *names: str) -> bool:
+    if not words or not is_python(words[0]):
+        return False
+    return has_option(read_options(words, 1, ("-m", "-c", "-W", "-X"), until=("-m", "-c"))[0], *names)
+
+
+class NativeShape(Shape):
+    def __init__(self, stage: Stage, settings: ModelSettings, engine: Engine, arguments: list[str]) -> None:
+        super().__init__(stage, settings)
+        self.engine = engine
+        self.arguments = arguments  # the engine's own, which end the command
+        self.python, self.program = self._find_programs()
+        python_words = stage.tail if is_python(stage.name) else shebang(self.program)
+        self.ignores_pythonpath = python_has_option(python_words, "-I", "-E")
+
+    def describe(self) -> Launch:
+        stage, engine = self.stage, self.engine
+        args = read_arguments(engine, self.arguments, stage.read_file) if engine != "other" else EngineArgs()
+        launch = Launch(engine=engine, launcher="native", args=args, env=stage.env)
+        launch.url = local_url(args.host, engine_port(engine, args))
+        open_to_changes(launch)
+        if not stage.takes_env:
+            block_guard(launch, "sudo drops the variables that load the guard", "put `env` after `sudo`")
+            launch.takes_env = False
+        if self.ignores_pythonpath:
+            block_guard(
+                launch,
+                "its Python starts with -I or -E, so it ignores the PYTHONPATH that loads the guard",
+                "start it as `python -m vllm.entrypoints.cli.main serve ...`, without -I or -E",
+            )
+        if hides_every_card(stage.env) or (engine == "llama.cpp" and llama_cpp_is_on_cpu(self.arguments, stage.env)):
+            use_no_gpu(launch)
+        return launch
+
+    def resolve(self, gpus: Sequence[Gpu], store: Store, may_run: bool) -> Launch:
+        launch, stage = self.describe(), self.stage
+        if self.settings.gpus is None:
+            place(launch, gpus)
+        else:
+            place_as_set(launch, gpus, self.settings.gpus)
+        if self.engine in VALUE_FLAGS:
+            pinned = pinned_version(stage.uv, self.engine) if stage.uv else None
+            launch.installation = self.installation(self.engine, self._find_installation(), pinned)
+            launch.size = estimate_size(self.model_args(launch.args), stage.env, stage.cwd)
+        return launch
+
+    def rewrite(self, launch: Launch, changes: Changes, guard: GuardFiles | None) -> Rewritten:
+        words = self.stage.words
+        if changes.utilization is not None:
+            head = words[: len(words) - len(self.arguments)]
+            words = head + with_utilization(self.engine, self.arguments, changes.utilization)
+        return self.deliver(words, engine_overrides(launch, changes, guard.folder if guard else None))
+
+    def _find_programs(self) -> tuple[str | None, str | None]:
+        """uv's interpreter, if uv runs the command, and the file that the command's first word names."""
+        stage = self.stage
+        if not stage.uv or "/" in stage.tail[0]:
+            return None, stage.program()
+        if not (python := uv_python(stage.uv, self.engine, stage.env)):
+            return None, None
+        return python, find_on_path(stage.tail[0], os.path.dirname(python), stage.cwd) or stage.program()
+
+    def _find_installation(self) -> Installation | None:
+        stage = self.stage
+        as_module = is_python(stage.name)
+        if as_module:
+            interpreter = self.python or self.program
+        else:
+            interpreter = interpreter_of(self.program, stage.env) if self.program else None
+        if not interpreter:
+            return None
+        env = stage.env | {"PYTHONPATH": ""} if self.ignores_pythonpath else stage.env
+        from_cwd = as_module and not python_has_option(stage.tail, "-I", "-P")
+        return find_installation(self.engine, interpreter, env, stage.cwd, extra_paths=[stage.cwd] if from_cwd else [])

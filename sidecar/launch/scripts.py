@@ -1,0 +1,107 @@
+"""Commands that hide their engine: scripts, shell strings, and programs that the sidecar does not see through."""
+
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from sidecar.core.launches import Changes, Launch, Launcher
+from sidecar.core.readings import Gpu
+from sidecar.core.settings import ModelSettings
+from sidecar.engines.sizes import estimate_size
+from sidecar.launch.devices import NAME_THE_GPUS, hides_every_card, place, place_as_set, use_no_gpu
+from sidecar.launch.guard_env import GuardFiles
+from sidecar.launch.hints import loose_words, read_hints, with_flag_value
+from sidecar.launch.options import has_option, name_set, read_options
+from sidecar.launch.prefixes import Stage
+from sidecar.launch.programs import SHELLS
+from sidecar.launch.shape import VALUE_FLAGS, Rewritten, Shape, block, local_url
+from sidecar.state.store import Store
+
+WITHOUT_GPU = name_set("ssh autossh kubectl socat nc ncat sleep tail cat true echo curl caddy nginx haproxy")
+# These ask a service to start the engine, which then has that service's environment and not the command's.
+DELEGATING = name_set("docker podman nerdctl systemctl systemd-run supervisorctl wsl wsl.exe")
+
+
+def is_shell_string(words: Sequence[str]) -> bool:
+    """True for `bash -lc '...'`, wherever the shell stands. Words added after such a string do not enter it."""
+    return any(
+        has_option(read_options(words, at + 1, ("-o", "-O", "--rcfile", "--init-file"))[0], "-c")
+        for at, word in enumerate(words)
+        if word.rpartition("/")[2] in SHELLS
+    )
+
+
+def open_by_settings(launch: Launch, settings: ModelSettings, words: Sequence[str], remedy: str) -> None:
+    """A hidden engine takes a value only in the way that the model's settings name."""
+    if not settings.value_env and not settings.value_flag:
+        if launch.engine not in ("llama.cpp", "other"):
+            block(launch, "a script or another program starts the engine, and is never rewritten", remedy)
+    elif launch.engine not in VALUE_FLAGS:
+        block(launch, "it is not known to run vLLM or SGLang", "set the model's `engine` to vllm or sglang")
+    elif not settings.value_env and is_shell_string(words):
+        block(launch, "a flag cannot be added to a shell string", "use `value_env` in place of `value_flag`")
+    elif launch.args.multi_host:
+        block(launch, "it runs over several hosts, and only this one's memory can be seen")
+    else:
+        launch.takes_value = True
+        if launch.args.utilization is None:
+            name = settings.value_env or settings.value_flag
+            launch.notes.append(f"{name} is not given, so the engine's default stands in for the script's own value")
+
+
+def count_ranks_by_gpus(launch: Launch) -> None:
+    """Where the command does not show its layout, each of its cards is taken to hold one rank."""
+    if launch.gpus and len(launch.gpus) > 1 and launch.args.tp is None and launch.args.ranks == 1:
+        launch.args = structs.replace(launch.args, tp=len(launch.gpus))
+
+
+class ScriptShape(Shape):
+    def __init__(self, stage: Stage, settings: ModelSettings, launcher: Launcher) -> None:
+        super().__init__(stage, settings)
+        self.launcher = launcher
+
+    def describe(self) -> Launch:
+        stage, settings = self.stage, self.settings
+        engine, args = read_hints(stage.tail, stage.env, settings)
+        launch = Launch(engine=engine, launcher=self.launcher, args=args, env=stage.env)
+        if stage.name in WITHOUT_GPU and not settings.gpus:
+            launch.engine = "other" if engine == "unknown" else engine
+            use_no_gpu(launch, "it uses no GPU of this host")
+            return launch
+        launch.url = local_url(args.host, args.port)
+        remedy = "put `sidecar exec --` before the engine's own command, or set the model's `value_env` or `value_flag`"
+        open_by_settings(launch, settings, stage.tail, remedy)
+        if settings.value_env and (not stage.takes_env or stage.name in DELEGATING):
+            culprit = stage.name if stage.takes_env else "sudo"
+            block(
+                launch, f"{culprit} does not pass {settings.value_env} on", "use `value_flag` in place of `value_env`"
+            )
+        if hides_every_card(stage.env) and not self._delegates():
+            use_no_gpu(launch)
+        return launch
+
+    def resolve(self, gpus: Sequence[Gpu], store: Store, may_run: bool) -> Launch:
+        launch, stage = self.describe(), self.stage
+        if self.settings.gpus is not None:
+            place_as_set(launch, gpus, self.settings.gpus)
+        elif len(gpus) <= 1 or ("CUDA_VISIBLE_DEVICES" in stage.env and not self._delegates()):
+            place(launch, gpus, ranks_known=launch.args.tp is not None)
+        elif launch.gpus is None:
+            block(launch, "the command does not show which GPUs it uses", NAME_THE_GPUS)
+        if launch.engine in VALUE_FLAGS:
+            count_ranks_by_gpus(launch)
+            launch.installation = self.installation(launch.engine, None)
+            launch.size = estimate_size(self.model_args(launch.args), stage.env, stage.cwd)
+        return launch
+
+    def rewrite(self, launch: Launch, changes: Changes, guard: GuardFiles | None) -> Rewritten:
+        stage, settings, value = self.stage, self.settings, str(changes.utilization)
+        if settings.value_env:
+            return self.deliver(stage.words, {settings.value_env: value})
+        arguments = with_flag_value(stage.words[stage.start :], settings.value_flag or "", value)
+        return self.deliver(stage.words[: stage.start] + arguments, {})
+
+    def _delegates(self) -> bool:
+        """Whether the command's own CUDA_VISIBLE_DEVICES says nothing about the engine's."""
+        words = loose_words(self.stage.tail)
+        return any(word.rpartition("/")[2] in DELEGATING or word.startswith("CUDA_VISIBLE_DEVICES=") for word in words)

@@ -1,0 +1,101 @@
+"""What every shape of launch can do, and the steps that they share."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct, structs
+
+from sidecar.core.launches import Changes, Engine, EngineArgs, Installation, Launch
+from sidecar.core.readings import Gpu
+from sidecar.core.settings import ModelSettings
+from sidecar.engines.installation import installation_of_version
+from sidecar.launch.guard_env import GuardFiles, guard_env
+from sidecar.launch.prefixes import Stage
+from sidecar.state.store import Store
+
+VALUE_FLAGS: dict[Engine, str] = {"vllm": "--gpu-memory-utilization", "sglang": "--mem-fraction-static"}
+_DEFAULT_PORTS: dict[Engine, int] = {"vllm": 8000, "sglang": 30000, "llama.cpp": 8080}
+
+
+class Rewritten(Struct, frozen=True):
+    argv: list[str]
+    env: dict[str, str]  # only overrides, for the process that is started
+
+
+class Shape:
+    """One kind of outer command. It finds the engine in the command, and puts changes back."""
+
+    def __init__(self, stage: Stage, settings: ModelSettings) -> None:
+        self.stage = stage
+        self.settings = settings
+
+    def describe(self) -> Launch:
+        raise NotImplementedError
+
+    def resolve(self, gpus: Sequence[Gpu], store: Store, may_run: bool) -> Launch:
+        raise NotImplementedError
+
+    def rewrite(self, launch: Launch, changes: Changes, guard: GuardFiles | None) -> Rewritten:
+        """`changes` holds only what the launch takes."""
+        raise NotImplementedError
+
+    def deliver(self, words: list[str], env: Mapping[str, str]) -> Rewritten:
+        """The new command, with each variable where no prefix will undo it."""
+        stage = self.stage
+        late = [name for name in env if stage.cleared or name in stage.shadowed]
+        if late:
+            words = [*words[: stage.assign_at], *(f"{name}={env[name]}" for name in late), *words[stage.assign_at :]]
+        argv = stage.command.argv if words == stage.words else words
+        return Rewritten(list(argv), {name: value for name, value in env.items() if name not in late})
+
+    def installation(self, engine: Engine, found: Installation | None, hint: str | None = None) -> Installation | None:
+        """What was found, or else what the settings or the command say."""
+        version = self.settings.version or hint
+        if (found and found.version) or not version:
+            return found
+        return installation_of_version(engine, version)
+
+    def model_args(self, args: EngineArgs) -> EngineArgs:
+        """The arguments by which to find the model's files."""
+        return structs.replace(args, model=self.settings.model_path or args.model)
+
+
+def block(launch: Launch, obstacle: str, remedy: str | None = None) -> None:
+    """No change may be made. If none could be made before either, the earlier reason stands."""
+    if launch.takes_value or not launch.obstacle:
+        launch.obstacle, launch.remedy = obstacle, remedy
+    launch.takes_value = launch.takes_env = launch.takes_guard = False
+
+
+def block_guard(launch: Launch, obstacle: str, remedy: str | None = None) -> None:
+    if launch.takes_guard and not launch.obstacle:
+        launch.obstacle, launch.remedy = obstacle, remedy
+    launch.takes_guard = False
+
+
+def open_to_changes(launch: Launch) -> None:
+    """Marks what an engine takes when nothing stands between it and the sidecar."""
+    if launch.engine not in VALUE_FLAGS:
+        return
+    launch.takes_value = launch.takes_env = True
+    launch.takes_guard = launch.engine == "vllm"
+    if launch.args.problem:
+        block(launch, launch.args.problem)
+    elif launch.args.multi_host:
+        block(launch, "it runs over several hosts, and only this one's memory can be seen")
+
+
+def engine_overrides(launch: Launch, changes: Changes, guard_folder: str | None) -> dict[str, str]:
+    guard = guard_env(changes.guard, guard_folder, launch.env) if guard_folder else {}
+    return changes.env | guard
+
+
+def engine_port(engine: Engine, args: EngineArgs) -> int | None:
+    return args.port or _DEFAULT_PORTS.get(engine)
+
+
+def local_url(host: str | None, port: int | None) -> str | None:
+    """Where this host reaches a server that listens on `host`."""
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get((host or "").strip("[]"), host or "").strip("[]")
+    if not port or "/" in host:
+        return None
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

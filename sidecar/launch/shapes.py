@@ -1,0 +1,48 @@
+"""Telling the shapes apart."""
+
+import os
+
+from sidecar.core.launches import Command, Launch
+from sidecar.core.settings import ModelSettings
+from sidecar.engines.identity import find_engine
+from sidecar.launch.native import NativeShape
+from sidecar.launch.prefixes import Stage, strip_prefixes
+from sidecar.launch.programs import SHELLS, is_python, shebang
+from sidecar.launch.shape import Shape
+
+
+def shape_of(command: Command, settings: ModelSettings) -> Shape:
+    stage = strip_prefixes(command)
+    if found := find_engine(stage.tail):
+        return NativeShape(stage, settings, found[0], stage.tail[found[1] :])
+    return _hidden_shape(stage, settings)
+
+
+def _hidden_shape(stage: Stage, settings: ModelSettings) -> Shape:
+    from sidecar.launch.hints import SCRIPT_ENDINGS, read_hints
+    from sidecar.launch.scripts import DELEGATING, WITHOUT_GPU, ScriptShape
+
+    name = stage.name
+    runs_script = (is_python(name) or name in ("wsl", "wsl.exe")) and any(
+        word.endswith(SCRIPT_ENDINGS) or word in SHELLS for word in stage.tail
+    )
+    if name in SHELLS or name.endswith(SCRIPT_ENDINGS) or runs_script:
+        return ScriptShape(stage, settings, "script")
+    if not name or name in WITHOUT_GPU | DELEGATING | {"env", "sudo", "vllm-wrapper"}:
+        return ScriptShape(stage, settings, "other")
+    if any(os.path.basename(word) in SHELLS for word in shebang(stage.program())[:1]):
+        return ScriptShape(stage, settings, "script")
+    if settings.value_env or settings.value_flag or read_hints(stage.tail, stage.env, settings)[0] != "unknown":
+        return ScriptShape(stage, settings, "other")
+    return NativeShape(stage, settings, "other", stage.tail[1:])
+
+
+def behind_wrapper(stage: Stage, launch: Launch) -> Launch:
+    """vllm-wrapper answers on llama-swap's port, and may only wake the engine that the launch describes."""
+    if stage.sleeper_url:
+        launch.url, launch.wakes = stage.sleeper_url, True
+        if launch.engine == "unknown":
+            launch.engine = "vllm"
+        if launch.launcher == "native":
+            launch.launcher = "other"
+    return launch
