@@ -1,0 +1,116 @@
+"""llama-swap's HTTP API. Only routes that can neither start nor stop a model are called."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from sidecar.core.secrets import mask_text
+
+_ANSWER_SECONDS = 10.0
+_LARGEST_MESSAGE = 16 * 1024 * 1024
+
+
+class SwapError(Exception):
+    """llama-swap did not answer, or not as expected. `status` is the HTTP status, if there was one."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(mask_text(message))
+        self.status = status
+
+
+class RunningModel(msgspec.Struct):
+    """An item of `/running`, without its command, which may hold secrets."""
+
+    model: str
+    state: str  # starting, ready or stopping
+    proxy: str = ""
+
+
+class _Running(msgspec.Struct):
+    running: list[RunningModel] | None = None
+
+
+class _Event(msgspec.Struct):
+    type: str = ""
+    data: msgspec.Raw = msgspec.Raw(b"")
+
+
+class _ModelState(msgspec.Struct):
+    id: str
+    state: str = ""
+
+
+class SwapClient:
+    """Streams end when llama-swap reloads or stops; the caller connects again."""
+
+    def __init__(self, session: aiohttp.ClientSession, url: str, key: str | None = None) -> None:
+        self._session, self._url = session, url.rstrip("/")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    async def running(self) -> list[RunningModel]:
+        """The models that are not stopped."""
+        async with self._get("/running", total=_ANSWER_SECONDS) as response:
+            body = bytearray()
+            async for chunk in response.content.iter_any():
+                self._append(body, chunk)
+            return msgspec.json.decode(body, type=_Running).running or []
+
+    async def states(self) -> AsyncIterator[dict[str, str]]:
+        """Every model's state, at once and after each change."""
+        async with self._get("/api/events") as response:
+            pending = bytearray()
+            async for chunk in response.content.iter_any():
+                self._append(pending, chunk)
+                if b"\n" not in chunk:
+                    continue
+                *lines, pending = pending.split(b"\n")
+                for line in lines:
+                    if (states := _states_in(line)) is not None:
+                        yield states
+
+    async def log(self, model: str) -> AsyncIterator[bytes]:
+        """A model's raw output. It opens with the history, which spans earlier launches."""
+        async with self._get(f"/logs/stream/{quote(model, safe='', errors='surrogateescape')}") as response:
+            async for chunk in response.content.iter_any():
+                yield chunk
+
+    def _append(self, buffer: bytearray, chunk: bytes) -> None:
+        buffer += chunk
+        if len(buffer) > _LARGEST_MESSAGE:
+            raise SwapError(f"llama-swap at {self._url} sent a message that is too large")
+
+    @asynccontextmanager
+    async def _get(self, path: str, total: float | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        # A redirect is not followed: an ID such as ../../upstream/m would lead to a route that starts a model.
+        timeout = aiohttp.ClientTimeout(total=total, sock_connect=_ANSWER_SECONDS)
+        try:
+            url = URL(self._url + path, encoded=True)
+            async with self._session.get(
+                url, headers=self._headers, timeout=timeout, allow_redirects=False
+            ) as response:
+                if response.status != 200:
+                    hint = "; set swap_api_key to one of its apiKeys" if response.status == 401 else ""
+                    raise SwapError(f"llama-swap at {self._url} answered {response.status}{hint}", response.status)
+                yield response
+        except msgspec.DecodeError:
+            raise SwapError(f"{self._url} does not answer as llama-swap does") from None
+        except asyncio.TimeoutError:
+            raise SwapError(f"llama-swap at {self._url} did not answer in time") from None
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else type(error).__name__
+            raise SwapError(f"cannot reach llama-swap at {self._url}: {cause}") from None
+
+
+def _states_in(line: bytearray) -> dict[str, str] | None:
+    if not line.startswith(b"data:") or b"modelStatus" not in line:
+        return None
+    event = msgspec.json.decode(line[len(b"data:") :], type=_Event)
+    if event.type != "modelStatus":
+        return None
+    models = msgspec.json.decode(msgspec.json.decode(event.data, type=str), type=list[_ModelState] | None)
+    return {model.id: model.state for model in models or []}
