@@ -1,0 +1,162 @@
+"""What each rank costs its card, from NVML's readings in a child that can be abandoned."""
+
+import os
+import select
+import subprocess
+import time
+from contextlib import suppress
+from typing import IO, NamedTuple, cast
+
+from sidecar.core.readings import GpuReading, Reading
+from sidecar.core.units import MIB
+from sidecar.host import sampler
+from sidecar.probe.failures import Limit, ProbeError
+from sidecar.probe.layout import Layout
+from sidecar.probe.team import PROCESS_NAME
+
+NVML_SECONDS = 10.0
+RETURN_SECONDS = 5.0
+RETURN_POLL_SECONDS = 0.01
+NOISE = 32 * MIB  # far below any context
+# A context costs its card a little more than the process list shows (8 MiB on an H100). More is someone else's.
+MOST_UNLISTED = 64 * MIB
+
+
+class Usage(NamedTuple):
+    own: int
+    elsewhere: dict[int, int]
+
+
+class Meter:
+    """Starts NVML at once, so that it is ready when the ranks are. `close` must follow."""
+
+    def __init__(self, layout: Layout, limit: Limit) -> None:
+        self._layout, self._limit = layout, limit
+        self._baseline: Reading | None = None
+        self._pids: list[int] = []
+        self._broken = False
+        pipe = subprocess.PIPE
+        self._child = subprocess.Popen(sampler.command(), bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+        self._requests, self._answers = cast(tuple[IO[bytes], IO[bytes]], (self._child.stdin, self._child.stdout))
+        self._request()
+        self._warming = True
+
+    def begin(self, pids: list[int]) -> Reading:
+        """Takes the reading from which all is counted. `pids` are the ranks' own, so those inside a container."""
+        self._pids = pids
+        self._baseline = self._read()
+        return self._baseline
+
+    def usage(self) -> list[Usage]:
+        assert self._baseline
+        return usage_by_rank(self._layout.gpus, self._pids, self._baseline, self._read())
+
+    def close(self) -> None:
+        """Call it after the ranks have ended. It waits for their memory, which the driver frees a moment later."""
+        try:
+            deadline = time.monotonic() + RETURN_SECONDS
+            with suppress(ProbeError):
+                while not self._broken and not self._memory_is_back() and time.monotonic() < deadline:
+                    time.sleep(RETURN_POLL_SECONDS)
+        finally:
+            self._child.kill()
+            self._requests.close()
+            self._answers.close()
+            with suppress(subprocess.TimeoutExpired):
+                self._child.wait(0.5)  # stuck in the driver, it outlives even SIGKILL
+
+    def _memory_is_back(self) -> bool:
+        if not self._baseline:
+            return True
+        now = self._read()
+        return all(_lost(index, self._baseline, now) < NOISE for index in self._layout.gpus)
+
+    def _read(self) -> Reading:
+        self._broken = True  # until the whole answer has been read
+        deadline = time.monotonic() + min(NVML_SECONDS, max(1.0, self._limit.left()))
+        if self._warming:
+            self._warming = False
+            self._receive(deadline)
+        self._request()
+        reading = self._receive(deadline)
+        if reading.error:
+            raise ProbeError(f"the GPUs cannot be read: {reading.error}")
+        for index, uuid in zip(self._layout.gpus, self._layout.uuids, strict=True):
+            card = _card(index, reading)
+            if not card or card.error or card.uuid != uuid:
+                raise ProbeError(f"GPU {index} cannot be read: {(card and card.error) or 'it is not on this host'}")
+        self._broken = False
+        return reading
+
+    def _request(self) -> None:
+        with suppress(BrokenPipeError):  # the missing answer will tell
+            self._requests.write(sampler.REQUEST)
+
+    def _receive(self, deadline: float) -> Reading:
+        try:
+            size = sampler.body_size(self._bytes(sampler.HEADER_SIZE, deadline))
+            return sampler.decode(self._bytes(size, deadline))
+        except ValueError as error:
+            raise ProbeError(str(error)) from error
+
+    def _bytes(self, size: int, deadline: float) -> bytes:
+        poller = select.poll()
+        poller.register(self._answers, select.POLLIN)
+        data = b""
+        while len(data) < size:
+            if not poller.poll(max(0.0, deadline - time.monotonic()) * 1000):
+                raise ProbeError("NVML did not answer")
+            if not (chunk := os.read(self._answers.fileno(), size - len(data))):
+                raise ProbeError("NVML crashed")
+            data += chunk
+        return data
+
+
+def usage_by_rank(gpus: list[int], pids: list[int], baseline: Reading, now: Reading) -> list[Usage]:
+    """By process where NVML lists each rank of a card; otherwise they share the card's change equally."""
+    rank_of = {pid: pids.index(inner) for pid, inner in _probe_processes(now).items() if inner in pids}
+    listed: list[dict[int, int]] = [{} for _ in gpus]
+    for card in now.gpus:
+        for use in card.uses:
+            if use.pid in rank_of and use.bytes:
+                listed[rank_of[use.pid]][card.index] = use.bytes
+    usages = []
+    for gpu, sizes in zip(gpus, listed, strict=True):
+        sharers = [other for card, other in zip(gpus, listed, strict=True) if card == gpu]
+        lost = _lost(gpu, baseline, now)
+        if all(gpu in other for other in sharers):
+            unlisted = (lost - sum(other.get(gpu, 0) for other in listed)) // len(sharers)
+            own = sizes[gpu] + (unlisted if 0 < unlisted <= MOST_UNLISTED else 0)
+            usages.append(Usage(own, {index: size for index, size in sizes.items() if index != gpu}))
+        elif lost > 0:
+            usages.append(Usage(lost // len(sharers), {}))
+        else:
+            raise ProbeError(f"NVML shows no memory for the probe on GPU {gpu}")
+    return usages
+
+
+def _probe_processes(now: Reading) -> dict[int, int]:
+    """Our PID for each rank that NVML lists, and the PID by which it knows itself."""
+    return {pid: _innermost_pid(pid) for pid, process in now.processes.items() if process.name == PROCESS_NAME}
+
+
+def _innermost_pid(pid: int) -> int:
+    with suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
+        for line in status:
+            if line.startswith(b"NSpid:"):
+                return int(line.split()[-1])
+    return pid
+
+
+def _card(index: int, reading: Reading) -> GpuReading | None:
+    return next((card for card in reading.gpus if card.index == index), None)
+
+
+def _lost(index: int, baseline: Reading, now: Reading) -> int:
+    """How much less is free on the card, apart from what other processes are seen to have taken or given back."""
+    before, after = _card(index, baseline), _card(index, now)
+    assert before and after
+    ours = {pid for seen in (baseline, now) for pid, process in seen.processes.items() if process.name == PROCESS_NAME}
+    others = {*(use.pid for use in before.uses), *now.processes} - ours
+    held = [sum(use.bytes or 0 for use in card.uses if use.pid in others) for card in (before, after)]
+    return before.free - after.free - (held[1] - held[0])

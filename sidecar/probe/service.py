@@ -1,0 +1,167 @@
+"""Probing a launch: when it may run, the retries that show broken P2P, and what is remembered."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+from msgspec import structs
+
+from sidecar.core.launches import Launch
+from sidecar.core.probes import ProbeResult, Tuning
+from sidecar.core.readings import Snapshot
+from sidecar.core.secrets import mask_text
+from sidecar.core.text import printable
+from sidecar.engines.vllm.rules import engine_nccl_env
+from sidecar.probe import cache
+from sidecar.probe.failures import AllReduceError, Limit, NotNowError, ProbeError
+from sidecar.probe.layout import Layout, layout_of, obstacle_to_probing
+from sidecar.probe.run import QUICK, STEADY, Run, Timing
+from sidecar.probe.safety import launch_under_way, unsafe_because
+from sidecar.probe.trials import P2P_DISABLE, judge, setting_text, settings_to_try
+from sidecar.probe.turn import POLL_SECONDS, Turn
+from sidecar.state.store import Store
+
+__all__ = ["probe", "tune", "unsafe_because"]
+
+Progress = Callable[[str], None]
+Cancelled = Callable[[], bool]
+
+HANG_SHARE = 0.2  # of the time limit, which must hold two hangs and three starts
+SHORTEST_HANG_SECONDS = 2.0
+
+
+def probe(
+    launch: Launch,
+    snapshot: Snapshot,
+    store: Store,
+    *,
+    timeout: float,
+    progress: Progress | None = None,
+    cancelled: Cancelled | None = None,
+    for_launch: bool = False,
+    remember: bool = True,
+) -> ProbeResult:
+    """Runs the probe and caches its result, failures too. One that was cancelled or unsafe is not cached."""
+    asked = time.time()
+    try:
+        with _turn(launch, snapshot, store, timeout, QUICK, progress, cancelled, for_launch) as run:
+            known = cache.cached_probe(launch, snapshot, store)
+            if known and asked <= known.time <= time.time():
+                return known  # from the probe that this one waited for
+            result = _outcome(_measure_minding_p2p, run, layout_of(launch, snapshot))
+            if remember:
+                cache.remember(result, launch, snapshot, store)
+            return result
+    except NotNowError as reason:
+        return _failure(reason)
+
+
+def tune(
+    launch: Launch,
+    snapshot: Snapshot,
+    store: Store,
+    *,
+    timeout: float,
+    progress: Progress | None = None,
+    cancelled: Cancelled | None = None,
+    for_launch: bool = False,
+    remember: bool = True,
+) -> Tuning:
+    """The probe as it is, then under each setting. `timeout` is for each run. Only a whole tuning is cached."""
+    try:
+        with _turn(launch, snapshot, store, timeout, STEADY, progress, cancelled, for_launch) as run:
+            layout = layout_of(launch, snapshot)
+            baseline = _outcome(_measure_minding_p2p, run, layout)
+            tuning = Tuning(time=time.time(), baseline=baseline)
+            if remember:
+                cache.remember(baseline, launch, snapshot, store)
+            if baseline.error:
+                return tuning
+            fixed = engine_nccl_env(launch) | ({P2P_DISABLE: "1"} if baseline.p2p_broken else {})
+            settings = settings_to_try(layout, fixed)
+            for number, setting in enumerate(settings, 1):
+                run.progress(f"trial {number} of {len(settings)}: {setting_text(setting)}")
+                limit = replace(run.limit, deadline=time.monotonic() + timeout)
+                result = _outcome(
+                    Run.measure, replace(run, limit=limit, progress=_quiet), _with(layout, fixed | setting)
+                )
+                tuning.trials.append(judge(setting, result, baseline))
+            if remember:
+                cache.remember(tuning, launch, snapshot, store)
+            return tuning
+    except NotNowError as reason:
+        return Tuning(time=time.time(), baseline=_failure(reason))
+
+
+@contextmanager
+def _turn(
+    launch: Launch,
+    snapshot: Snapshot,
+    store: Store,
+    timeout: float,
+    timing: Timing,
+    progress: Progress | None,
+    cancelled: Cancelled | None,
+    for_launch: bool,
+) -> Iterator[Run]:
+    """Raises NotNowError unless the probe may run."""
+    if reason := obstacle_to_probing(launch, snapshot) or unsafe_because(launch, snapshot):
+        raise NotNowError(reason)
+    with closing(Turn(store.folder, launch.gpus or [], for_launch=for_launch)) as turn:
+        limit = Limit(time.monotonic() + timeout, lambda: turn.is_cancelled() or bool(cancelled and cancelled()))
+        while not turn.take():
+            # A run on the last of the time would fail, and be remembered as a probe that cannot run.
+            if limit.left() < timeout / 2 or limit.cancelled():
+                raise NotNowError("another probe is running")
+            time.sleep(POLL_SECONDS)
+        if limit.left() <= 0:
+            raise NotNowError("there is no time for a probe")
+        # Only now: a launch that is recorded after this look finds the turn taken, and cancels it.
+        if reason := launch_under_way(launch, snapshot, store, for_launch=for_launch):
+            raise NotNowError(reason)
+        yield Run(limit, timing, progress or _quiet, turn.lock)
+
+
+def _outcome(measure: Callable[[Run, Layout], ProbeResult], run: Run, layout: Layout) -> ProbeResult:
+    began = time.monotonic()
+    try:
+        result = measure(run, layout)
+    except (ProbeError, OSError) as error:
+        result = _failure(error)
+    return structs.replace(result, time=time.time(), seconds=time.monotonic() - began)
+
+
+def _measure_minding_p2p(run: Run, layout: Layout) -> ProbeResult:
+    """P2P is called broken only if the all-reduce fails with it, passes without it, and fails with it once more."""
+    if P2P_DISABLE in layout.env or layout.shares_cards:
+        return run.measure(layout)
+    patience = max(SHORTEST_HANG_SECONDS, run.limit.left() * HANG_SHARE)
+    try:
+        return run.measure(layout, patience)
+    except AllReduceError as error:
+        symptom = str(error)
+    run.progress(f"{symptom}; trying without P2P")
+    try:
+        without = run.measure(_with(layout, {P2P_DISABLE: "1"}), patience)
+    except ProbeError as error:
+        raise ProbeError(f"{symptom}; and with {P2P_DISABLE}=1, {error}") from error
+    run.progress("it passes without P2P; trying with it once more")
+    try:
+        return run.measure(layout, patience)
+    except AllReduceError:
+        return structs.replace(without, p2p_broken=True)
+    except ProbeError as error:
+        raise ProbeError(f"{symptom}, but passed with {P2P_DISABLE}=1; on the next try, {error}") from error
+
+
+def _with(layout: Layout, setting: dict[str, str]) -> Layout:
+    return structs.replace(layout, env=layout.env | setting)
+
+
+def _failure(error: Exception) -> ProbeResult:
+    return ProbeResult(time=time.time(), error=printable(mask_text(str(error))))
+
+
+def _quiet(step: str) -> None:
+    """Progress that nobody asked for."""
