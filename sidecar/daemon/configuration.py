@@ -1,0 +1,108 @@
+"""The two configs in force. Loading blocks, so it belongs in a worker."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from sidecar.core.errors import InputError
+from sidecar.core.settings import Settings, find_settings, usual_settings_paths
+from sidecar.core.settings_file import load_settings
+from sidecar.daemon.access import Address, token_for
+from sidecar.daemon.derived import render_derived
+from sidecar.daemon.files import Stamps, stamps_of
+from sidecar.preflight.swap_lookup import usual_config_paths
+from sidecar.preflight.workspace import Workspace
+from sidecar.state.store import Store
+from sidecar.swap.config import SwapConfig
+from sidecar.swap.source import ConfigSource
+
+SETTINGS, SWAP_CONFIG, DERIVED_CONFIG = "the settings", "llama-swap's config", "the derived config"
+
+
+@dataclass(frozen=True)
+class Options:
+    """From the command line."""
+
+    config: str | None = None
+    swap_config: str | None = None
+    listen: str | None = None
+    swap_url: str | None = None
+
+
+@dataclass(frozen=True)
+class Configuration:
+    workspace: Workspace
+    token: str | None
+    source: ConfigSource | None = None
+    swap_config: SwapConfig | None = None
+    swap_pid: int | None = None  # the llama-swap whose environment filled in the config
+
+    @property
+    def settings(self) -> Settings:
+        return self.workspace.settings
+
+    @property
+    def swap_key(self) -> str | None:
+        return self.settings.swap_api_key or next(iter(self.swap_config.api_keys if self.swap_config else ()), None)
+
+    @contextmanager
+    def own_workspace(self) -> Iterator[Workspace]:
+        """A copy with its own connection to the state, for one job in one thread."""
+        workspace = copy.copy(self.workspace)
+        with closing(Store(workspace.state_dir)) as workspace.store:
+            yield workspace
+
+
+@dataclass(frozen=True)
+class Loaded:
+    configuration: Configuration
+    errors: dict[str, str | None]
+    rendered: str | None  # the derived config, if it changed
+    paths: list[str]
+    stamps: Stamps  # from before the reading, so that no save is missed
+
+
+def load(options: Options, address: Address, previous: Configuration) -> Loaded:
+    """Reads both files and renders. What is broken stays as it was in `previous`."""
+    errors: dict[str, str | None] = dict.fromkeys((SETTINGS, SWAP_CONFIG, DERIVED_CONFIG))
+    named = options.config or os.environ.get("SIDECAR_CONFIG")
+    paths = [os.path.abspath(named)] if named else usual_settings_paths()
+    stamps = stamps_of(paths)
+
+    settings_path, settings, token = previous.workspace.settings_path, previous.settings, previous.token
+    with _noting(errors, SETTINGS):
+        new_path = find_settings(options.config)
+        new_settings = load_settings(new_path)
+        settings_path, settings, token = new_path, new_settings, token_for(address, new_settings)
+
+    workspace, source, swap_config = Workspace(settings_path, settings, options.swap_config), None, None
+    with _noting(errors, SWAP_CONFIG):
+        # A config that only llama-swap's arguments name is still the config while llama-swap is down.
+        source = workspace.source = workspace.source or previous.source
+        swap_paths = [path for path in (source.file, source.folder) if path] if source else usual_config_paths()
+        paths, stamps = paths + swap_paths, stamps | stamps_of(swap_paths)
+        swap_config = workspace.swap_config() if source else None
+
+    rendered = None
+    if swap_config:
+        swap_pid = workspace.swap.pid if workspace.swap else None
+        configuration = Configuration(workspace, token, source, swap_config, swap_pid)
+        with _noting(errors, DERIVED_CONFIG), configuration.own_workspace() as own:
+            result = render_derived(own)
+            rendered = result.path if result.changed else None
+    else:
+        if previous.swap_config:
+            workspace, source = copy.copy(previous.workspace), previous.source
+            workspace.settings_path, workspace.settings = settings_path, settings
+        configuration = Configuration(workspace, token, source, previous.swap_config)
+    return Loaded(configuration, errors, rendered, paths, stamps)
+
+
+@contextmanager
+def _noting(errors: dict[str, str | None], name: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, OSError) as error:
+        errors[name] = str(error)

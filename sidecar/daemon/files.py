@@ -1,0 +1,77 @@
+"""Noticing that config files have changed, however they were saved."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import aclosing, suppress
+
+from watchfiles import awatch
+
+from sidecar.daemon.workers import Workers
+
+QUIET_MS = 400  # a change counts after this much quiet; watchfiles' thread also wakes this often
+LOOK_SECONDS = 5.0  # for what raises no event: network mounts, and folders that do not exist yet
+SETTLE_SECONDS = 0.2
+CONFIG_ENDINGS = (".yaml", ".yml")
+
+Stamps = dict[str, tuple[object, ...] | None]
+
+
+def stamps_of(paths: Iterable[str]) -> Stamps:
+    """Differs after any change of the files, or of the config files in those that are folders."""
+    return {file: _stamp(file) for path in paths for file in _files_of(path)}
+
+
+def _files_of(path: str) -> list[str]:
+    try:
+        return [os.path.join(path, name) for name in os.listdir(path) if name.endswith(CONFIG_ENDINGS)]
+    except OSError:
+        return [path]
+
+
+def _stamp(file: str) -> tuple[object, ...] | None:
+    try:
+        info = os.stat(file)
+    except OSError:
+        return None
+    return info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+
+
+def _folders_of(paths: Sequence[str]) -> set[str]:
+    """A watch on a file falls silent after a save by rename, and a link's folder hears nothing of its target."""
+    files = [file for path in paths for file in _files_of(path)]
+    parents = {os.path.dirname(form) for file in files for form in (file, os.path.realpath(file))}
+    return {folder for folder in (*paths, *parents) if os.path.isdir(folder)}
+
+
+async def until_changed(paths: Sequence[str], known: Stamps, workers: Workers) -> None:
+    """Returns when the paths differ from `known` and have come to rest, since a half-written file can be valid."""
+
+    async def look() -> Stamps:
+        return await workers.run(stamps_of, paths)
+
+    while (latest := await look()) == known:
+        await _until_event(await workers.run(_folders_of, paths), lambda: stamps_of(paths) != known, workers)
+    while latest != known:
+        known = latest
+        await asyncio.sleep(SETTLE_SECONDS)
+        latest = await look()
+
+
+async def _until_event(folders: set[str], has_changed: Callable[[], bool], workers: Workers) -> None:
+    if folders:
+        events = awatch(
+            *folders,
+            watch_filter=None,
+            recursive=False,
+            step=QUIET_MS,
+            rust_timeout=int(LOOK_SECONDS * 1000),
+            yield_on_timeout=True,
+        )
+        # The host may be out of inotify watches, or a folder may be gone. Looking now and then still works.
+        with suppress(OSError, RuntimeError, UnicodeError):
+            async with aclosing(events):
+                async for _ in events:
+                    if await workers.run(has_changed):
+                        return
+    await asyncio.sleep(LOOK_SECONDS)

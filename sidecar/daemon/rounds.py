@@ -1,0 +1,115 @@
+"""The round: take a reading, give it to the watcher, and publish what it makes of it."""
+
+import asyncio
+import logging
+import os
+import time
+from dataclasses import dataclass
+
+from sidecar import __version__
+from sidecar.core.clock import uptime
+from sidecar.core.readings import Reading
+from sidecar.core.secrets import mask_text
+from sidecar.core.status import Alert, Status
+from sidecar.daemon.board import Board
+from sidecar.daemon.desk import Desk
+from sidecar.daemon.errands import Errands
+from sidecar.daemon.probing import Prober
+from sidecar.daemon.sampling import Sampler
+from sidecar.daemon.swap_link import SwapLink
+from sidecar.daemon.tasks import Nap
+from sidecar.daemon.webhook import Webhook
+from sidecar.state.signals import is_enabled
+from sidecar.watch.wants import Wants
+from sidecar.watch.watcher import Watcher
+
+log = logging.getLogger(__name__)
+
+FAST_INTERVAL = 0.1
+SHORTEST_GAP = 0.02  # however often the bell rings
+
+
+@dataclass
+class _Step:
+    status: Status
+    wants: Wants
+    alerts: list[Alert]  # those that opened or closed
+    notes: list[str]
+
+
+@dataclass
+class Rounds:
+    desk: Desk
+    board: Board
+    sampler: Sampler
+    link: SwapLink
+    errands: Errands
+    prober: Prober
+    webhook: Webhook
+    nap: Nap
+    has_rung: bool = False
+    last_round: float = 0.0  # monotonic, as systemd's watchdog is
+    _sampled: float | None = None
+
+    async def run(self) -> None:
+        while True:
+            began = self.last_round = time.monotonic()
+            is_fast = await self._round()
+            interval = FAST_INTERVAL if is_fast else self.desk.configuration.settings.sample_interval
+            await asyncio.sleep(max(0, began + SHORTEST_GAP - time.monotonic()))
+            await self.nap.sleep(0 if self.sampler.is_waiting else began + interval - time.monotonic())
+
+    async def _round(self) -> bool:
+        """True while a launch is starting."""
+        if self.has_rung:
+            self.has_rung = False
+            await self.desk.call(Watcher.ring)
+        reading = await self.sampler.read()
+        if reading:
+            self.desk.reading, self._sampled = reading, uptime()
+        elif self.sampler.problem:
+            # Launches still start and end while the GPUs cannot be read.
+            reading = self.desk.reading = Reading(time=time.time(), uptime=uptime(), error=self.sampler.problem)
+        step = await self.desk.call(self._step, reading)
+        self._publish(step.status)
+        self.link.follow_logs(step.wants.logs)
+        self.errands.start(step.wants)
+        for note in step.notes:
+            log.info("%s", note)
+        for alert in step.alerts:
+            self._announce(alert)
+        return step.wants.fast
+
+    def _step(self, watcher: Watcher, reading: Reading | None) -> _Step:
+        if reading:
+            watcher.observe(reading)
+        status = Status(
+            version=__version__,
+            time=time.time(),
+            simulated=bool(os.environ.get("SIDECAR_NVML_MODULE")),
+            enabled=is_enabled(self.desk.configuration.workspace.state_dir),
+            gpus=watcher.gpus(),
+            models=watcher.models(),
+            alerts=watcher.alerts(),
+        )
+        return _Step(status, watcher.take_wants(), watcher.take_alert_changes(), watcher.take_notes())
+
+    def _publish(self, status: Status) -> None:
+        previous = self.board.status()
+        status.swap = mask_text(self.link.state)
+        status.error = self.desk.reading.error if self.desk.reading else None
+        if self.sampler.problem:
+            status.gpus = previous.gpus  # the last that were seen; the status gives their age
+        elif status.error and status.error != previous.error:
+            log.warning("The GPUs cannot be read: %s", status.error)
+        self.board.sample_interval = self.desk.configuration.settings.sample_interval
+        self.board.publish(status, self._sampled)
+        self.prober.notice(self.board.status())
+
+    def _announce(self, alert: Alert) -> None:
+        if alert.closed is None:
+            self.board.counters.alerts[alert.kind] += 1
+            log.warning("Alert (%s): %s %s", alert.kind, alert.message, alert.cure)
+        else:
+            log.info("Alert closed (%s): %s", alert.kind, alert.message)
+        self.webhook.announce(alert)

@@ -1,0 +1,223 @@
+"""The daemon's life: start, reload, upkeep and stop."""
+
+import asyncio
+import logging
+import math
+import signal
+import time
+from contextlib import suppress
+
+import aiohttp
+from aiohttp import web
+
+from sidecar.core.errors import InputError
+from sidecar.core.secrets import mask_text
+from sidecar.daemon import access, files
+from sidecar.daemon.board import Board
+from sidecar.daemon.configuration import Configuration, Loaded, Options, load
+from sidecar.daemon.desk import Desk
+from sidecar.daemon.errands import Errands
+from sidecar.daemon.notify import Notifier
+from sidecar.daemon.probing import Prober
+from sidecar.daemon.queries import Queries
+from sidecar.daemon.rounds import Rounds
+from sidecar.daemon.routes import Routes
+from sidecar.daemon.sampling import Sampler
+from sidecar.daemon.state_folder import StateFolder
+from sidecar.daemon.swap_link import SwapLink
+from sidecar.daemon.tasks import Nap, Tasks
+from sidecar.daemon.webhook import Webhook
+from sidecar.daemon.workers import Workers
+from sidecar.preflight.workspace import open_workspace
+from sidecar.watch.watcher import Watcher
+
+log = logging.getLogger(__name__)
+
+STATE = "the state folder"
+CHECK_SECONDS = 60.0
+CHECK_AGAIN_SECONDS = 2.0  # while the state is broken; also the least between two checks
+PRUNE_SECONDS = 600.0
+LONGEST_ROUND = 150.0  # above the longest sample interval; beyond it the daemon is stuck, and systemd restarts it
+STOPPING_SECONDS = 5.0
+IDLE_CONNECTION_SECONDS = 75.0
+
+
+async def serve(options: Options) -> None:
+    """Runs until SIGTERM or SIGINT. Raises InputError if it cannot start."""
+    reload_asked, stop_asked = asyncio.Event(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    for number, event in ((signal.SIGHUP, reload_asked), (signal.SIGTERM, stop_asked), (signal.SIGINT, stop_asked)):
+        loop.add_signal_handler(number, event.set)
+    workspace = open_workspace(options.config, options.swap_config)
+    address = access.parse_address(options.listen or workspace.settings.listen)
+    first = Configuration(workspace, access.token_for(address, workspace.settings))
+    # Each stream has its own connection for good, so a limit would starve the polls.
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as session:
+        service = Service(options, address, first, session, reload_asked)
+        try:
+            await service.start()
+            await stop_asked.wait()
+        finally:
+            await service.stop()
+
+
+class Service:
+    def __init__(
+        self,
+        options: Options,
+        address: access.Address,
+        first: Configuration,
+        session: aiohttp.ClientSession,
+        reload_asked: asyncio.Event,
+    ) -> None:
+        self._options, self._address, self._reload_asked = options, address, reload_asked
+        self._notifier = Notifier()
+        self._tasks, self._link_task = Tasks(), Tasks()
+        self._loader, self._keeper = Workers("config"), Workers("upkeep")
+        self._round_nap, self._upkeep_nap = Nap(), Nap()
+        self._folder = StateFolder(first.workspace.state_dir, self._rang)
+        self._desk = desk = Desk(first)
+        self._board = board = Board()
+        self._queries = Queries(desk)
+        self._sampler = Sampler(board.counters)
+        self._link = SwapLink(desk, session, options.swap_url, self._round_nap.wake, self._found_swap)
+        self._errands = Errands(desk, self._queries, session)
+        self._prober = Prober(desk)
+        self._webhook = Webhook(session, board.counters.webhook)
+        self._rounds = Rounds(
+            desk, board, self._sampler, self._link, self._errands, self._prober, self._webhook, self._round_nap
+        )
+        routes = Routes(board, self._queries, lambda: desk.configuration.token, access.is_loopback(address.host))
+        self._runner = web.AppRunner(
+            routes.application(),
+            access_log=None,
+            handler_cancellation=True,
+            shutdown_timeout=0.5,
+            keepalive_timeout=IDLE_CONNECTION_SECONDS,
+        )
+        self._is_started = False
+
+    async def start(self) -> None:
+        self._folder.hold()
+        await self._listen()
+        self._is_started = True
+        self._loaded = await self._load()
+        self._tasks.keep("the rounds", self._rounds.run)
+        self._tasks.keep("reloading", self._follow_configs)
+        self._tasks.keep("the upkeep of the state", self._keep_state)
+        self._tasks.keep("probing ahead", self._prober.run)
+        self._tasks.keep("the webhook", self._webhook.run)
+        self._tasks.keep("the watchdog", self._feed_watchdog)
+        self._notifier.ready()
+
+    async def stop(self) -> None:
+        """Models are not the daemon's children, so none of this touches them."""
+        self._notifier.stopping()
+        self._board.close()
+        await asyncio.gather(self._tasks.close(), self._link_task.close())
+        closers = [self._link, self._errands, self._sampler, self._prober, *([self._desk] if self._is_started else [])]
+        endings = asyncio.gather(self._runner.cleanup(), *(part.close() for part in closers), return_exceptions=True)
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(endings, STOPPING_SECONDS)
+        for workers in (self._queries, self._loader, self._keeper):
+            workers.close()
+        self._folder.release()
+
+    async def _listen(self) -> None:
+        await self._runner.setup()
+        try:
+            await web.TCPSite(self._runner, self._address.host or None, self._address.port).start()
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot listen on {self._address.url}: {error}") from error
+        log.info("Listening on %s", self._address._replace(port=self._runner.addresses[0][1]).url)
+
+    def _rang(self) -> None:
+        self._rounds.has_rung = True
+        self._round_nap.wake()
+        self._upkeep_nap.wake()
+        self._prober.start_over()
+        self._link.try_now()
+
+    def _found_swap(self, pid: int) -> None:
+        """Its environment fills in the config, and its arguments may be all that names the config."""
+        if pid != self._desk.configuration.swap_pid:
+            self._reload_asked.set()
+
+    async def _follow_configs(self) -> None:
+        while True:
+            changed = asyncio.create_task(self._ask_on_change(self._loaded))
+            try:
+                await self._reload_asked.wait()
+            finally:
+                changed.cancel()
+            self._reload_asked.clear()
+            self._notifier.reloading()
+            try:
+                self._loaded = await self._load()
+            finally:
+                self._notifier.ready()
+
+    async def _ask_on_change(self, loaded: Loaded) -> None:
+        await files.until_changed(loaded.paths, loaded.stamps, self._loader)
+        self._reload_asked.set()
+
+    async def _load(self) -> Loaded:
+        old = self._desk.configuration
+        loaded = await self._loader.run(load, self._options, self._address, old)
+        self._desk.configuration = new = loaded.configuration
+        self._webhook.url = new.settings.webhook
+        await self._desk.call(Watcher.configure, new.settings, new.swap_config)
+        for name, error in loaded.errors.items():
+            await self._desk.call(Watcher.config_error, name, error and mask_text(error))
+        _log_load(loaded)
+        if new.settings.listen != old.settings.listen and not self._options.listen:
+            log.warning("A new `listen` address takes a restart.")
+        if (new.source, new.settings.swap_url) != (old.source, old.settings.swap_url):
+            await self._link_task.close()
+        self._link_task.keep("the link to llama-swap", self._link.run)
+        self._link.try_now()
+        self._prober.start_over()
+        self._round_nap.wake()
+        return loaded
+
+    async def _keep_state(self) -> None:
+        pruned = -math.inf
+        while True:
+            try:
+                self._folder.hold()
+            except InputError as error:  # the folder was replaced, and a second daemon was quicker
+                problem: str | None = str(error)
+            else:
+                is_due = time.monotonic() - pruned > PRUNE_SECONDS
+                keep_days = self._desk.configuration.settings.keep_days if is_due else None
+                problem = await self._keeper.run(self._folder.check, keep_days)
+                if is_due and not problem:
+                    pruned = time.monotonic()
+            if problem != self._desk.state_problem:
+                self._desk.state_problem = problem
+                await self._desk.call(Watcher.config_error, STATE, problem)
+                self._rounds.has_rung = True  # launches may have been recorded meanwhile
+                self._reload_asked.set()  # the derived config is kept there too
+            await asyncio.sleep(CHECK_AGAIN_SECONDS)
+            if not problem:
+                await self._upkeep_nap.sleep(CHECK_SECONDS)
+
+    async def _feed_watchdog(self) -> None:
+        """It follows the rounds and not the samples, since a restart does not cure a hung driver."""
+        while interval := self._notifier.watchdog_interval:
+            if time.monotonic() - self._rounds.last_round < LONGEST_ROUND:
+                self._notifier.alive()
+            await asyncio.sleep(interval)
+
+
+def _log_load(loaded: Loaded) -> None:
+    config = loaded.configuration.swap_config
+    if loaded.configuration.source is None and not any(loaded.errors.values()):
+        log.warning("Found no llama-swap config, so nothing is rendered or probed ahead; name it with --swap-config.")
+    elif config and not any(loaded.errors.values()):
+        log.info("Loaded the settings and llama-swap's config; models: %d.", len(config.models))
+        for warning in config.warnings:
+            log.warning("%s", warning)
+    if loaded.rendered:
+        log.info("Wrote %s.", loaded.rendered)

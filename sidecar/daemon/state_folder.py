@@ -1,0 +1,105 @@
+"""The daemon's hold on the state folder: its claim, the bell, and the upkeep of the database."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import stat
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from sidecar.core.errors import InputError
+from sidecar.state import database, signals
+from sidecar.state.store import Store
+
+log = logging.getLogger(__name__)
+
+LOCK_FILE = "daemon.lock"
+
+
+class StateFolder:
+    def __init__(self, path: str, on_bell: Callable[[], None]) -> None:
+        self.path = path
+        self._on_bell = on_bell
+        self._lock: int | None = None
+        self._bell: int | None = None
+        self._set_aside = self._databases_set_aside()
+
+    def hold(self) -> None:
+        """Claims the folder and listens to its bell, again if it was replaced. Raises InputError if it is taken."""
+        with suppress(OSError):  # a folder that cannot be written is reported by `check`
+            if not self._is_open(self._lock, LOCK_FILE):
+                os.makedirs(self.path, mode=0o700, exist_ok=True)
+                self._claim()
+        if not self._is_open(self._bell, signals.BELL_FILE):
+            self._stop_listening()
+            with suppress(OSError):
+                self._listen()
+
+    def release(self) -> None:
+        self._stop_listening()
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def check(self, keep_days: float | None) -> str | None:
+        """Why the database cannot be written, if so. Prunes it when given `keep_days`. Blocks."""
+        try:
+            with closing(Store(self.path)) as store:
+                store.remember("daemon", os.getpid())
+                if keep_days is not None:
+                    store.prune(keep_days)
+        except database.StateError as error:
+            return str(error)
+        finally:
+            known, self._set_aside = self._set_aside, self._databases_set_aside()
+            for name in sorted(self._set_aside - known):
+                log.warning("The database was corrupt, so a new one was started. The old one is kept as %s.", name)
+        return None
+
+    def _databases_set_aside(self) -> set[str]:
+        try:
+            names = os.listdir(self.path)
+        except OSError:
+            return set()
+        kept = (name for name in names if name.startswith(f"{database.FILE_NAME}.corrupt"))
+        return {os.path.join(self.path, name) for name in kept if not name.endswith(("-wal", "-shm"))}
+
+    def _is_open(self, descriptor: int | None, name: str) -> bool:
+        try:
+            named = os.stat(os.path.join(self.path, name))
+        except OSError:
+            return False
+        return descriptor is not None and os.path.samestat(os.fstat(descriptor), named)
+
+    def _claim(self) -> None:
+        descriptor = os.open(os.path.join(self.path, LOCK_FILE), os.O_RDONLY | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(descriptor)
+            if isinstance(error, BlockingIOError):
+                raise InputError(f"another `sidecar serve` is using {self.path}; stop it first") from None
+            raise
+        self.release()
+        self._lock = descriptor
+
+    def _listen(self) -> None:
+        descriptor = signals.open_bell(self.path)
+        if not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            return
+        self._bell = descriptor
+        asyncio.get_running_loop().add_reader(descriptor, self._rang, descriptor)
+        self._on_bell()  # it may have rung unheard
+
+    def _rang(self, descriptor: int) -> None:
+        with suppress(BlockingIOError):
+            os.read(descriptor, 65536)
+        self._on_bell()
+
+    def _stop_listening(self) -> None:
+        if self._bell is not None:
+            asyncio.get_running_loop().remove_reader(self._bell)
+            os.close(self._bell)
+            self._bell = None

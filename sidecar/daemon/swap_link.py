@@ -1,0 +1,126 @@
+"""Following llama-swap's states and its models' logs. It only reads, and it reconnects by itself."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
+
+import aiohttp
+
+from sidecar.daemon.backoff import Backoff
+from sidecar.daemon.desk import Desk
+from sidecar.daemon.tasks import Nap, Tasks
+from sidecar.daemon.workers import Workers
+from sidecar.preflight.swap_lookup import running_swap
+from sidecar.swap.api import SwapClient, SwapError
+from sidecar.watch.watcher import Watcher
+
+log = logging.getLogger(__name__)
+
+CONNECTED = "connected"
+FIRST_STATES_SECONDS = 10.0
+FIRST_PAUSE = 0.1  # streams end at each reload, and are back at once
+LONGEST_PAUSE = 15.0  # a launch cuts it short
+LONGEST_LOG_PAUSE = 5.0
+STEADY_SECONDS = 1.0  # a connection that lasted this long resets the pauses
+
+
+class SwapLink:
+    def __init__(
+        self,
+        desk: Desk,
+        session: aiohttp.ClientSession,
+        given_url: str | None,
+        on_change: Callable[[], None],
+        on_new_process: Callable[[int], None],
+    ) -> None:
+        self.state = "not asked yet"
+        self._desk = desk
+        self._session = session
+        self._given_url = given_url
+        self._on_change = on_change
+        self._on_new_process = on_new_process
+        self._pid: int | None = None
+        self._client: SwapClient | None = None
+        self._wanted: Collection[str] = ()
+        self._logs = Tasks()
+        self._nap = Nap()
+        self._finder = Workers("swap")
+
+    def try_now(self) -> None:
+        self._nap.wake()
+
+    def follow_logs(self, models: Collection[str]) -> None:
+        self._wanted = models
+        self._logs.cancel_all_but([f"the log of {model}" for model in models] if self._client else ())
+        if self._client:
+            for model in models:
+                self._logs.keep(f"the log of {model}", partial(self._read_log, self._client, model))
+
+    async def run(self) -> None:
+        pauses, clock = Backoff(FIRST_PAUSE, LONGEST_PAUSE), asyncio.get_running_loop().time
+        while True:
+            began = clock()
+            try:
+                await self._read_states(await self._find())
+                reason = "its event stream ended, as it does at a reload"
+            except SwapError as error:
+                reason = str(error)
+            if self._client and clock() - began > STEADY_SECONDS:
+                pauses.reset()
+            await self._disconnected(reason)
+            await self._nap.sleep(pauses.next())
+
+    async def close(self) -> None:
+        await self._logs.close()
+        self._finder.close()
+
+    async def _find(self) -> SwapClient:
+        """Never a guessed address: another llama-swap may be there, and it would be sent this one's key."""
+        configuration = self._desk.configuration
+        running = await self._finder.run(running_swap, configuration.source)
+        pid = running.pid if running else None
+        if pid != self._pid:
+            self._pid = pid
+            await self._desk.call(Watcher.swap_process, pid)
+            if running:
+                self._on_new_process(running.pid)
+        if url := self._given_url or configuration.settings.swap_url or (running.url if running else None):
+            return SwapClient(self._session, url, configuration.swap_key)
+        if configuration.source is None:
+            raise SwapError("found no llama-swap and no config of it; name the config with --swap-config")
+        raise SwapError("found no running llama-swap that uses this config; if there is one, set `swap_url`")
+
+    async def _read_states(self, client: SwapClient) -> None:
+        stream = client.states()
+        try:
+            states = await asyncio.wait_for(anext(stream, None), FIRST_STATES_SECONDS)
+        except asyncio.TimeoutError:
+            raise SwapError("llama-swap took the connection, but does not answer") from None
+        while states is not None:
+            await self._desk.call(Watcher.swap_states, states)
+            self._set(client, CONNECTED)
+            states = await anext(stream, None)
+
+    async def _disconnected(self, reason: str) -> None:
+        if self._client:
+            await self._desk.call(Watcher.swap_states, None)
+        if reason != self.state:
+            self._set(None, reason)
+
+    def _set(self, client: SwapClient | None, state: str) -> None:
+        if state != self.state:
+            log.info("llama-swap: %s.", state)
+        self._client, self.state = client, state
+        self.follow_logs(self._wanted)
+        self._on_change()
+
+    async def _read_log(self, client: SwapClient, model: str) -> None:
+        pauses = Backoff(FIRST_PAUSE, LONGEST_LOG_PAUSE)
+        while True:
+            await self._desk.call(Watcher.log_opened, model)
+            with suppress(SwapError):
+                async for chunk in client.log(model):
+                    await self._desk.call(Watcher.log_chunk, model, chunk)
+            await asyncio.sleep(pauses.next())

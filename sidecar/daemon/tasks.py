@@ -1,0 +1,74 @@
+"""Background tasks that outlive their own faults."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Collection, Hashable
+
+from sidecar.daemon.backoff import Backoff
+
+log = logging.getLogger(__name__)
+
+Work = Callable[[], Awaitable[object]]
+
+
+class Tasks:
+    """At most one task for each key."""
+
+    def __init__(self) -> None:
+        self._running: dict[Hashable, asyncio.Task[None]] = {}
+
+    def start(self, key: Hashable, work: Work) -> None:
+        """Runs `work` once, unless the last task of this key is still at it."""
+        if key not in self._running:
+            self._running[key] = asyncio.create_task(self._once(key, work))
+
+    def keep(self, key: Hashable, work: Work) -> None:
+        """Runs `work`, and again after any fault."""
+        self.start(key, lambda: _until_done(key, work))
+
+    def cancel_all_but(self, keys: Collection[Hashable]) -> None:
+        for key in [key for key in self._running if key not in keys]:
+            self._running.pop(key).cancel()
+
+    async def close(self) -> None:
+        tasks = list(self._running.values())
+        self.cancel_all_but(())
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _once(self, key: Hashable, work: Work) -> None:
+        try:
+            await work()
+        except Exception:
+            log.exception("A fault in %s.", key)
+        finally:
+            if self._running.get(key) is asyncio.current_task():
+                del self._running[key]
+
+
+async def _until_done(key: Hashable, work: Work) -> None:
+    pauses = Backoff(1, 60)
+    while True:
+        try:
+            await work()
+            return
+        except Exception:
+            log.exception("A fault in %s; starting it again.", key)
+            await asyncio.sleep(pauses.next())
+
+
+class Nap:
+    """A sleep that others can cut short. A wake-up that comes before the sleep is not lost."""
+
+    def __init__(self) -> None:
+        self._woken = asyncio.Event()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def sleep(self, seconds: float) -> None:
+        timer = asyncio.get_running_loop().call_later(seconds, self.wake)
+        try:
+            await self._woken.wait()
+        finally:
+            timer.cancel()
+            self._woken.clear()
