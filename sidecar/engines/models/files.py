@@ -1,0 +1,123 @@
+"""A model's files, in a folder or in the Hugging Face cache. Nothing is ever downloaded."""
+
+import os
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from sidecar.core.launches import EngineArgs
+from sidecar.engines.site_scan import list_folder, read_text
+
+HostPath = Callable[[str], str | None]
+
+_LARGEST_CONFIG = 8 * 2**20  # quantised models list every layer
+_LARGEST_INDEX = 64 * 2**20
+_NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "rng_state", "adapter_model", "mmproj")
+
+
+class ModelFiles(msgspec.Struct):
+    config: dict[str, Any]
+    weight_bytes: int | None  # None: the weights are not there, or not all of them
+    stamp: str
+
+
+class _IndexMetadata(msgspec.Struct):
+    total_size: float = 0
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+    metadata: _IndexMetadata | None = None
+
+
+def find_model_files(args: EngineArgs, env: Mapping[str, str], cwd: str, host_path: HostPath) -> ModelFiles | None:
+    if not args.model:
+        return None
+    local = host_path(os.path.join(cwd, args.model))
+    if local and os.path.isfile(local):  # one GGUF file, whose config is beside it or named by a flag
+        folders, single = [os.path.dirname(local)], _gguf_parts(local)
+    elif local and os.path.isdir(local):
+        folders, single = [local], None
+    else:
+        folders, single = list(_snapshots(args, env, cwd, host_path)), None
+    elsewhere = args.memory_flags.get("hf-config-path")
+    config_folders = [host_path(os.path.join(cwd, elsewhere))] if elsewhere else folders
+    # With --download-dir the weights go there, while config.json stays in the usual cache.
+    text = next(filter(None, (read_text(f"{at}/config.json", _LARGEST_CONFIG) for at in config_folders if at)), "")
+    config = _decode(text, dict[str, Any])
+    if not config:
+        return None
+    weights = _total(single) if single else next(filter(None, map(_weight_bytes, folders)), None)
+    return ModelFiles(config, weights, f"{zlib.crc32(text.encode()):08x}-{weights or 0}")
+
+
+def _decode(text: str, kind: Any) -> Any:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except RecursionError:
+        return None
+    except ValueError:
+        # Python's json writes Infinity, as in Mamba 2's time_step_limit.
+        return _decode(text.replace("Infinity", "0"), kind) if "Infinity" in text else None
+
+
+def _hub_cache(env: Mapping[str, str]) -> str:
+    home = env.get("HOME") or os.path.expanduser("~")
+    hf_home = env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{hf_home}/hub"
+    return home + cache[1:] if cache.startswith("~/") else cache
+
+
+def _snapshots(args: EngineArgs, env: Mapping[str, str], cwd: str, host_path: HostPath) -> Iterator[str]:
+    name, revision = "models--" + (args.model or "").replace("/", "--"), args.revision or "main"
+    for cache in filter(None, (args.download_dir, _hub_cache(env))):
+        if repository := host_path(os.path.join(cwd, cache, name)):
+            commit = read_text(f"{repository}/refs/{revision}", 64).strip() or revision
+            yield f"{repository}/snapshots/{commit}"
+
+
+def _total(paths: list[str]) -> int | None:
+    try:
+        return sum(map(os.path.getsize, paths)) or None
+    except (OSError, ValueError):
+        return None
+
+
+def _shard_count(name: str) -> int:
+    """4 for `model-00001-of-00004.safetensors`; 0 if the name does not say."""
+    _, found, count = name.rpartition(".")[0].rpartition("-of-")
+    return int(count) if found and count.isdecimal() else 0
+
+
+def _gguf_parts(path: str) -> list[str]:
+    folder, name = os.path.split(path)
+    if not _shard_count(name):
+        return [path]
+    start = name.rpartition("-of-")[0].rstrip("0123456789")
+    return [f"{folder}/{part}" for part in list_folder(folder) if part.startswith(start) and _shard_count(part)]
+
+
+def _weight_bytes(folder: str) -> int | None:
+    """One copy of the weights: a folder often holds the same ones in several formats."""
+    names = [name for name in list_folder(folder) if not name.startswith(_NOT_WEIGHTS)]
+    for suffix, index in ((".safetensors", "model.safetensors.index.json"), (".bin", "pytorch_model.bin.index.json")):
+        files = [name for name in names if name.endswith(suffix)]
+        files = [name for name in files if not name.startswith("consolidated")] or files
+        counts = set(map(_shard_count, files))
+        whole = counts == {len(files)}  # then the index, which can take megabytes, would add nothing
+        if index in names and not whole and (size := _indexed_bytes(folder, index)):
+            return size
+        if files:
+            return _total([f"{folder}/{name}" for name in files]) if len(files) >= max(counts) else None
+    return None
+
+
+def _indexed_bytes(folder: str, name: str) -> int | None:
+    index = _decode(read_text(f"{folder}/{name}", _LARGEST_INDEX), _Index)
+    if index is None:
+        return None
+    on_disk = _total([f"{folder}/{shard}" for shard in set(index.weight_map.values())])
+    stated = index.metadata.total_size if index.metadata else 0
+    return on_disk or (int(stated) if 0 < stated < 2**50 else None)
