@@ -1,0 +1,169 @@
+"""One rank's memory, taken in vLLM 0.20's order. It lives in a worker, or with one GPU in the engine core."""
+
+import math
+import os
+import threading
+import time
+from multiprocessing.connection import Connection
+from types import SimpleNamespace
+
+from sidecar.sim.engine import process
+from sidecar.sim.engine.cuda import OutOfMemoryError, cuda
+from sidecar.sim.engine.process import gib, log, setting
+from sidecar.sim.ledger import MIB
+
+_LEAK_SECONDS = 0.1
+_LOAD_STEP_SECONDS = 0.02
+
+
+class Rank:
+    def __init__(self, config: SimpleNamespace, rank: int, replica: int) -> None:
+        self._config, self._rank, self._replica = config, rank, replica
+        self._device = replica * config.parallel_config.world_size + rank
+        self._free_at_start = self._budget = self._kv = self._leak_rate = 0
+        self._has_served = self._is_leaking = False
+
+    def init_device(self) -> None:
+        parallel = self._config.parallel_config
+        if parallel.world_size > cuda.device_count():
+            raise AssertionError(
+                f"local_world_size ({parallel.world_size}) must be less than or equal to the number of visible "
+                f"devices ({cuda.device_count()})."
+            )
+        process.crash_if_guarded()
+        cuda.set_device(self._device)
+        card = cuda.ledger.cards[cuda.gpus[self._device]]
+        cuda.size_context(self._device, int(setting("CONTEXT_MIB") * MIB) or card.context)
+        if self._device:
+            process.leave_fixed_stray()
+        if parallel.world_size > 1:
+            if not self._rank:
+                log("pynccl.py:111", "vLLM is using nccl==2.28.9")
+            cuda.take(self._device, card.nccl)
+
+    def take_snapshot(self) -> None:
+        fraction = self._config.cache_config.gpu_memory_utilization
+        self._free_at_start, total = cuda.mem_get_info(self._device)
+        self._budget = math.ceil(total * fraction)
+        if self._free_at_start < self._budget:
+            raise ValueError(
+                f"Free memory on device cuda:{self._device} ({gib(self._free_at_start)}/{gib(total)} GiB) on startup "
+                f"is less than desired GPU memory utilization ({fraction}, {gib(self._budget)} GiB). Decrease GPU "
+                "memory utilization or reduce GPU memory used by other processes."
+            )
+
+    def worker_role(self) -> str:
+        parallel = self._config.parallel_config
+        stage, slice_ = divmod(self._rank, parallel.tensor_parallel_size)
+        parts = (
+            ("DP", self._replica, parallel.data_parallel_size),
+            ("PP", stage, parallel.pipeline_parallel_size),
+            ("TP", slice_, parallel.tensor_parallel_size),
+        )
+        return "Worker" + "".join(f"_{kind}{index}" for kind, index, size in parts if size > 1)
+
+    def load_model(self) -> None:
+        model = self._config.model_config
+        log("gpu_model_runner.py:4777", f"Starting to load model {model.model}...")
+        try:
+            cuda.take(self._device, model.weights)
+        except OutOfMemoryError:
+            log("gpu_model_runner.py:4870", "Failed to load model - not enough GPU memory.", "ERROR")
+            raise
+        seconds = setting("STEP_SECONDS")
+        log("gpu_model_runner.py:4879", f"Model loading took {gib(model.weights)} GiB memory and {seconds:f} seconds")
+
+    def profile(self) -> int:
+        """The bytes left for KV. Whatever anyone took or freed since the snapshot counts against the budget."""
+        cuda.take(self._device, int(setting("ACTIVATION_MIB", 600) * MIB))
+        if fixed := self._config.cache_config.kv_cache_memory_bytes:
+            log(
+                "gpu_worker.py:361",
+                f"Initial free memory {gib(self._free_at_start)} GiB, reserved {gib(fixed)} GiB memory for KV Cache "
+                "as specified by kv_cache_memory_bytes config and skipped memory profiling.",
+            )
+            return int(fixed)
+        free = cuda.mem_get_info(self._device)[0]
+        if free > self._free_at_start:
+            raise AssertionError(
+                f"Error in memory profiling. Initial free memory {gib(self._free_at_start)} GiB, current free memory "
+                f"{gib(free)} GiB. This happens when other processes sharing the same container release GPU memory "
+                "while vLLM is profiling during initialization."
+            )
+        available = self._budget - (self._free_at_start - free)
+        if not self._rank:
+            log("gpu_worker.py:440", f"Available KV cache memory: {gib(available)} GiB")
+        return available
+
+    def allocate_kv(self, size: int) -> None:
+        cuda.take(self._device, size)
+        self._kv = size
+
+    def complete(self) -> None:
+        if not self._has_served:
+            self._has_served = True
+            for mib in filter(None, os.environ.get("SIM_LOAD_MIB", "200,200,100").split(",")):
+                cuda.take(self._device, int(float(mib) * MIB))
+                time.sleep(_LOAD_STEP_SECONDS)
+
+    def sleep(self) -> None:
+        freed = self._config.model_config.weights + self._kv
+        cuda.take(self._device, -freed)
+        free, total = cuda.mem_get_info(self._device)
+        left = gib(total - free)
+        log("gpu_worker.py:175", f"Sleep mode freed {gib(freed)} GiB memory, {left} GiB memory is still in use.")
+
+    def wake_up(self) -> None:
+        cuda.take(self._device, self._config.model_config.weights + self._kv)
+
+    def _is(self, number: int) -> bool:
+        """Ranks are numbered through all replicas, as their devices are."""
+        return number == self._device
+
+    def grow(self, number: int, size: int, device: int | None = None) -> None:
+        if self._is(number):
+            cuda.take(self._device if device is None else device, size)
+
+    def leak(self, number: int, bytes_per_second: int) -> None:
+        if self._is(number):
+            self._leak_rate = bytes_per_second
+            if not self._is_leaking:
+                self._is_leaking = True
+                threading.Thread(target=self._keep_leaking, daemon=True).start()
+
+    def _keep_leaking(self) -> None:
+        try:
+            while True:
+                time.sleep(_LEAK_SECONDS)
+                cuda.take(self._device, int(self._leak_rate * _LEAK_SECONDS))
+        except OutOfMemoryError:
+            process.log_exception("core.py:1138", "EngineCore encountered a fatal error.")
+            os._exit(1)
+
+
+class _Worker(Rank):
+    is_ready = False
+
+    def load_model(self) -> None:
+        process.take_role(self.worker_role())
+        super().load_model()
+
+    def allocate_kv(self, size: int) -> None:
+        super().allocate_kv(size)
+        self.is_ready = True
+
+
+def run_worker(vllm_config: SimpleNamespace, rank: int, local_rank: int, replica: int, pipe: Connection) -> None:
+    process.become_child("Worker")
+    worker = _Worker(vllm_config, local_rank, replica)
+    try:
+        process.load_plugins()
+        log("parallel_state.py:1402", f"world_size={vllm_config.parallel_config.world_size} rank={rank} backend=nccl")
+        process.answer_calls(pipe, worker, [])
+    except Exception:
+        headline = "WorkerProc hit an exception." if worker.is_ready else "WorkerProc failed to start."
+        process.log_exception("multiproc_executor.py:870", headline)
+        os._exit(1)
+    log("multiproc_executor.py:775", "Parent process exited, terminating worker queues")
+    time.sleep(setting("LINGER_SECONDS"))
+    os._exit(0)

@@ -1,0 +1,171 @@
+"""A GPU host made of real processes and files, for the demo and the tests.
+
+    with SimHost(folder, [RTX_3090] * 8) as host:      # or H100, or card(gib=16)
+        host.plugin("genesis")                         # leaves 330 MiB on the first GPU in each engine process
+        desktop = host.hold(0, 1800, name="Xorg", graphics=True)    # .pid, .grow(mib), .end()
+        model = host.model("big", weights_mib=8 * 15626)
+        Popen([host.vllm, "serve", model, "-tp", "8", "--port", "8001"], env=host.env)
+
+Whatever runs under `host.env` sees these GPUs; for this process, set the variables in `host.seams`.
+`host.python -m vllm.entrypoints.openai.api_server --model M` works too. `host.ledger` has `free(gpu)` and
+`holdings(gpu)`.
+
+The engine follows vLLM 0.20.2. Each rank takes a context (300 MiB on a 3090) and, with several ranks, NCCL's 100.
+It checks that its budget (0.92 by default) is free, and fills it with weights, 600 MiB of activations and KV. The first
+completion takes 500 MiB more, or ends the engine. With one GPU the engine core computes, unless
+`--distributed-executor-backend mp` is given. Flags that vLLM lacks are refused. SIGKILL of the API server leaves the
+rest as orphans.
+
+    GET  /health /v1/models /metrics
+    POST /v1/completions /v1/chat/completions   adds "argv", "gpu_memory_utilization", "kv_tokens", "max_model_len"
+    POST /sleep /wake_up, GET /is_sleeping      as in vLLM, with VLLM_SERVER_DEV_MODE=1 and --enable-sleep-mode
+    GET  /sim/grow?rank=0&mib=64                a negative size shrinks; one that does not fit ends the engine
+    GET  /sim/leak?rank=0&mib_per_second=10     0 stops it
+    GET  /sim/stray?rank=1&device=0&mib=330     a late context on a visible device; without `rank`, the API server's
+
+    SIM_STEP_SECONDS      a pause before each of four steps: contexts, weights, profiling, KV
+    SIM_STOP_SECONDS      from SIGTERM to the API server's exit
+    SIM_LINGER_SECONDS    how long the engine core and workers outlive it
+    SIM_LOAD_MIB          the first completion's allocations on each rank ("200,200,100")
+    SIM_CONTEXT_MIB       a rank's context, in place of the card's
+    SIM_ACTIVATION_MIB    a rank's activations (600)
+    SIM_STRAY_MIB         a stray on the first GPU in each process that does not compute there; no guard removes it
+    SIM_FLOOD_MIB         this much log at the start
+    SIM_CRASH_WITH_GUARD  the start fails with a CUDA error if the guard is loaded
+"""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from sidecar.core.units import GIB, MIB
+from sidecar.host.nvml import MODULE_VARIABLE
+from sidecar.sim.installation import Installation, plugin_source, write_model
+from sidecar.sim.ledger import FOLDER_VARIABLE, Card, Ledger
+
+RTX_3090 = Card("NVIDIA GeForce RTX 3090", total=25_295_323_136, reserved=24 * GIB - 25_295_323_136)
+H100 = Card("NVIDIA H100 80GB HBM3", 85_017_493_504, 480 * MIB, capability=(9, 0), context=588 * MIB, nccl=400 * MIB)
+
+FAULTS = (
+    *("no-driver", "mismatch", "old-driver", "hang", "hang-on-load", "crash", "lost"),
+    *("unified", "no-process-memory", "mig", "foreign-pids"),
+)
+_IDLE = "import sys; from sidecar.sim.titles import idle_as; idle_as(sys.argv[1])"
+_CLOSING_SECONDS = 10
+
+
+def card(gib: float, name: str = "Simulated GPU") -> Card:
+    """A card whose CUDA total is `gib`. `Card` itself, or `RTX_3090._replace(...)`, sets the rest."""
+    return Card(name, int(gib * GIB), reserved=400 * MIB)
+
+
+class Holder:
+    """Another program that holds GPU memory."""
+
+    def __init__(self, host: "SimHost", gpu: int, name: str, kind: str) -> None:
+        self._ledger, self._gpu, self._kind = host.ledger, gpu, kind
+        self.process = subprocess.Popen(
+            [host.python, "-I", "-c", _IDLE, name],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        self.pid = self.process.pid
+        if self.process.stdout:
+            self.process.stdout.readline()
+
+    def grow(self, mib: float) -> None:
+        """A negative size shrinks. Raises `ledger.OutOfMemory`."""
+        self._ledger.allocate(self._gpu, int(mib * MIB), pid=self.pid, kind=self._kind)
+
+    def end(self) -> None:
+        with self.process:
+            self.process.kill()
+
+
+class SimHost:
+    def __init__(self, folder: str | os.PathLike[str], gpus: Sequence[Card]) -> None:
+        self.folder = Path(folder).absolute()
+        self.ledger = Ledger.create(str(self.folder), gpus)
+        self._installation = Installation(self.folder / "venv", self.folder)
+        self.vllm, self.python, self.site = self._installation.vllm, self._installation.python, self._installation.site
+        self.seams = {
+            FOLDER_VARIABLE: str(self.folder),
+            MODULE_VARIABLE: "sidecar.sim.nvml",
+            "SIDECAR_PROBE_MODULE": "sidecar.sim.probe",
+        }
+        self.env = {**os.environ, **self.seams}
+        self._holders: list[Holder] = []
+
+    def __enter__(self) -> "SimHost":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def model(self, name: str, weights_mib: float, layers: int = 32, *, context: int = 8192, **config: object) -> Path:
+        """A Llama's folder, by default with 128 KiB of KV a token over all ranks. `config` goes into config.json."""
+        llama: dict[str, object] = {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "torch_dtype": "bfloat16",
+            "hidden_size": 4096,
+            "intermediate_size": 14336,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 8,
+            "num_hidden_layers": layers,
+            "max_position_embeddings": context,
+            "vocab_size": 32000,
+        }
+        folder = self.folder / "models" / name
+        write_model(folder, int(weights_mib * MIB), llama | config)
+        return folder
+
+    def plugin(
+        self,
+        name: str,
+        stray: bool = True,
+        *,
+        on_import: bool = False,
+        tensor_mib: int = 0,
+        source: str | None = None,
+        version: str = "1.0",
+    ) -> Path:
+        """Installs a third-party plugin. It makes its stream, and its tensor, when it is called or imported.
+
+        `source` replaces its code, and must define `register`.
+        """
+        source = source or plugin_source(stray=stray, on_import=on_import, tensor_bytes=tensor_mib * MIB)
+        return self._installation.add_plugin(name, source, version)
+
+    def hold(self, gpu: int, mib: float, name: str = "python", graphics: bool = False, hidden: bool = False) -> Holder:
+        """Starts a process that holds memory. A hidden one is in none of NVML's lists."""
+        holder = Holder(self, gpu, name, "hidden" if hidden else "graphics" if graphics else "compute")
+        self._holders.append(holder)
+        holder.grow(mib)
+        return holder
+
+    def fault(self, name: str, on: bool = True) -> None:
+        """One of `FAULTS`, in NVML alone: engines are spared. `lost` takes GPU 0, and `lost-N` another."""
+        if name not in FAULTS and not name.removeprefix("lost-").isdigit():
+            raise ValueError(f"there is no fault {name!r}; there are {', '.join(FAULTS)}")
+        self.ledger.set_fault(name, on)
+
+    def close(self) -> None:
+        """Ends this host's holders and engines, and lets go of whatever hangs in its NVML."""
+        for holder in self._holders:
+            holder.end()
+        with suppress(FileNotFoundError):  # the folder has been removed
+            self.ledger.set_fault("closed", True)
+            self.fault("hang", False)
+            self.fault("hang-on-load", False)
+            deadline = time.monotonic() + _CLOSING_SECONDS
+            while (pids := self.ledger.engine_pids()) and time.monotonic() < deadline:
+                for pid in pids:
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
+                time.sleep(0.01)
