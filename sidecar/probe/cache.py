@@ -12,8 +12,7 @@ from sidecar.core.probes import ProbeResult, Tuning
 from sidecar.core.readings import Snapshot
 from sidecar.core.text import storable
 from sidecar.probe.layout import image_of, layout_of, obstacle_to_probing
-from sidecar.state.database import StateError
-from sidecar.state.store import Store
+from sidecar.state.store import Store, unless_broken
 
 RETRY_SECONDS = 3600.0  # a probe that hangs then delays at most one launch an hour
 
@@ -38,17 +37,13 @@ def remember(result: ProbeResult | Tuning, launch: Launch, snapshot: Snapshot, s
         known = cached_probe(launch, snapshot, store)
         if known and not known.error:
             return
-    with suppress(StateError):
-        store.remember(_key(type(result), launch, snapshot), result)
+    unless_broken(lambda: store.remember(_key(type(result), launch, snapshot), result))
 
 
 def _cached(kind: type[_Result], launch: Launch, snapshot: Snapshot, store: Store) -> _Result | None:
     if obstacle_to_probing(launch, snapshot):
         return None
-    try:
-        return store.cached(_key(kind, launch, snapshot), kind)
-    except StateError:
-        return None
+    return unless_broken(lambda: store.cached(_key(kind, launch, snapshot), kind))
 
 
 def _key(kind: type, launch: Launch, snapshot: Snapshot) -> str:

@@ -83,8 +83,8 @@ class Meter:
             raise ProbeError(f"the GPUs cannot be read: {reading.error}")
         for index, uuid in zip(self._layout.gpus, self._layout.uuids, strict=True):
             card = _card(index, reading)
-            if not card or card.error or card.uuid != uuid:
-                raise ProbeError(f"GPU {index} cannot be read: {(card and card.error) or 'it is not on this host'}")
+            if card.error or card.uuid != uuid:
+                raise ProbeError(f"GPU {index} cannot be read: {card.error or 'it is another card now'}")
         self._broken = False
         return reading
 
@@ -114,7 +114,7 @@ class Meter:
 
 def usage_by_rank(gpus: list[int], pids: list[int], baseline: Reading, now: Reading) -> list[Usage]:
     """By process where NVML lists each rank of a card; otherwise they share the card's change equally."""
-    rank_of = {pid: pids.index(inner) for pid, inner in _probe_processes(now).items() if inner in pids}
+    rank_of = {pid: pids.index(inner) for pid in _probe_processes(now) if (inner := _innermost_pid(pid)) in pids}
     listed: list[dict[int, int]] = [{} for _ in gpus]
     for card in now.gpus:
         for use in card.uses:
@@ -128,19 +128,21 @@ def usage_by_rank(gpus: list[int], pids: list[int], baseline: Reading, now: Read
             unlisted = (lost - sum(other.get(gpu, 0) for other in listed)) // len(sharers)
             own = sizes[gpu] + (unlisted if 0 < unlisted <= MOST_UNLISTED else 0)
             usages.append(Usage(own, {index: size for index, size in sizes.items() if index != gpu}))
-        elif lost > 0:
-            usages.append(Usage(lost // len(sharers), {}))
-        else:
+            continue
+        if lost < NOISE:  # a sandbox may list all its processes as one, which makes the ranks look like a neighbour
+            lost = _fall_in_free(gpu, baseline, now)
+        if lost <= 0:
             raise ProbeError(f"NVML shows no memory for the probe on GPU {gpu}")
+        usages.append(Usage(lost // len(sharers), {}))
     return usages
 
 
-def _probe_processes(now: Reading) -> dict[int, int]:
-    """Our PID for each rank that NVML lists, and the PID by which it knows itself."""
-    return {pid: _innermost_pid(pid) for pid, process in now.processes.items() if process.name == PROCESS_NAME}
+def _probe_processes(*readings: Reading) -> set[int]:
+    return {pid for reading in readings for pid, process in reading.processes.items() if process.name == PROCESS_NAME}
 
 
 def _innermost_pid(pid: int) -> int:
+    """The PID by which a process in a container knows itself."""
     with suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
         for line in status:
             if line.startswith(b"NSpid:"):
@@ -148,15 +150,20 @@ def _innermost_pid(pid: int) -> int:
     return pid
 
 
-def _card(index: int, reading: Reading) -> GpuReading | None:
-    return next((card for card in reading.gpus if card.index == index), None)
+def _card(index: int, reading: Reading) -> GpuReading:
+    for card in reading.gpus:
+        if card.index == index:
+            return card
+    raise ProbeError(f"GPU {index} is not on this host")
+
+
+def _fall_in_free(index: int, baseline: Reading, now: Reading) -> int:
+    return _card(index, baseline).free - _card(index, now).free
 
 
 def _lost(index: int, baseline: Reading, now: Reading) -> int:
     """How much less is free on the card, apart from what other processes are seen to have taken or given back."""
-    before, after = _card(index, baseline), _card(index, now)
-    assert before and after
-    ours = {pid for seen in (baseline, now) for pid, process in seen.processes.items() if process.name == PROCESS_NAME}
-    others = {*(use.pid for use in before.uses), *now.processes} - ours
-    held = [sum(use.bytes or 0 for use in card.uses if use.pid in others) for card in (before, after)]
-    return before.free - after.free - (held[1] - held[0])
+    before, after = _card(index, baseline).uses, _card(index, now).uses
+    others = {*(use.pid for use in before), *now.processes} - _probe_processes(baseline, now)
+    held = [sum(use.bytes or 0 for use in uses if use.pid in others) for uses in (before, after)]
+    return _fall_in_free(index, baseline, now) - (held[1] - held[0])

@@ -9,8 +9,7 @@ from sidecar.core.readings import Gpu, Snapshot
 from sidecar.core.records import LaunchRecord
 from sidecar.core.units import MIB, size_text
 from sidecar.host.processes import is_alive, read_process
-from sidecar.state.database import StateError
-from sidecar.state.store import Store
+from sidecar.state.store import Store, unless_broken
 
 # Upper estimates. On an H100 a context takes 526 MiB, and a rank with NCCL 934; NVLink adds some hundreds.
 CONTEXT_NEED = 768 * MIB
@@ -50,14 +49,10 @@ def launch_under_way(launch: Launch, snapshot: Snapshot, store: Store, *, for_la
 
     A launch's own probe ignores those that still wait: on its cards, they wait for it.
     """
-    try:
-        records = store.open_launches()
-    except StateError:
-        return None
     holding = {holder.launch for gpu in snapshot.gpus for holder in gpu.holders}
     this = read_process(os.getpid()) if for_launch else None
     own = {this.id, *this.ancestors} if this else set()
-    for record in records:
+    for record in unless_broken(store.open_launches) or []:
         elsewhere = record.gpus is not None and set(record.gpus).isdisjoint(launch.gpus or [])
         if elsewhere or record.id in holding or record.leader in own:
             continue

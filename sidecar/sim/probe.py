@@ -1,7 +1,7 @@
 """The probe's CUDA and NCCL on a simulated host: name this module in `SIDECAR_PROBE_MODULE`.
 
-Faults: `probe_missing`, `probe_hang`, `probe_crash`, `probe_rubbish`, `probe_stray` (each rank also makes a context on
-the first card), and `p2p_hang` and `p2p_wrong`, which `NCCL_P2P_DISABLE=1` cures. Under `roomy_nccl`, NCCL takes
+Faults: `probe-missing`, `probe-hang`, `probe-crash`, `probe-rubbish`, `probe-stray` (each rank also makes a context on
+the first card), and `p2p-hang` and `p2p-wrong`, which `NCCL_P2P_DISABLE=1` cures. Under `roomy-nccl`, NCCL takes
 more, as on NVLink, and its settings matter.
 """
 
@@ -22,7 +22,7 @@ class Driver:
 
     def __init__(self) -> None:
         self._ledger = Ledger()
-        if self._ledger.has_fault("probe_missing"):
+        if self._ledger.has_fault("probe-missing"):
             raise OSError("libcuda.so.1: cannot open shared object file: No such file or directory")
         self._p2p = os.environ.get("NCCL_P2P_DISABLE", "0") == "0"
         self._channels = min(CHANNELS, int(os.environ.get("NCCL_MAX_NCHANNELS", CHANNELS)))
@@ -31,13 +31,13 @@ class Driver:
     def open_context(self, wanted: str) -> str:
         visible = self._ledger.visible()
         self._gpu = {uuid_of(gpu): gpu for gpu in visible}[wanted]
-        for gpu in {self._gpu, visible[0]} if self._ledger.has_fault("probe_stray") else {self._gpu}:
+        for gpu in {self._gpu, visible[0]} if self._ledger.has_fault("probe-stray") else {self._gpu}:
             self._ledger.allocate(gpu, self._ledger.cards[gpu].context)
-        if self._ledger.has_fault("probe_hang"):
+        if self._ledger.has_fault("probe-hang"):
             signal.pause()
-        if self._ledger.has_fault("probe_crash"):
+        if self._ledger.has_fault("probe-crash"):
             os.kill(os.getpid(), signal.SIGKILL)
-        return "\0\xff rubbish" if self._ledger.has_fault("probe_rubbish") else uuid_of(self._gpu)
+        return "\0\xff rubbish" if self._ledger.has_fault("probe-rubbish") else uuid_of(self._gpu)
 
     def load_nccl(self, path: str) -> str:
         return "simulated"
@@ -54,19 +54,19 @@ class Driver:
         )
 
     def all_reduce(self, floats: bytes, copies: int) -> bytes:
-        if self._p2p and self._ledger.has_fault("p2p_hang"):
+        if self._p2p and self._ledger.has_fault("p2p-hang"):
             signal.pause()
-        if self._p2p and self._ledger.has_fault("p2p_wrong"):
+        if self._p2p and self._ledger.has_fault("p2p-wrong"):
             return floats * copies
         # Rank r gives r + 1 times what rank 0 gives, so the sum follows from any one share.
         shares = self._ranks * (self._ranks + 1) // 2
         return array("f", (value / (self._rank + 1) * shares for value in array("f", floats))).tobytes() * copies
 
     def time_all_reduce(self, size: int, repeats: int) -> float:
-        share = self._channels / CHANNELS if self._ledger.has_fault("roomy_nccl") else 1.0
+        share = self._channels / CHANNELS if self._ledger.has_fault("roomy-nccl") else 1.0
         return LATENCY + size / (BANDWIDTH * share * (1.0 if self._p2p else 0.5))
 
     def _buffers(self) -> int:
-        if not (self._p2p and self._ledger.has_fault("roomy_nccl")):
+        if not (self._p2p and self._ledger.has_fault("roomy-nccl")):
             return 0
         return 4 * self._channels * int(os.environ.get("NCCL_BUFFSIZE", DEFAULT_BUFFER))
