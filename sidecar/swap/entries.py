@@ -19,6 +19,7 @@ _AUTHORITY = re.compile(r"(?:\[[^\]]*\]|[^ \\^`{|}\[]*?)(?P<port>:[^:]*)?")
 class Entry(Struct, kw_only=True):
     id: str
     argv: list[str] = []  # empty if the entry has no command
+    template: str = ""  # the command before it was split and given its port
     env: list[str] = []  # the entry's own `K=V` items
     proxy: str = ""
     aliases: list[str] = []
@@ -40,7 +41,7 @@ class EntryReader:
         if not isinstance(node, Table):
             schema.check(node, schema.MODEL, "", model)
             return Entry(id=model, file=place.file, line=place.line), [], []
-        table, variants = self._expanded(model, place, node)
+        table, variants, template = self._expanded(model, place, node)
         schema.check(table, schema.MODEL, "", model)
         schema.number_at(table, "ttl", -1, least=-1, model=model)
         schema.number_at(table, "unloadTimeout", 0, least=0, model=model)
@@ -54,6 +55,7 @@ class EntryReader:
         entry = Entry(
             id=model,
             argv=argv,
+            template=template,
             env=[text_of(item) for item in scalars_in(child(table, "env"))],
             proxy=text_of(proxy),
             check_endpoint=text_of(child(table, "checkEndpoint"), "/health"),
@@ -63,7 +65,7 @@ class EntryReader:
         )
         return entry, scalars_in(child(table, "aliases")), variants
 
-    def _expanded(self, model: str, place: Place, written: Table) -> tuple[Table, list[Scalar]]:
+    def _expanded(self, model: str, place: Place, written: Table) -> tuple[Table, list[Scalar], str]:
         scope = macros.model_scope(model, self._shared, macros.declared(child(written, "macros"), model))
         prepared: dict[str, Node] = {"macros": Scalar(place, None)}
         prepared["proxy"] = child(written, "proxy") or Scalar(place, _DEFAULT_PROXY)
@@ -74,6 +76,7 @@ class EntryReader:
         by_id = child(written, "filters", "setParamsByID")
         keys = Items(place, [*by_id.keys.values()] if isinstance(by_id, Table) else [])
         variants = self._expander.expand(keys, scope, model)
+        template = text_of(child(table, "cmd"))
         if self._takes_port(model, table):
             port = macros.scope_of({"PORT": self._next_port})
             self._next_port += 1
@@ -82,7 +85,7 @@ class EntryReader:
         for name, value in table.values.items():
             macros.reject_leftovers(value, name, scope, model)
         macros.reject_leftovers(variants, "filters.setParamsByID", scope, model)
-        return table, scalars_in(variants)
+        return table, scalars_in(variants), template
 
     @staticmethod
     def _takes_port(model: str, table: Table) -> bool:

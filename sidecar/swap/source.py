@@ -35,12 +35,20 @@ class ConfigSource(Struct, frozen=True):
         paths = (os.path.join(self.folder, name) for name in names if name.endswith((".yml", ".yaml")))
         return first + [path for path in paths if not os.path.isdir(path)]
 
+    def argument(self) -> str:
+        """As `--swap-config` takes it."""
+        return os.pathsep.join(path for path in (self.file, self.folder) if path)
+
     def resolved(self) -> "ConfigSource":
         """With symbolic links followed, for comparing."""
         return ConfigSource(*(path and os.path.realpath(path) for path in (self.file, self.folder)))
 
 
 def source_at(path: str) -> ConfigSource:
+    """From `--swap-config`: a file, a folder, or FILE:FOLDER."""
+    file, both, folder = path.partition(os.pathsep)
+    if both and not os.path.exists(path) and os.path.isdir(folder):
+        return ConfigSource(os.path.abspath(file), os.path.abspath(folder))
     path = os.path.abspath(path)
     return ConfigSource(folder=path) if os.path.isdir(path) else ConfigSource(file=path)
 

@@ -1,7 +1,7 @@
 """A `cmd` string to words, as llama-swap splits it, and back. No shell is involved."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 # Go's idea of white space, which leaves out the four separators that Python adds.
 _SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
@@ -25,20 +25,35 @@ def _without_continuation(line: str) -> str:
     return f"{trimmed[:-1]} " if trimmed.endswith("\\") else line
 
 
-def split_command(command: str) -> list[str]:
+def _words(command: str) -> Iterator[tuple[str, str]]:
+    """Each word, and how it is spelt."""
     text = "\n".join(map(_without_continuation, drop_comments(command).split("\n")))
-    words: list[str] = []
     pieces: list[str] = []
+    start = 0
     for piece in _PIECE.finditer(text):
         kind = piece.lastgroup or ""
-        if kind == "double":
-            pieces.append(_ESCAPED_IN_DOUBLE_QUOTES.sub(r"\1", piece[kind]))
-        elif kind != "gap":
-            pieces.append(piece[kind])
-        elif pieces:
-            words.append("".join(pieces))
-            pieces = []
-    return [*words, "".join(pieces)] if pieces else words
+        if kind == "gap":
+            if pieces:
+                yield "".join(pieces), text[start : piece.start()]
+            pieces, start = [], piece.end()
+        else:
+            pieces.append(_ESCAPED_IN_DOUBLE_QUOTES.sub(r"\1", piece[kind]) if kind == "double" else piece[kind])
+    if pieces:
+        yield "".join(pieces), text[start:]
+
+
+def split_command(command: str) -> list[str]:
+    return [word for word, _ in _words(command)]
+
+
+def respell(command: str, words: Iterable[str]) -> str:
+    """`words` as a command. Those that `command` has keep their spelling, and `${...}` in the others stays a macro."""
+    spelling = dict(_words(command))
+    return " ".join(spelling.get(word) or _quote_around_macros(word) for word in words)
+
+
+def _quote_around_macros(word: str) -> str:
+    return "'" + word.replace("'", "'\\''") + "'" if "${" in word else _quote(word)
 
 
 def join_command(words: Iterable[str]) -> str:

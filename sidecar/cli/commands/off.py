@@ -1,0 +1,15 @@
+"""`sidecar off`."""
+
+import argparse
+
+from sidecar.cli.setup.switch import switch
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has only the common options."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    switch(enabled=False)
+    print("Off: from the next launch on, commands run as written. `sidecar on` undoes this.")
+    return 0

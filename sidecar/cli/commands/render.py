@@ -1,0 +1,31 @@
+"""`sidecar render`."""
+
+import argparse
+
+from sidecar.cli.output import console
+from sidecar.core.text import printable
+from sidecar.daemon.derived import STATIC_NOTE, render_derived, render_static
+from sidecar.preflight.workspace import open_workspace
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="where to write (default: `derived_config`, else in the state folder)"
+    )
+    parser.add_argument(
+        "--static", action="store_true", help="write today's values in place of the wrapper; they will go stale"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    workspace = open_workspace(arguments.config, arguments.swap_config)
+    rendered = (render_static if arguments.static else render_derived)(workspace, arguments.output)
+    for warning in rendered.warnings:
+        console(stderr=True).print(f"sidecar: warning: {warning}", soft_wrap=True)
+    count = f"{len(rendered.models)} {'command' if len(rendered.models) == 1 else 'commands'}"
+    summary = f"{count} {'corrected' if arguments.static else 'wrapped'}, from {workspace.source}"
+    line = f"{'Wrote' if rendered.changed else 'Unchanged:'} {rendered.path} ({summary})"
+    console().print(printable(line), soft_wrap=True)
+    if arguments.static:
+        console().print(STATIC_NOTE, soft_wrap=True)
+    return 0

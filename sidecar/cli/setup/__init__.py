@@ -1,0 +1,1 @@
+"""Setting the sidecar up beside llama-swap, and taking it away again."""

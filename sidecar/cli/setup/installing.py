@@ -1,0 +1,153 @@
+"""What `sidecar install` and `sidecar uninstall` do on this host."""
+
+import grp
+import os
+import pwd
+import shlex
+import subprocess
+import sys
+import sysconfig
+from functools import partial
+
+from sidecar.cli.setup.discovery import account_of, environment_of, find_unit, group_of, source_of
+from sidecar.cli.setup.steps import Procedure, Step, StepError
+from sidecar.cli.setup.systemd import SERVICE, Manager, Unit
+from sidecar.cli.setup.units import Site, drop_in_text, service_text
+from sidecar.core.errors import InputError
+from sidecar.core.paths import SYSTEM_STATE, state_dir
+from sidecar.daemon.derived import DERIVED_NAME
+from sidecar.host.processes import command_line
+from sidecar.preflight.swap_lookup import RunningSwap, running_swap
+from sidecar.preflight.workspace import Workspace
+from sidecar.swap.config import load_config
+from sidecar.swap.source import ConfigSource, read_flags
+
+_RENDER_SECONDS = 120
+_RESTARTS = "this stops the loaded models"
+
+
+def plan_install(workspace: Workspace, managers: list[Manager], unit_name: str | None, *, is_named: bool) -> Procedure:
+    """`is_named` says that the user named llama-swap's config, and it was not merely found."""
+    has_systemd = managers[0].root != "/" or managers[0].is_running()
+    unit = find_unit(managers, unit_name, workspace.source) if has_systemd else None
+    source = _source(workspace, unit, is_named)
+    manager = unit.manager if unit else managers[0]
+    site = _site(workspace, source, unit, for_user=manager.for_user or not has_systemd)
+    swap = running_swap(source)
+    load_config(source, {**(environment_of(unit) if unit else {}), **((swap and swap.env) or {})})  # before any change
+    procedure = Procedure(needs_root=has_systemd and manager.root == "/" and not manager.for_user)
+    if manager.root == "/" or os.environ.get("SIDECAR_STATE_DIR"):  # else the state would land outside the root
+        summary = f"Render {site.derived} from {source}, which is not changed"
+        procedure.steps.append(Step(summary, partial(_render, site, account_of(unit), group_of(unit))))
+    if has_systemd:
+        _add_units(procedure, manager, site, unit, source)
+    if not unit:
+        reason = "No unit starts llama-swap directly" if has_systemd else "systemd is not running here"
+        procedure.closing += [f"{reason}. Stop llama-swap, and start it like this:", f"  {_start(swap, site.derived)}"]
+    if not has_systemd:
+        procedure.closing += [
+            "After editing your config, run `sidecar render`; or keep this running, which also learns and alerts:",
+            f"  {shlex.join(site.command('serve'))}",
+        ]
+    return procedure
+
+
+def _source(workspace: Workspace, unit: Unit | None, is_named: bool) -> ConfigSource:
+    in_unit = source_of(unit) if unit else None
+    if unit and in_unit and is_named and (named := workspace.source) and named.resolved() != in_unit.resolved():
+        raise InputError(f"{unit.name} loads {in_unit}, not {named}; name that config, or another unit with --unit")
+    if not (source := in_unit or workspace.source):
+        raise InputError("found no llama-swap config; name it with --swap-config FILE")
+    return source
+
+
+def _site(workspace: Workspace, source: ConfigSource, unit: Unit | None, *, for_user: bool) -> Site:
+    chosen = os.environ.get("SIDECAR_STATE_DIR")
+    state = state_dir() if chosen or for_user else SYSTEM_STATE
+    options = ["--config", workspace.settings_path] if workspace.settings_path else []
+    options += ["--swap-config", source.argument()]
+    derived = workspace.settings.derived_config or os.path.join(state, DERIVED_NAME)
+    if for_user:
+        return Site(True, _sidecar_command(), options, state, derived)
+    group = grp.getgrgid(group_of(unit)).gr_name if unit and unit.value("Group") else None
+    return Site(False, _sidecar_command(), options, state, derived, account_of(unit).pw_name, group)
+
+
+def _sidecar_command() -> list[str]:
+    for script in (os.path.abspath(sys.argv[0]), os.path.join(sysconfig.get_path("scripts"), "sidecar")):
+        if os.path.basename(script) == "sidecar" and os.path.isfile(script):
+            return [script]
+    return [sys.executable, "-I", "-m", "sidecar"]
+
+
+def _render(site: Site, account: pwd.struct_passwd, group: int) -> None:
+    """As the units will, so that what would fail there fails here, before llama-swap is touched."""
+    is_other = account.pw_uid != os.geteuid()
+    if not os.path.isdir(site.state_dir):
+        os.makedirs(site.state_dir, mode=0o700)
+        if is_other:
+            os.chown(site.state_dir, account.pw_uid, group)
+    try:
+        done = subprocess.run(
+            site.command("render"),
+            env={"PATH": os.defpath, "SIDECAR_STATE_DIR": site.state_dir},
+            cwd="/",
+            user=account.pw_uid if is_other else None,
+            group=group if is_other else None,
+            extra_groups=os.getgrouplist(account.pw_name, group) if is_other else None,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_RENDER_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise StepError(f"rendering took more than {_RENDER_SECONDS} s") from None
+    except OSError as error:
+        hint = "install the sidecar where that user can run it, such as in /opt"
+        raise StepError(f"{account.pw_name} cannot run {site.sidecar[0]}: {error.strerror}; {hint}") from None
+    if done.returncode:
+        raise StepError(f"as {account.pw_name}: {done.stderr.strip().removeprefix('sidecar: ')}")
+
+
+def _add_units(procedure: Procedure, manager: Manager, site: Site, unit: Unit | None, source: ConfigSource) -> None:
+    procedure.write(manager.service_path(), service_text(site))
+    is_new = unit and procedure.write(manager.drop_in_path(unit.name), drop_in_text(site, unit, bool(source.folder)))
+    procedure.systemctl(manager, "daemon-reload")
+    procedure.systemctl(manager, "enable", SERVICE)
+    procedure.systemctl(manager, "restart", SERVICE)
+    if unit and is_new:
+        procedure.systemctl(manager, "try-restart", unit.name, effect=_RESTARTS)
+    elif unit:
+        procedure.closing.append(f"{unit.name} has its drop-in already, and was not restarted.")
+    if manager.for_user:
+        procedure.closing.append("User units start at boot only after `loginctl enable-linger`.")
+
+
+def _start(swap: RunningSwap | None, derived: str) -> str:
+    """The running llama-swap's command line, on the derived config."""
+    argv = (command_line(swap.pid) if swap else None) or ["llama-swap", "-watch-config"]
+    kept = [word for name, _, words in read_flags(argv) if name not in ("config", "config-dir") for word in argv[words]]
+    return shlex.join([argv[0], "-config", derived, *kept])
+
+
+def plan_uninstall(managers: list[Manager]) -> Procedure:
+    procedure = Procedure()
+    for manager in managers:
+        drop_ins, has_service = manager.drop_ins(), os.path.exists(manager.service_path())
+        if not drop_ins and not has_service:
+            continue
+        procedure.needs_root |= manager.root == "/" and not manager.for_user
+        if has_service:
+            procedure.systemctl(manager, "disable", "--now", SERVICE)
+            procedure.remove(manager.service_path())
+        for path in drop_ins.values():
+            procedure.remove(path)
+        procedure.systemctl(manager, "daemon-reload")
+        for name in drop_ins:
+            if manager.read(name):
+                procedure.systemctl(manager, "try-restart", name, effect=_RESTARTS)
+    procedure.closing.append(
+        "The state folder is kept, with the launch history." if procedure.steps else "No unit is installed."
+    )
+    procedure.closing.append("If you start llama-swap on the derived config yourself, give it your own config again.")
+    return procedure

@@ -1,0 +1,126 @@
+"""The text of a derived config: the source as one file, with some commands changed and nothing else."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct, structs
+
+from sidecar.core.errors import InputError
+from sidecar.swap.config import Entry, config_from_texts
+from sidecar.swap.documents import is_unresolved, read_document, read_texts
+from sidecar.swap.nodes import Items, Node, Place, Scalar, Table, child, children, located, text_of
+from sidecar.swap.source import ConfigSource, derived_head
+from sidecar.swap.splitting import join_command, respell
+from sidecar.swap.writing import write_document
+
+_UNCHANGED = "left as written, since a changed command would not read back as intended"
+
+
+class Prefix(Struct):
+    """Puts `words --model ID --` in front of the command."""
+
+    words: list[str]
+
+
+class Replacement(Struct):
+    """Puts another command in, and adds to `env`."""
+
+    template: list[str]  # with `${PORT}` and `${env.NAME}` still in it
+    argv: list[str]  # what that must come to
+    env: list[str]
+
+
+Edit = Prefix | Replacement
+
+
+class Derivation:
+    """Reads the files once, so that a save in the middle cannot mix two versions."""
+
+    def __init__(self, source: ConfigSource, env: Mapping[str, str]) -> None:
+        self._source, self._env, self._texts = source, env, read_texts(source)
+        self.config = config_from_texts(self._texts, env)
+        self.warnings = list(self.config.warnings)
+        self._root = read_document(self._texts, {}, [])
+        written = children(child(self._root, "models"))
+        # An ID may itself come from a variable, so the two readings are matched by position.
+        self._keys = (
+            dict(zip(self.config.models, written, strict=True)) if len(written) == len(self.config.models) else {}
+        )
+        self.as_written = self._entries_as_written()
+
+    def _entries_as_written(self) -> dict[str, Entry]:
+        """With variables unexpanded. What is decided on these is the same in every process's environment."""
+        try:
+            plain = config_from_texts(self._texts, {}).models
+        except InputError:
+            plain = {}
+        return {model: plain.get(self._keys.get(model, model), entry) for model, entry in self.config.models.items()}
+
+    def text(self, edits: Mapping[str, Edit], note: str = "") -> tuple[str, list[str]]:
+        """The derived config, read back and checked, and the models whose edit it holds."""
+        while True:
+            body = self._written(edits)
+            wrong = self._wrong_models(body, edits)
+            if not wrong:
+                return derived_head(self._source) + (f"# {note}\n" if note else "") + body, list(edits)
+            if not wrong & edits.keys():
+                raise InputError(
+                    f"{self._source}: cannot be written again with the same meaning; use the macro instead"
+                )
+            for entry in (entry for model, entry in self.config.models.items() if model in wrong and model in edits):
+                self.warnings.append(located(Place(entry.file, entry.line), _UNCHANGED, entry.id))
+            edits = {model: edit for model, edit in edits.items() if model not in wrong}
+
+    def _written(self, edits: Mapping[str, Edit]) -> str:
+        models = child(self._root, "models")
+        if not isinstance(models, Table):
+            return write_document(self._root)
+        changed: dict[str, Node] = {}
+        for model, edit in edits.items():
+            entry = models.values.get(key := self._keys.get(model, ""))
+            if isinstance(entry, Table) and isinstance(command := child(entry, "cmd"), Scalar):
+                if isinstance(edit, Prefix):
+                    changed[key] = entry.with_values({"cmd": _prefixed(command, edit, models.keys[key])})
+                else:
+                    changed[key] = _replaced(entry, command, edit, self.as_written[model].template)
+        root = self._root.with_values({"models": models.with_values(changed)})
+        return write_document(root)
+
+    def _wrong_models(self, body: str, edits: Mapping[str, Edit]) -> set[str]:
+        try:
+            derived = config_from_texts({"the derived config": body}, self._env)
+        except InputError as error:
+            raise InputError(f"{self._source}: cannot be written again as a config that loads: {error}") from None
+        found = {model: _meaning(entry) for model, entry in derived.models.items()}
+        wanted = {model: _meaning(entry, edits.get(model)) for model, entry in self.config.models.items()}
+        return {model for model in found | wanted if found.get(model) != wanted.get(model)}
+
+
+def _meaning(entry: Entry, edit: Edit | None = None) -> Entry:
+    entry = structs.replace(entry, template="", file="", line=0)
+    if isinstance(edit, Prefix):
+        entry.argv = [*edit.words, "--model", entry.id, "--", *entry.argv]
+    elif edit:
+        entry.argv, entry.env = edit.argv, entry.env + edit.env
+    return entry
+
+
+def _prefixed(command: Scalar, prefix: Prefix, key: Scalar) -> Scalar:
+    model = "'${MODEL_ID}'" if is_unresolved(key) else join_command([key.text])
+    text = text_of(command)
+    # On a line of its own, the prefix leaves a comment that opens the command, or its first macro, a comment.
+    gap = "\n" if command.style in ("|", ">") or not text[:1].isalnum() and text[:1] != "/" else " "
+    return _with_text(command, f"{join_command(prefix.words)} --model {model} --{gap}{text}")
+
+
+def _with_text(command: Scalar, text: str) -> Scalar:
+    return Scalar(command.place, text, text, command.style)
+
+
+def _replaced(entry: Table, command: Scalar, edit: Replacement, template: str) -> Table:
+    values: dict[str, Node] = {"cmd": _with_text(command, respell(template, edit.template))}
+    if edit.env:
+        env = child(entry, "env")
+        own = env if isinstance(env, Items) else Items(entry.place, [])
+        added = [Scalar(entry.place, item, item, '"') for item in edit.env]
+        values["env"] = Items(own.place, [*own.items, *added], own.inline)
+    return entry.with_values(values)
