@@ -6,7 +6,8 @@ import msgspec
 
 ReadFile = Callable[[str], bytes | None]
 
-_LARGEST_CONFIG = 256 * 1024
+_LARGEST_CONFIG = 64 * 1024
+_MOST_MERGES = 16
 
 
 class Dialect(msgspec.Struct, frozen=True, kw_only=True):
@@ -96,12 +97,14 @@ def config_words(path: str, read_file: ReadFile) -> list[str]:
         raise ValueError(f"the config file {path} cannot be read")
     if len(content) > _LARGEST_CONFIG:
         raise ValueError(f"the config file {path} is larger than {_LARGEST_CONFIG // 1024} KiB")
+    if b"<<" in content and content.count(b"*") > _MOST_MERGES:  # merges expand while the file is being loaded
+        raise ValueError(f"the config file {path} merges more than {_MOST_MERGES} aliases")
 
     import yaml
 
     try:
         settings = yaml.safe_load(content)
-    except (yaml.YAMLError, RecursionError, ValueError):
+    except Exception:  # besides YAMLError, odd tags and dates raise errors of many kinds
         raise ValueError(f"the config file {path} is not valid YAML") from None  # YAML's message may quote a secret
     if not isinstance(settings, dict):
         raise ValueError(f"the config file {path} does not hold a mapping of flags to values")

@@ -20,7 +20,7 @@ _ANSWER_MARK = "sidecar-installation "  # an image's start-up may print lines of
 def find_installation(
     engine: Engine, interpreter: str, env: Mapping[str, str], cwd: str, *, extra_paths: Sequence[str] = ()
 ) -> Installation:
-    """`extra_paths` come between PYTHONPATH and the interpreter's own. The version is None if it was not found."""
+    """`extra_paths` come first, as the directory does for `python -m`. The version is None if it was not found."""
     interpreter = real_interpreter(os.path.join(cwd, interpreter), {**env, "PWD": cwd})
     found = site_scan.scan(engine, import_path(interpreter, env, cwd, extra_paths))
     return _installation(engine, {**found, "interpreter": interpreter}, env)
@@ -47,7 +47,7 @@ def read_inspection(engine: Engine, output: bytes, env: Mapping[str, str]) -> In
     try:
         found = msgspec.json.decode(answer.partition(b"\n")[0], type=dict[str, Any]) if mark else None
         return _installation(engine, found, env) if found else None
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return None
 
 

@@ -82,7 +82,7 @@ def _behind_pyenv_shim(shim: str, env: Mapping[str, str]) -> str | None:
 def import_path(interpreter: str, env: Mapping[str, str], cwd: str, extra_paths: Sequence[str] = ()) -> list[str]:
     """The folders that the interpreter would import packages from, in its order."""
     written = env["PYTHONPATH"].split(":") if env.get("PYTHONPATH") else []
-    folders = [os.path.join(cwd, folder) for folder in (*written, *extra_paths)]
+    folders = [os.path.join(cwd, folder) for folder in (*extra_paths, *written)]
     for site in _site_folders(interpreter, env):
         folders.append(site)
         for name in sorted(name for name in list_folder(site) if name.endswith(".pth")):
@@ -99,11 +99,13 @@ def _site_folders(interpreter: str, env: Mapping[str, str]) -> list[str]:
     binary = os.path.realpath(interpreter)
     base, version = _prefix_of(binary), os.path.basename(binary).removeprefix("python")
     folders: list[str] = []
+    behind_link: list[str] = []
     if venv := _virtual_environment(interpreter):
-        prefix, settings = venv
+        prefix, settings, linked = venv
         version = ".".join((settings.get("version_info") or settings.get("version") or version).split(".")[:2])
-        folders = _sites_under(prefix, version)
-        if settings.get("include-system-site-packages", "").lower() != "true":
+        # Python takes no notice of an environment that it is only linked into, so that one is the last resort.
+        (behind_link if linked else folders).extend(_sites_under(prefix, version))
+        if not linked and settings.get("include-system-site-packages", "").lower() != "true":
             return folders
         base = os.path.dirname(settings["home"]) if "home" in settings else base
     system = _sites_under(f"{base}/local", version) + _sites_under(base, version)
@@ -113,21 +115,21 @@ def _site_folders(interpreter: str, env: Mapping[str, str]) -> list[str]:
         if "." not in version and system:
             version = os.path.basename(os.path.dirname(system[0])).removeprefix("python")
         folders += _sites_under(user, version)
-    return folders + system
+    return folders + system + behind_link
 
 
 def _home_base(env: Mapping[str, str]) -> str | None:
     return f"{env['HOME']}/.local" if env.get("HOME") else None
 
 
-def _virtual_environment(interpreter: str) -> tuple[str, dict[str, str]] | None:
-    """Its folder and the settings in its pyvenv.cfg. Links are followed one at a time, as the last leads out of it."""
+def _virtual_environment(interpreter: str) -> tuple[str, dict[str, str], bool] | None:
+    """Its folder, the settings in its pyvenv.cfg, and whether it was reached through a link."""
     path = interpreter
     for _ in range(_MOST_HOPS):
         prefix = os.path.dirname(os.path.realpath(os.path.dirname(path)))
         if text := read_text(f"{prefix}/pyvenv.cfg", 8192):
             pairs = (line.partition("=") for line in text.splitlines())
-            return prefix, {name.strip().lower(): value.strip() for name, _, value in pairs}
+            return prefix, {name.strip().lower(): value.strip() for name, _, value in pairs}, path != interpreter
         if not os.path.islink(path):
             break
         path = os.path.join(os.path.dirname(path), os.readlink(path))

@@ -57,13 +57,13 @@ class LogReader:
         message = line[max(prefix.end() if prefix else 0, header.end() if header else 0) :]
         if _GUARD_SIGN in message:
             self._keep("guard", message)
-        elif any(sign in line for sign in _PATCHER_SIGNS) and _PATCHER_SUMMARY.search(message):
+            return
+        self._read_facts(message, speaker)
+        if any(sign in line for sign in _PATCHER_SIGNS) and _PATCHER_SUMMARY.search(message):
             self._keep("patcher", message)
-        else:
-            self._read_facts(message, speaker)
-            # A warning does not end the engine, and an indented line is a traceback's source code.
-            if not (header and header[1] in ("DEBUG", "INFO", "WARNING")) and not message.startswith("    "):
-                self._read_failure(message, speaker)
+        # A warning does not end the engine, and an indented line is a traceback's source code.
+        elif not (header and header[1] in ("DEBUG", "INFO", "WARNING")) and not message.startswith("    "):
+            self._read_failure(message, speaker)
 
     def _read_facts(self, message: str, speaker: str) -> None:
         facts, was_ready = self.facts, "ready" in self.facts.phases

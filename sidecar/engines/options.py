@@ -26,7 +26,9 @@ class Options:
         loaded = [flag for flag in line.flags if words[flag.at] == "--config"]
         from_file = [flag for config in loaded[:1] for flag in self._flags_in_file(config, read_file)]
         self._take(from_file + [flag for flag in line.flags if words[flag.at] != "--config"])
-        if line.positionals and dialect.positional_model:
+        # A later word may belong to a flag that is not known to take a list, so it does not overrule `--model`.
+        named = any(flag.name == "model" for flag in line.flags) and line.flags[0].at == 0
+        if line.positionals and dialect.positional_model and not named:
             self._values["model"] = line.positionals[0]
 
     def _flags_in_file(self, config: Flag, read_file: ReadFile) -> list[Flag]:
@@ -43,7 +45,7 @@ class Options:
         dotted: dict[str, Any] = {}
         for flag in flags:
             if flag.key:
-                *parents, last = [flag.name, *flag.key.split(".", 16)]
+                *parents, last = [flag.name, *storable(flag.key).split(".", 16)]
                 inner = dotted
                 for parent in parents:
                     if not isinstance(inner.get(parent), dict):
@@ -135,17 +137,12 @@ def _decoded(text: str) -> Any:
         return text
     try:
         return msgspec.json.decode(storable(text))
-    except ValueError:
+    except msgspec.DecodeError:
         return storable(text)
 
 
 def _as_text(value: object) -> str:
-    if isinstance(value, str):
-        return value
-    try:
-        return msgspec.json.encode(value, order="sorted").decode()
-    except ValueError:
-        return ascii(value)
+    return value if isinstance(value, str) else msgspec.json.encode(value, order="sorted").decode()
 
 
 def _whole_number(text: str) -> int | None:

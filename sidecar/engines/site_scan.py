@@ -103,6 +103,7 @@ def _vllm_markers(code: str) -> dict[str, Any]:
         return {}
     cache = read_text(f"{code}/config/cache.py")
     distributed_init = worker.find("init_worker_distributed_environment(")
+    regime: str | None
     if "enable_extensible_kv_cache" in cache:
         regime = "D"
     elif "total_consumed" in read_text(f"{code}/utils/mem_utils.py"):

@@ -68,7 +68,7 @@ def estimate_size(
 def _with_overrides(config: dict[str, Any], args: EngineArgs) -> dict[str, Any]:
     try:
         overrides = msgspec.json.decode(args.memory_flags.get("hf-overrides", "{}"), type=dict[str, Any])
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, RecursionError):
         return config
     merged = {**config, **overrides}
     if isinstance(config.get("text_config"), dict) and isinstance(overrides.get("text_config"), dict):

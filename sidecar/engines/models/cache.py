@@ -18,12 +18,20 @@ def element_bytes(dtype: str | None, otherwise: int = 2) -> int:
     return otherwise if name == "auto" else 1
 
 
+def _kv_element_bytes(model: Architecture, args: EngineArgs) -> float:
+    if "4" in (args.kv_dtype or "").replace("e4m3", ""):
+        return 0.5625  # four bits, and a scale for every 16 of them
+    stored = model.part("quantization_config")
+    asks_for_fp8 = stored.get("kv_cache_scheme") or stored.get("kv_cache_quant_algo")
+    return element_bytes(args.kv_dtype, 1 if asks_for_fp8 else element_bytes(args.dtype))
+
+
 def layer_bytes_per_token(model: Architecture, args: EngineArgs) -> int:
-    element = element_bytes(args.kv_dtype, element_bytes(args.dtype))
+    element = _kv_element_bytes(model, args)
     if model.latent:  # every rank keeps all of it
-        return _PACKED_LATENT if args.kv_dtype == "fp8_ds_mla" else model.latent * element
+        return _PACKED_LATENT if args.kv_dtype == "fp8_ds_mla" else math.ceil(model.latent * element)
     heads = max(1, model.kv_heads // (args.tp or 1))  # with more ranks than heads, the heads are copied
-    return heads * (model.head_dim + (model.size("v_head_dim") or model.head_dim)) * element
+    return math.ceil(heads * (model.head_dim + (model.size("v_head_dim") or model.head_dim)) * element)
 
 
 def state_page(model: Architecture, args: EngineArgs) -> int:

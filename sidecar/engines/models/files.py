@@ -58,7 +58,7 @@ def _decode(text: str, kind: Any) -> Any:
         return msgspec.json.decode(text, type=kind)
     except RecursionError:
         return None
-    except ValueError:
+    except msgspec.DecodeError:
         # Python's json writes Infinity, as in Mamba 2's time_step_limit.
         return _decode(text.replace("Infinity", "0"), kind) if "Infinity" in text else None
 

@@ -1,22 +1,22 @@
 """The bytes of weights that one rank loads."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from sidecar.core.launches import EngineArgs
 from sidecar.engines.models.architecture import Architecture
 from sidecar.engines.models.cache import element_bytes, uses_draft_layers
 
 _FOUR_BIT_METHODS = ("fp4", "awq", "gptq", "bitsandbytes", "int4", "gguf")
-_SCALES = 1.04  # a quantised matrix also holds scales and zero points
+_SCALE_BITS = 0.15  # for each weight, in the formats that have a scale and a zero point for each small group
 
 
-class Weights(NamedTuple):
+class Weights(Struct):
     likely: int
     least: int
     most: int
 
 
-class _Parameters(NamedTuple):
+class _Parameters(Struct):
     embeddings: int
     dense: int
     experts: int
@@ -80,7 +80,7 @@ def weights_per_rank(model: Architecture, args: EngineArgs, file_bytes: int | No
     stored_bits, method = _stored_bits(model), args.memory_flags.get("quantization", "None")
     at_load = stored_bits is None and method != "None" and not (args.model or "").endswith(".gguf")
     bits = stored_bits or (_bits_of_method(method) if at_load else None)
-    counted = embeddings + matrices * (bits / 8 * _SCALES if bits else element)
+    counted = embeddings + matrices * ((bits + _SCALE_BITS * (bits < 8)) / 8 if bits else element)
     if file_bytes is None:
         # The count is exact for plain transformers. It misses encoders, and layers that are left unquantised.
         plain = not bits and set(model.layers()) <= {"full", "window"} and model.intermediate
@@ -116,5 +116,5 @@ def _share_of_rank(args: EngineArgs, count: _Parameters) -> float:
     """Data-parallel replicas each hold the dense layers, but divide the experts among them."""
     written = args.memory_flags.get("data-parallel-size", "")
     replicas = int(written) if written.isdecimal() and 0 < len(written) < 5 else 1
-    experts = count.experts / (sum(count) or 1)
+    experts = count.experts / (count.embeddings + count.dense + count.experts or 1)
     return (1 - experts + experts / max(replicas, 1)) / ((args.tp or 1) * (args.pp or 1))

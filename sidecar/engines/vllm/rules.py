@@ -98,6 +98,12 @@ def _unfamiliar_layout(launch: Launch) -> str | None:
         return "the launch spans several hosts"
     if launch.args.executor not in (None, "mp", "uni"):
         return f"the {launch.args.executor} executor places the workers itself"
+    if (launch.args.dp or 1) > 1:
+        return "with data parallelism a worker's name does not tell its GPU"
+    if launch.args.device_ids is not None:
+        return "--device-ids chooses the workers' GPUs"
+    if launch.env.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn") != "spawn":
+        return "VLLM_WORKER_MULTIPROC_METHOD is not spawn, and forked processes load no plugins"
     return None
 
 
@@ -107,12 +113,6 @@ def can_pin(launch: Launch) -> str | None:
         return reason
     if not has_own_workers(launch):
         return "there are no worker processes to pin"
-    if (launch.args.dp or 1) > 1:
-        return "with data parallelism a worker's name does not tell its GPU"
-    if launch.args.device_ids is not None:
-        return "--device-ids chooses the workers' GPUs"
-    if launch.env.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn") != "spawn":
-        return "VLLM_WORKER_MULTIPROC_METHOD is not spawn, and forked workers load no plugins"
     return None
 
 
@@ -135,7 +135,7 @@ def useless_settings(launch: Launch) -> list[str]:
     if "config" in args.memory_flags:
         found.append("vLLM does not load the file in --config=FILE. Write it as two words: --config FILE.")
     # Only a command that was read in full shows that there is a single rank.
-    if launch.takes_value and args.model and args.ranks == 1 and can_release(launch) is None:
+    if launch.takes_value and args.model and args.ranks == 1 and not args.multi_host and not args.kv_connector:
         found += [f"{name} does nothing for a model on one GPU." for name in _NCCL_TUNING if name in env]
     return found + _useless_for_installation(launch)
 

@@ -1,0 +1,224 @@
+import random
+import tracemalloc
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from sidecar.core.units import GIB, MIB
+from sidecar.engines.logs import LogFacts, LogReader
+
+LOGS = {path.stem: path.read_bytes() for path in (Path(__file__).parents[1] / "data/launches").glob("*.log")}
+OUTCOMES = {
+    "clean": (None, 2_166_288),
+    "edge": ("out_of_memory", 2_396_944),
+    "foreign-fitted": ("out_of_memory", 1_958_736),
+    "foreign-harmless": (None, 2_166_288),
+    "foreign-refused": ("refused", None),
+    "freed-midway": ("memory_freed", None),
+    "graphs": (None, 2_157_136),
+    "kv-too-small": ("kv_too_small", None),
+    "kvbytes-refused": ("refused", None),
+    "late-contexts": (None, 2_049_008),
+    "sleep-orphan": (None, 2_166_288),
+    "stray-plugin": (None, 2_168_528),
+    "stray-plugin-refused": ("refused", None),
+    "stray-plugin-released": (None, 2_379_984),
+    "tp2": (None, 131_072),
+}
+OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 500.00 MiB."
+READY = "(APIServer pid=1) INFO:     Application startup complete."
+
+
+def gib(size):
+    return round(size * GIB)
+
+
+def feed(*chunks, secrets=()):
+    reader = LogReader(secrets)
+    for chunk in chunks:
+        reader.feed(chunk)
+    return reader.facts
+
+
+def read(*lines, **options):
+    return feed("".join(f"{line}\n" for line in lines).encode(), **options)
+
+
+def logged(text, level="INFO", who="EngineCore"):
+    return f"\x1b[0;36m({who} pid=7)\x1b[0;0m {level} 05-08 16:18:24 [core.py:1] {text}"
+
+
+def in_pieces(data, chance):
+    cuts = sorted(chance.randrange(len(data) + 1) for _ in range(40))
+    return [data[start:end] for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True)]
+
+
+@pytest.mark.parametrize("name", OUTCOMES)
+def test_recorded_logs_however_they_are_split(name):
+    facts = feed(LOGS[name])
+    assert (facts.cause, facts.kv_tokens) == OUTCOMES[name]
+    assert (facts.version, facts.context) == ("0.20.2", 131072)
+    assert ("ready" in facts.phases) == bool(facts.kv_tokens)
+    assert (facts.detail is None) == (facts.cause is None)
+    assert feed(*in_pieces(LOGS[name].replace(b"\n", b"\r\n"), random.Random(name))) == facts
+
+
+def test_recorded_figures():
+    clean, refused, small = feed(LOGS["clean"]), feed(LOGS["stray-plugin-refused"]), feed(LOGS["kv-too-small"])
+    assert (clean.weights, clean.kv_bytes) == (gib(4.05), gib(66.11))
+    assert clean.pids == {651: "APIServer", 775: "EngineCore"}
+    assert clean.phases == {"context", "weights", "kv_cache", "ready"}
+    assert (refused.start_memory[0].free, refused.start_memory[0].total) == (gib(77.44), gib(79.18))
+    assert refused.utilization == 0.9815
+    assert (small.kv_bytes, small.context_bytes) == (gib(0.42), gib(4))
+    assert feed(LOGS["graphs"]).start_memory[0].free == gib(78.66)
+    assert feed(LOGS["edge"]).failed_allocation == 224 * MIB
+    assert feed(LOGS["tp2"]).pids[1597] == "Worker_TP1"
+
+
+def test_sleep_and_waking():
+    log = LOGS["sleep-orphan"]
+    assert feed(log[: log.index(b"\n", log.index(b"Sleep mode freed")) + 1]).asleep
+    assert not feed(log).asleep
+
+
+def test_each_rank_has_its_start_memory_and_the_least_kv_counts():
+    summary = "Free memory on device ({}/23.56 GiB) on startup. Desired GPU memory utilization is (0.8, 18.85 GiB)."
+    facts = read(
+        logged(summary.format(20.56), who="Worker_TP0"),
+        logged(summary.format(23.16), who="VllmWorker rank=1"),
+        logged("Available KV cache memory: -0.50 GiB"),
+        logged("Available KV cache memory: 2.50 GiB"),
+    )
+    assert {index: memory.free for index, memory in facts.start_memory.items()} == {0: gib(20.56), 1: gib(23.16)}
+    assert (facts.kv_bytes, facts.utilization, facts.cause) == (gib(-0.5), 0.8, None)
+
+
+def test_a_vllm_that_sizes_itself_revises_its_figures():
+    facts = read(
+        "Available KV cache memory: 5.00 GiB",
+        "Auto-fit max_model_len: reduced from 262144 to 100000 to fit",
+        "GPU KV cache size: 100,000 tokens",
+        "Memory after warmup: 9.00 GiB free, 1.2 GiB peak; 8000 KV cache blocks (6.00 GiB)",
+        "Auto-fit max_model_len: using max_model_len=120000",
+        "GPU KV cache size: 128,000 tokens, Maximum concurrency for 120,000 tokens per request: 1.07x",
+    )
+    assert (facts.kv_bytes, facts.kv_tokens, facts.context, facts.shortened_from) == (gib(6), 128000, 120000, 262144)
+
+
+def test_sglang():
+    facts = read(
+        "[2026-01-01 00:00:00 TP0] Load weight end. type=Llama, avail mem=8.10 GB, mem usage=15.02 GB.",
+        "[2026-01-01 00:00:00 TP0] KV Cache is allocated. #tokens: 40960, K size: 2.50 GB, V size: 2.50 GB",
+        "[2026-01-01 00:00:00 TP0] max_total_num_tokens=40960, max_running_requests=2048, context_len=8192",
+        "[2026-01-01 00:00:00 TP0] The memory capacity is unbalanced. Some GPUs may be occupied.",
+    )
+    assert (facts.weights, facts.kv_bytes, facts.kv_tokens, facts.context) == (gib(15.02), gib(5), 40960, 8192)
+    assert facts.cause is None
+
+
+@pytest.mark.parametrize(
+    ("cause", "line"),
+    [
+        ("kv_too_small", "ValueError: No available memory for the cache blocks. Try increasing it."),
+        ("kv_too_small", "ValueError: Cannot auto-fit max_model_len: not enough GPU memory"),
+        ("kv_too_small", "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static."),
+        ("memory_freed", "AssertionError: Error in memory profiling. Initial free memory is below the current."),
+        ("unbalanced", "RuntimeError: The memory capacity is unbalanced. Some GPUs may be occupied."),
+        ("out_of_memory", "RuntimeError: CUDA error: out of memory"),
+        ("out_of_memory", "Failed to load model - not enough GPU memory. Try lowering it."),
+        (
+            "out_of_memory",
+            "ggml_backend_cuda_buffer_type_alloc_buffer: allocating 9.00 MiB: cudaMalloc failed: out of memory",
+        ),
+        ("bad_flag", "vllm: error: unrecognized arguments: --tp 2"),
+        ("bad_flag", "vllm serve: error: argument --dtype: invalid choice: 'x'"),
+        ("bad_flag", "pydantic_core._pydantic_core.ValidationError: 1 validation error for CacheConfig"),
+        ("bad_model", "OSError: Repo id must be in the form 'repo_name' or 'namespace/repo_name': '/m/x'."),
+        ("bad_model", "FileNotFoundError: [Errno 2] No such file or directory: '/m/config.json'"),
+        ("bad_model", "  Value error, Invalid repository ID or local directory specified: 'x'."),
+        ("port_in_use", "OSError: [Errno 98] Address already in use"),
+        ("port_in_use", "main: couldn't bind HTTP server socket, hostname: 127.0.0.1, port: 80"),
+        ("timeout", "TimeoutError: Timed out waiting for engine core processes to start."),
+        ("cuda_error", "torch.AcceleratorError: CUDA error: an illegal memory access was encountered"),
+        ("cuda_error", "RuntimeError: NCCL error: unhandled system error"),
+        (None, "KeyError: 'lm_head.weight'"),
+    ],
+)
+def test_a_cause_outranks_its_echoes(cause, line):
+    echo = "(APIServer pid=1) RuntimeError: Engine core initialization failed. See root cause above."
+    for written in (line, logged(line, "ERROR")):
+        facts = read(echo, written, echo)
+        assert (facts.cause, facts.detail) == (cause, line.strip())
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ([OUT_OF_MEMORY, "RuntimeError: CUDA error: unspecified launch failure"], "out_of_memory"),
+        (["RuntimeError: CUDA error: an illegal memory access", OUT_OF_MEMORY], "cuda_error"),
+        (["RuntimeError: NCCL error: unhandled cuda error", OUT_OF_MEMORY], "out_of_memory"),
+        (
+            ["1 validation error for ModelConfig", "  Value error, Invalid repository ID or local directory"],
+            "bad_model",
+        ),
+        ([logged(OUT_OF_MEMORY, "WARNING")], None),
+        ([logged('    if "CUDA out of memory" in str(error):', "ERROR")], None),
+        ([OUT_OF_MEMORY, READY], None),
+        ([READY, logged("1 validation error for ToolConfig", "ERROR", "APIServer")], None),
+        ([READY, OUT_OF_MEMORY], "out_of_memory"),
+    ],
+)
+def test_which_line_counts(lines, cause):
+    assert read(*lines).cause == cause
+
+
+def test_the_wrapper_and_clients_are_not_the_engine():
+    quoted = f"(Worker pid=9) Model loading took 9 GiB and {OUT_OF_MEMORY}"
+    starts = ["sidecar:", "\x1b[1msidecar:\x1b[0m", "service-1  | sidecar:", "Received request 1: prompt:"]
+    assert read(*(f"{start} {quoted}" for start in starts)) == LogFacts()
+
+
+def test_the_guard_and_a_patcher_are_kept_once_and_show_no_cause():
+    guard = "sidecar guard: VllmWorker-1 gave up, and the engine goes on: RuntimeError('CUDA error: x')"
+    summary = "[INFO:genesis.apply_all] Genesis Results: 28 applied, 4 skipped, 0 failed"
+    facts = read(guard, summary, "[INFO:genesis.apply_all] looking at P3", f"(Worker pid=2) {summary}")
+    assert (facts.lines, facts.cause) == ([guard, summary], None)
+
+
+def test_what_is_kept_is_masked_and_printable():
+    facts = read("vllm: error: unrecognized arguments: --api-key hunter2a hunter2b \x07", secrets=["hunter2b"])
+    assert facts.cause == "bad_flag"
+    assert "hunter2" not in repr(facts)
+    assert facts.detail.isprintable()
+
+
+def test_memory_stays_bounded():
+    reader = LogReader()
+    tracemalloc.start()
+    try:
+        for number in range(2000):
+            reader.feed(f"(Worker pid={number}) Available KV cache memory: {number}.5 GiB\n".encode())
+        for _ in range(200):
+            reader.feed(b"x" * 100_000)
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < MIB
+    assert (len(reader.facts.lines), len(reader.facts.pids)) == (60, 256)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_damaged_logs_give_the_same_storable_facts_however_they_are_split(seed):
+    chance = random.Random(seed)
+    lines = [line for name in sorted(LOGS) for line in LOGS[name].splitlines() if b"GiB" in line or b"tokens" in line]
+    noise = [b"9" * 5000, b"\xff", b"\x1b[", b"\r", b"\0", b".", b",", b"-", b"(a" * 900, "٣".encode(), b"Error: "]
+    for _ in range(25):
+        damaged = []
+        for line in chance.sample(lines, 20):
+            at = chance.randrange(min(len(line), 220))
+            damaged.append(line[:at] + chance.choice(noise) + line[at + chance.randrange(3) :] + b"\n")
+        facts = feed(b"".join(damaged))
+        assert feed(*in_pieces(b"".join(damaged), chance)) == facts
+        assert msgspec.json.decode(msgspec.json.encode(facts), type=LogFacts) == facts
