@@ -47,24 +47,32 @@ def _arguments_of(process: BaseProcess) -> dict[str, Any]:
 
 
 def _doubt_about_layout(config: Any) -> str | None:
-    """Why a worker's rank might not be its device index, or a process might have other work."""
+    """Why the engine's processes might not be the ones that the guard knows."""
     if config is None:
         return "vLLM's configuration cannot be seen"
     parallel = config.parallel_config
-    backend = parallel.distributed_executor_backend
     if config.device_config.device_type != "cuda":
         return "the device is not a CUDA GPU"
+    if getattr(parallel, "nnodes", 1) != 1:
+        return "the launch spans several nodes"
+    if (
+        parallel.distributed_executor_backend not in ("mp", "uni")
+        or getattr(parallel, "data_parallel_backend", "") == "ray"
+    ):
+        return "the executor is not vLLM's own multiprocessing one"
+    return None
+
+
+def _doubt_about_index(rank: int, arguments: dict[str, Any]) -> str | None:
+    """Why a worker's rank might not be its device index."""
+    parallel = arguments["vllm_config"].parallel_config
     replica = [getattr(parallel, name, 0) for name in ("data_parallel_index", "data_parallel_rank_local")]
     if parallel.data_parallel_size != 1 or any(replica):  # the replicas of a dense model each see a size of 1
         return "the launch is data parallel"
-    if getattr(parallel, "nnodes", 1) != 1:
-        return "the launch spans several nodes"
-    if any(value for name, value in vars(parallel).items() if name.endswith(("device_ids", "gpu_ids"))) or any(
-        word.replace("_", "-").startswith("--device-i") for word in sys.argv
-    ):
+    if getattr(parallel, "assigned_physical_gpu_ids", None) is not None:
         return "--device-ids chooses the GPUs"
-    if getattr(parallel, "data_parallel_backend", "mp") != "mp" or backend not in ("mp", "uni"):
-        return "the executor is not vLLM's own multiprocessing one"
+    if arguments.get("local_rank") != rank:
+        return "its local rank is not its rank"
     return None
 
 
@@ -108,10 +116,8 @@ def _devices(indexes: list[int]) -> str:
 
 def _pin(rank: int) -> str:
     arguments = _arguments_of(multiprocessing.current_process())
-    if doubt := _doubt_about_layout(arguments.get("vllm_config")):
+    if doubt := _doubt_about_layout(arguments.get("vllm_config")) or _doubt_about_index(rank, arguments):
         return f"not pinned: {doubt}"
-    if arguments.get("local_rank") != rank:
-        return "not pinned: its local rank is not its rank"
     place = _place_in_line()
     cuda = import_module("torch").cuda
     if rank >= (count := cuda.device_count()):

@@ -10,7 +10,7 @@ from sidecar.core.clock import uptime
 from sidecar.core.readings import GpuReading, GpuUse, Reading
 from sidecar.core.units import KIB
 from sidecar.host.namespaces import PidJudge
-from sidecar.host.nvml import NOT_SUPPORTED, Nvml, as_text, error_code, explain
+from sidecar.host.nvml import MODULE_VARIABLE, NOT_SUPPORTED, Nvml, as_text, error_code, explain
 from sidecar.host.processes import ProcessReader
 
 _FACTS_SECONDS = 60  # MIG can be switched while we run
@@ -50,11 +50,14 @@ class HostReader:
 
     def read(self) -> Reading:
         reading = Reading(time=time.time(), uptime=uptime(), wsl=is_wsl())
+        was_started = self._nvml is not None
         try:
             self._fill(reading)
         except Exception as error:
-            reading.gpus, reading.error = [], explain(error)
             self._stop()
+            if was_started:
+                return self.read()  # handles do not outlast a reload of the driver
+            reading.gpus, reading.error = [], explain(error)
         return reading
 
     def _start(self) -> Nvml:
@@ -64,10 +67,9 @@ class HostReader:
         return self._nvml
 
     def _stop(self) -> None:
-        """The next reading starts afresh, since handles do not outlast a reload of the driver."""
         if self._nvml:
             self._nvml.optional("nvmlShutdown")
-        self._nvml = None
+        self._nvml = self._judge = None
         self._cards.clear()
 
     def _fill(self, reading: Reading) -> None:
@@ -76,7 +78,7 @@ class HostReader:
         reading.driver = self._driver
         reading.gpus = self._read_cards(nvml)
         listed = _pids(reading.gpus)
-        found = self._processes.read(listed)
+        found = self._processes.read(sorted(listed))
         reading.processes = self._judge.genuine(listed, found, lambda: _pids(self._read_cards(nvml)))
         reading.foreign_pids = self._judge.foreign
 
@@ -144,11 +146,11 @@ def _mig_instances(nvml: Nvml, card: _Card) -> list[object]:
 
 
 @cache
-def _reader_of(_pid: int) -> HostReader:
-    """A forked child gets a reader of its own."""
+def _reader_of(_pid: int, _module: str | None) -> HostReader:
+    """A forked child gets a reader of its own, and so does a stand-in for NVML."""
     return HostReader()
 
 
 def read_host() -> Reading:
     """Never raises: a fault is in `Reading.error`, or in the `error` of the card that has it."""
-    return _reader_of(os.getpid()).read()
+    return _reader_of(os.getpid(), os.environ.get(MODULE_VARIABLE)).read()

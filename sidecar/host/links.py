@@ -18,7 +18,7 @@ def _link(nvml: Nvml, one: object, other: object) -> str:
     if nvml.optional("nvmlDeviceGetP2PStatus", one, other, _P2P_NVLINK) == _P2P_OK:
         return "NV+"
     path = _PATHS.get(nvml.optional("nvmlDeviceGetTopologyCommonAncestor", one, other), "?")
-    return path + "+" * (nvml.optional("nvmlDeviceGetP2PStatus", one, other, _P2P_READ) == _P2P_OK)
+    return f"{path}+" if nvml.optional("nvmlDeviceGetP2PStatus", one, other, _P2P_READ) == _P2P_OK else path
 
 
 def describe_links() -> str:

@@ -10,14 +10,22 @@ _TICKS = os.sysconf("SC_CLK_TCK")
 _DEEPEST_ANCESTRY = 32
 _CONTAINER_ID_LENGTH = 64
 _KERNEL_NAME_LENGTH = 15
+_CHUNK = 16384
 
 _Stat = tuple[ProcessId, bytes, int, int]  # a live process's identity, name, parent and group
 
 
 def _read(pid: int, name: str) -> bytes | None:
+    """Without a file object, to keep the daemon's most frequent call cheap."""
     try:
-        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-            return file.readall()
+        descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
+        try:
+            content = b""
+            while chunk := os.read(descriptor, _CHUNK):
+                content += chunk
+            return content
+        finally:
+            os.close(descriptor)
     except OSError:
         return None
 

@@ -10,6 +10,7 @@ from sidecar.sim.ledger import FOLDER_VARIABLE, Ledger, uuid_of
 
 nvmlMemory_v2 = 0x02000028
 
+_UNINITIALIZED = 1
 _INVALID_ARGUMENT, _NOT_SUPPORTED, _NO_PERMISSION, _NOT_FOUND, _DRIVER_NOT_LOADED = 2, 3, 4, 6, 9
 _FUNCTION_NOT_FOUND, _GPU_IS_LOST, _LIB_RM_VERSION_MISMATCH = 13, 15, 18
 _FOREIGN_PID_OFFSET = 2**22  # past any PID of this kernel
@@ -42,6 +43,7 @@ class ProcessInfo(NamedTuple):
 
 
 _ledger_in = cache(Ledger)
+_started_on: set[str] = set()
 
 
 def _ledger() -> Ledger:
@@ -65,13 +67,19 @@ def _reach(handle: Handle) -> int:
     return handle.gpu
 
 
-def nvmlInit() -> None:
+def _reach_driver() -> None:
     _fail_during("no-driver", _DRIVER_NOT_LOADED)
     _fail_during("mismatch", _LIB_RM_VERSION_MISMATCH)
 
 
+def nvmlInit() -> None:
+    _reach_driver()
+    _started_on.add(_ledger().folder)
+
+
 def nvmlShutdown() -> None:
     _ledger_in.cache_clear()
+    _started_on.clear()
 
 
 def nvmlSystemGetDriverVersion() -> str:
@@ -79,7 +87,9 @@ def nvmlSystemGetDriverVersion() -> str:
 
 
 def nvmlDeviceGetCount() -> int:
-    nvmlInit()  # a driver that goes away fails every call
+    _reach_driver()
+    if _ledger().folder not in _started_on:  # this process has moved on to another simulated host
+        raise NVMLError(_UNINITIALIZED)
     return len(_ledger().cards)
 
 

@@ -37,7 +37,7 @@ class Core:
         process.leave_fixed_stray()
         for rank in range(parallel.world_size):
             self.workers.start(
-                f"VllmWorker-{rank}", run_worker, vllm_config=config, rank=rank, local_rank=rank, replica=self._replica
+                f"VllmWorker-{rank}", run_worker, vllm_config=config, local_rank=rank, replica=self._replica
             )
 
     def on_ranks(self, method: str, *arguments: object) -> list[Any]:
@@ -52,6 +52,7 @@ class Core:
     def initialise(self) -> tuple[int, int]:
         """The tokens of KV, and the context length."""
         model = self._config.model_config
+        self.on_ranks("join")
         self._step("init_device")
         self.on_ranks("take_snapshot")
         self._step("load_model")

@@ -4,6 +4,7 @@ Importing this makes `ctypes.CDLL("libcuda.so.1")` give the simulated library.
 """
 
 import ctypes
+import os
 from typing import Any
 
 from sidecar.sim.ledger import MIB, Ledger, OutOfMemory
@@ -105,5 +106,6 @@ def _load_library(name: str | None, *arguments: Any, **options: Any) -> object:
 
 
 cuda = Cuda()
+os.register_at_fork(after_in_child=cuda.contexts.clear)
 _real_library = ctypes.CDLL
 vars(ctypes)["CDLL"] = _load_library

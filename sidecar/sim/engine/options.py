@@ -118,6 +118,7 @@ def read_config(words: list[str]) -> SimpleNamespace:
             world_size=tp * pp,
             data_parallel_size=value("data-parallel-size", 1, int),
             nnodes=value("nnodes", 1, int),
+            assigned_physical_gpu_ids=value("device-ids"),
             distributed_executor_backend=value("distributed-executor-backend", "mp" if tp * pp > 1 else "uni"),
         ),
         device_config=SimpleNamespace(device_type="cuda"),

@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import entry_points
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
@@ -46,6 +47,7 @@ def log_exception(source: str, headline: str) -> None:
     log(source, f"{headline}\n{traceback.format_exc()}", "ERROR")
 
 
+@cache  # a forked child inherits this, and loads none
 def load_plugins() -> None:
     """In vLLM's order: import every plugin, skipping those that fail, and only then call each."""
     allowed = os.environ.get("VLLM_PLUGINS")

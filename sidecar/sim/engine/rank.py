@@ -19,9 +19,14 @@ _LOAD_STEP_SECONDS = 0.02
 class Rank:
     def __init__(self, config: SimpleNamespace, rank: int, replica: int) -> None:
         self._config, self._rank, self._replica = config, rank, replica
-        self._device = replica * config.parallel_config.world_size + rank
+        self._device: int = replica * config.parallel_config.world_size + rank
         self._free_at_start = self._budget = self._kv = self._leak_rate = 0
         self._has_served = self._is_leaking = False
+
+    def join(self) -> None:
+        """A call that returns once every rank has loaded its plugins."""
+        size = self._config.parallel_config.world_size
+        log("parallel_state.py:1402", f"world_size={size} rank={self._rank} local_rank={self._device} backend=nccl")
 
     def init_device(self) -> None:
         parallel = self._config.parallel_config
@@ -153,12 +158,11 @@ class _Worker(Rank):
         self.is_ready = True
 
 
-def run_worker(vllm_config: SimpleNamespace, rank: int, local_rank: int, replica: int, pipe: Connection) -> None:
+def run_worker(vllm_config: SimpleNamespace, local_rank: int, replica: int, pipe: Connection) -> None:
     process.become_child("Worker")
     worker = _Worker(vllm_config, local_rank, replica)
     try:
         process.load_plugins()
-        log("parallel_state.py:1402", f"world_size={vllm_config.parallel_config.world_size} rank={rank} backend=nccl")
         process.answer_calls(pipe, worker, [])
     except Exception:
         headline = "WorkerProc hit an exception." if worker.is_ready else "WorkerProc failed to start."
