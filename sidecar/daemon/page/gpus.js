@@ -1,0 +1,132 @@
+// A stacked bar per GPU, all on one scale.
+
+import { h } from "./dom.js";
+import { GIB, NONE, gpuNames, sentence, size, sum } from "./format.js";
+import { disclosure, icon, table } from "./parts.js";
+
+const SHARES = {
+  weights: ["Weights", "The model's parameters"],
+  kv: ["KV cache", "Room for the tokens of requests"],
+  overhead: ["Overhead", "CUDA's context, NCCL's buffers and activations"],
+  model: ["Model", "A model's memory, where its parts are not known"],
+  stray: ["Strays", "Contexts of the model's own processes on a card where they do not compute"],
+  orphan: ["Orphans", "Processes of a model that has been stopped"],
+  outsider: ["Other programs", "Memory that belongs to no model"],
+  idle: ["Idle", "Unused only because another card is tighter"],
+  free: ["Free", "Held by nobody"],
+};
+const HOLDERS = {
+  desktop: "Desktop",
+  model: "Model",
+  starting: "Starting",
+  sleeper: "Asleep",
+  leaving: "Leaving",
+  orphan: "Orphan",
+  other: "Other program",
+  unattributed: "Not attributed",
+};
+
+function bytesOf(gpus, kind) {
+  return sum(gpus.flatMap((gpu) => gpu.shares.filter((share) => share.kind === kind).map((share) => share.bytes)));
+}
+
+function fullName(share) {
+  return share.name ? `${SHARES[share.kind][0]}: ${share.name}` : SHARES[share.kind][0];
+}
+
+function segment(share, total, namesModels) {
+  const isNamed = share.kind === "outsider" || share.kind === "model";
+  const prefix = namesModels && share.kind === "weights" ? `${share.name}: ` : "";
+  return h(
+    `span.share.${share.kind}`,
+    {
+      key: `${share.kind} ${share.name}`,
+      title: `${fullName(share)}, ${size(share.bytes)}`,
+      style: { flexGrow: (1000 * share.bytes) / total },
+    },
+    h(
+      "span.label",
+      h("span.what", prefix + ((isNamed && share.name) || SHARES[share.kind][0])),
+      h("span.amount", (share.bytes / GIB).toFixed(1)),
+    ),
+  );
+}
+
+function bar(gpu, largest, namesModels) {
+  if (gpu.error) return h("span.bar.unread", `Cannot be read: ${sentence(gpu.error)}`);
+  const shares = gpu.shares.filter((share) => share.bytes > 0);
+  return h(
+    "span.bar",
+    {
+      role: "img",
+      "aria-label": shares.map((share) => `${fullName(share)}, ${size(share.bytes)}`).join("; "),
+      style: { width: `${(100 * gpu.total) / largest}%` },
+    },
+    shares.map((share) => segment(share, gpu.total, namesModels)),
+  );
+}
+
+function swatch(kind) {
+  return h(`span.swatch.${kind}`);
+}
+
+function details(gpu) {
+  const shares = gpu.shares.map((share) => [[swatch(share.kind), fullName(share)], size(share.bytes)]);
+  const holders = gpu.holders.map((holder) => [
+    holder.name,
+    [HOLDERS[holder.kind], holder.model].filter(Boolean).join(": "),
+    holder.pid ?? NONE,
+    size(holder.bytes),
+  ]);
+  const about = [gpu.name, size(gpu.total), gpu.unified && "shares the host's RAM", gpu.mig && "MIG", gpu.uuid];
+  return h(
+    "div.gpu-details",
+    table(`Shares of GPU ${gpu.index}`, ["Share", "Size"], shares),
+    holders.length
+      ? table(`Processes on GPU ${gpu.index}`, ["Process", "Belongs to", "PID", "Size"], holders, 2)
+      : h("p.muted", "No process holds memory on this card."),
+    h("p.about.muted", about.filter(Boolean).join(" · ")),
+  );
+}
+
+function legend(gpus) {
+  const kinds = Object.keys(SHARES).filter((kind) => bytesOf(gpus, kind) > 0);
+  const item = (kind) =>
+    h("li", { key: kind, title: SHARES[kind][1] }, swatch(kind), SHARES[kind][0], h("b", size(bytesOf(gpus, kind))));
+  return h("ul.legend", { "aria-label": "Totals over all cards" }, kinds.map(item));
+}
+
+function idleNote(gpus) {
+  const idle = gpus.filter((gpu) => bytesOf([gpu], "idle") > 0).map((gpu) => gpu.index);
+  if (!idle.length) return null;
+  return h(
+    "p.idle-note",
+    h("strong", `${size(bytesOf(gpus, "idle"))} is idle on ${gpuNames(idle)}.`),
+    " A model gets the same budget on each of its cards, so the tightest one sets the limit for all.",
+  );
+}
+
+function cardNames(gpus) {
+  const names = gpus.map((gpu) => gpu.name).filter(Boolean);
+  const counted = (name) => [name, names.filter((other) => other === name).length];
+  return [...new Set(names)].map(counted).map(([name, count]) => (count > 1 ? `${count} × ${name}` : name));
+}
+
+export function gpusView({ gpus, sample_age: age }) {
+  const largest = Math.max(...gpus.map((gpu) => gpu.total), 1);
+  const models = new Set(gpus.flatMap((gpu) => gpu.holders.map((holder) => holder.model)).filter(Boolean));
+  const row = (gpu) => [
+    h("span.gpu-name", { title: gpu.name }, icon("chevron"), `GPU ${gpu.index}`),
+    bar(gpu, largest, models.size > 1),
+    !gpu.error && h("span.gpu-free", size(gpu.free), h("span.muted", " free")),
+  ];
+  const item = (gpu) => h("li", { key: gpu.index }, disclosure(`gpu ${gpu.index}`, "gpu", row(gpu), () => details(gpu)));
+  return h(
+    "section.card",
+    { key: "gpus", "aria-label": "GPU memory" },
+    h("header", h("h2", "GPU memory"), gpus.length > 0 && h("span.muted", [...cardNames(gpus), "bars in GiB"].join(" · "))),
+    gpus.length
+      ? [h("ul.gpus", gpus.map(item)), h("footer", legend(gpus), idleNote(gpus))]
+      : h("p.empty", age == null ? "The GPUs have not been read yet." : "No GPU can be seen from here."),
+  );
+}

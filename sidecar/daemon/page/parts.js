@@ -1,0 +1,54 @@
+// Small pieces that several views use.
+
+import { h } from "./dom.js";
+import { sentence } from "./format.js";
+import { choose, chosen } from "./memory.js";
+
+const ICONS = {
+  good: "M5 12.5l4.5 4.5L19 7.5",
+  warning: "M12 5.5v8M12 18.4v.1",
+  bad: "M7 7l10 10M17 7L7 17",
+  info: "M12 5.5v.1M12 10.5v8",
+  change: "M5 12h14M13 6l6 6-6 6",
+  waiting: "M5.5 12h.1M12 12h.1M18.5 12h.1",
+  chevron: "M9 6l6 6-6 6",
+};
+
+export function icon(name) {
+  return h(`svg.icon.${name}`, { viewBox: "0 0 24 24", "aria-hidden": true }, h("path", { d: ICONS[name] }));
+}
+
+export function badge(tone, text, title) {
+  return h(`span.badge.${tone}`, { title }, text);
+}
+
+/** A button and, while it is open, its panel. `panel` is a function, so that a closed one asks for nothing. */
+export function disclosure(name, kind, label, panel) {
+  const isOpen = chosen(name, false);
+  const button = h(`button.opener.${kind}`, { "aria-expanded": isOpen, onClick: () => choose(name, !isOpen) }, label);
+  return [button, isOpen && panel()];
+}
+
+export function more(name, label, panel) {
+  return h("div.more", { key: name }, disclosure(name, "link", [icon("chevron"), label], panel));
+}
+
+/** The first `textColumns` hold text, and the rest figures. */
+export function table(label, headings, rows, textColumns = 1) {
+  const cell = (tag) => (content, column) => h(column < textColumns ? tag : `${tag}.figure`, content);
+  return h(
+    "div.scroller",
+    { tabindex: 0, role: "group", "aria-label": label },
+    h("table", h("thead", h("tr", headings.map(cell("th")))), h("tbody", rows.map((row) => h("tr", row.map(cell("td")))))),
+  );
+}
+
+/** `view` of an answer's data, or why there is none. */
+export function loaded({ data, error }, view) {
+  return data ? view(data) : h("p.muted", error ? `This cannot be shown: ${sentence(error)}` : "Loading…");
+}
+
+/** Messages put commands between backticks. */
+export function prose(text) {
+  return text.split(/`([^`]+)`/).map((part, place) => (place % 2 ? h("code", part) : part));
+}

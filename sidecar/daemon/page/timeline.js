@@ -1,0 +1,128 @@
+// A launch's memory over time. The lines stretch with the page, and the labels are HTML, so nothing is measured.
+
+import { h } from "./dom.js";
+import { GIB, duration, size } from "./format.js";
+import { choose, chosen } from "./memory.js";
+import { alertTitle } from "./verdict.js";
+
+const PHASES = { context: "Context", weights: "Weights", kv_cache: "KV cache", ready: "Ready", ended: "Ended" };
+const START_WIDTH = 40; // percent: a start of a minute stays readable beside a run of a week
+const FLAG_WIDTH = 6;
+const FLAG_ROWS = 3;
+const FLAG_HEIGHT = 20; // pixels
+const MOST_ALERTS = 12;
+
+/** Seconds to percent of the width, with the times to label. */
+function timeScale(readyAfter, end) {
+  if (!readyAfter || (100 * readyAfter) / end > START_WIDTH) {
+    return { x: (t) => (100 * t) / end, ticks: [0, end / 2, end], isSplit: false };
+  }
+  const later = (t) => START_WIDTH + ((100 - START_WIDTH) * (t - readyAfter)) / (end - readyAfter);
+  const x = (t) => (t <= readyAfter ? (START_WIDTH * t) / readyAfter : later(t));
+  return { x, ticks: [0, readyAfter, (readyAfter + end) / 2, end], isSplit: true };
+}
+
+function sizeTicks(total) {
+  const step = GIB * 2 ** Math.ceil(Math.log2(total / GIB / 4));
+  return [0, 1, 2, 3].map((place) => place * step).filter((bytes) => bytes < 0.9 * total);
+}
+
+function marksOf({ launch, alerts }) {
+  const execTime = launch.time + (launch.launched ?? launch.began) - launch.began;
+  const phases = Object.keys(PHASES)
+    .filter((name) => launch.seen.phases[name] != null)
+    .map((name, place) => ({ kind: "phase", flag: place + 1, t: launch.seen.phases[name], text: PHASES[name] }));
+  const raised = [...alerts]
+    .sort((one, other) => one.opened - other.opened)
+    .slice(-MOST_ALERTS)
+    .map((alert, place) => ({
+      kind: "raised",
+      flag: String.fromCharCode("A".charCodeAt(0) + place),
+      t: Math.max(alert.opened - execTime, 0),
+      text: `Alert: ${alertTitle(alert)}`,
+      title: alert.message,
+    }));
+  return [...phases, ...raised].sort((one, other) => one.t - other.t);
+}
+
+/** The row of each flag: one that would cover an earlier one goes higher. */
+function flagRows(places) {
+  const ends = Array(FLAG_ROWS).fill(-Infinity);
+  return places.map((place) => {
+    const free = ends.findIndex((end) => place - end >= FLAG_WIDTH);
+    const row = free < 0 ? ends.indexOf(Math.min(...ends)) : free;
+    ends[row] = place;
+    return row;
+  });
+}
+
+function plot(samples, gpus, picked, marks, scale) {
+  const total = Math.max(...gpus.map((gpu) => gpu.total));
+  const y = (bytes) => 100 - (100 * bytes) / total;
+  const points = (part, place) =>
+    samples.map((sample) => `${scale.x(sample[0]).toFixed(2)},${y(sample[part][place] ?? 0).toFixed(2)}`).join("L");
+  const area = (part) => `M${scale.x(samples[0][0])},100L${points(part, picked)}V100Z`;
+  const level = (bytes, label) => h("span.level", { style: { top: `${y(bytes)}%` } }, h("span", label));
+  const rows = flagRows(marks.map((mark) => scale.x(mark.t)));
+  const flag = (mark, place) =>
+    h(
+      `span.mark.${mark.kind}`,
+      { title: mark.text, style: { left: `${scale.x(mark.t)}%`, top: `${-FLAG_HEIGHT * (rows[place] + 1) - 2}px` } },
+      h(`span.flag.${mark.kind}`, mark.flag),
+    );
+  return h(
+    "div.plot",
+    {
+      role: "img",
+      "aria-label": "Each GPU's memory over time. Its marks and peaks are listed below.",
+      style: { marginTop: `${FLAG_HEIGHT * (Math.max(...rows, 0) + 1) + 10}px` },
+    },
+    sizeTicks(total).map((bytes) => level(bytes, bytes / GIB)),
+    level(total, `${(total / GIB).toFixed(1)}\u00a0GiB`),
+    h(
+      "svg",
+      { viewBox: "0 0 100 100", preserveAspectRatio: "none" },
+      h("path.others", { d: area(2) }),
+      h("path.own", { d: area(1) }),
+      gpus.map((_, place) => place !== picked && h("path.line", { d: `M${points(2, place)}` })),
+      h("path.picked", { d: `M${points(2, picked)}` }),
+    ),
+    marks.map(flag),
+    h("div.ticks", scale.ticks.map((t) => h("span", { style: { left: `${scale.x(t)}%` } }, duration(t)))),
+  );
+}
+
+export function timelineView(detail) {
+  const { launch, samples } = detail;
+  const { gpus, ready_after: readyAfter } = launch.seen;
+  if (samples.length < 2 || !gpus.length) {
+    return h("p.empty", launch.seen.outcome ? "Its memory was not recorded." : "It holds no GPU memory yet.");
+  }
+  const peaks = gpus.map((_, place) => Math.max(...samples.map(([, , used]) => used[place] ?? 0)));
+  const picked = chosen(`card of ${launch.id}`, peaks.indexOf(Math.max(...peaks)));
+  const marks = marksOf(detail);
+  const scale = timeScale(readyAfter, Math.max(samples.at(-1)[0], ...marks.map((mark) => mark.t), 0.1));
+  const name = `GPU ${gpus[picked].index}`;
+  const chip = (gpu, place) =>
+    h(
+      "button.chip",
+      { "aria-pressed": place === picked, onClick: () => choose(`card of ${launch.id}`, place) },
+      h("strong", `GPU ${gpu.index}`),
+      h("span", ` ${size(peaks[place])}`),
+    );
+  const key = (mark) =>
+    h("li", { title: mark.title }, h(`span.flag.${mark.kind}`, mark.flag), mark.text, h("b", duration(mark.t)));
+  return h(
+    "figure.timeline",
+    plot(samples, gpus, picked, marks, scale),
+    h("ul.legend", marks.map(key)),
+    h(
+      "ul.legend",
+      h("li", h("span.swatch.own"), `This launch on ${name}`),
+      samples.some(([, own, used]) => used[picked] > own[picked]) && h("li", h("span.swatch.others"), `Others on ${name}`),
+      gpus.length > 1 && h("li", h("span.swatch.line"), "Its other cards"),
+      scale.isSplit && h("li", "The start is drawn wider than the rest."),
+    ),
+    h("div.chips", { role: "group", "aria-label": "Each GPU's peak" }, h("span.muted", "Peak"), gpus.map(chip)),
+  );
+}
