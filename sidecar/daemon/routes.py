@@ -152,7 +152,10 @@ class Routes:
             transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, STREAM_BUFFER)
             await stream.prepare(request)
             await self._send_events(stream)
-        except (asyncio.TimeoutError, OSError):
+        except asyncio.TimeoutError:
+            log.info("Dropped a client of /events that took nothing for %g s.", SLOW_CLIENT_SECONDS)
+            transport.abort()
+        except OSError:
             transport.abort()
         finally:
             self._streams -= 1
