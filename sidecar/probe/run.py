@@ -96,6 +96,8 @@ class Run:
             return seconds
 
         best = timed(1)
+        if best > self.timing.rounds * self.timing.round_seconds:
+            return best  # one is as long as all the rounds together
         for _ in range(self.timing.rounds):
             best = min(best, timed(max(1, min(MOST_REPEATS, int(self.timing.round_seconds / best)))))
         return best

@@ -65,12 +65,11 @@ def tune(
     timeout: float,
     progress: Progress | None = None,
     cancelled: Cancelled | None = None,
-    for_launch: bool = False,
     remember: bool = True,
 ) -> Tuning:
     """The probe as it is, then under each setting. `timeout` is for each run. Only a whole tuning is cached."""
     try:
-        with _turn(launch, snapshot, store, timeout, STEADY, progress, cancelled, for_launch) as run:
+        with _turn(launch, snapshot, store, timeout, STEADY, progress, cancelled, for_launch=False) as run:
             layout = layout_of(launch, snapshot)
             baseline = _outcome(_measure_minding_p2p, run, layout)
             tuning = Tuning(time=time.time(), baseline=baseline)
