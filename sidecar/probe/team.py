@@ -220,8 +220,7 @@ def _container_command(layout: Layout, container: Container, name: str) -> tuple
     """All ranks share one container, as the engine's do, so that they can share memory."""
     command = [*container.client, "run", "--rm", "-i", "--pull=never", "--network=none", "--name", name]
     command += container.gpu_options
-    for_runtime = {variable: value for variable, value in layout.env.items() if variable.startswith("NVIDIA_")}
-    for variable, value in (for_runtime | layout.settings).items():
+    for variable, value in layout.settings.items():
         if variable not in _UNWANTED and not is_secret_name(variable):
             command += ["-e", f"{variable}={value}"]
     command += ["--entrypoint", layout.interpreter or "python3", image_of(container), *_python_arguments()]
