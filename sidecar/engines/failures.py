@@ -61,7 +61,7 @@ _PATTERNS = [(cause, re.compile(pattern)) for cause, pattern in _CAUSES]
 _VAGUE = re.compile(r"NCCL error|failed to load model|Timed out waiting")
 _INVALID_SETTINGS = re.compile(r"validation errors? for \w{1,40}Config")
 _EXCEPTION = re.compile(r"(?:^|[\]:] )[\w.]{0,120}(?:Error|Exception): ")
-_ECHO = re.compile(r"EngineDeadError|initialization failed|root cause|CancelledError|KeyboardInterrupt")
+_ECHO = re.compile(r"EngineDeadError|initialization failed|root cause")
 _ALLOCATION = re.compile(r"(?:Tried to allocate|allocating) ([0-9]{1,9}(?:\.[0-9]{1,9})?) (GiB|MiB|KiB|bytes)")
 _UNITS = {"GiB": GIB, "MiB": MIB, "KiB": KIB, "bytes": 1}
 
@@ -83,7 +83,7 @@ def read_failure(message: str) -> tuple[Evidence, Cause | None]:
             return Evidence.PROBABLE if vague else Evidence.CERTAIN, cause
     if _INVALID_SETTINGS.search(message):
         return Evidence.PROBABLE, "bad_flag"
-    if _EXCEPTION.search(message):
+    if _EXCEPTION.search(message) and "CancelledError" not in message:  # that one comes with a normal stop
         return Evidence.ECHO if _ECHO.search(message) else Evidence.UNEXPLAINED, None
     return Evidence.NONE, None
 

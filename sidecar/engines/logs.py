@@ -81,8 +81,9 @@ class LogReader:
         if self._evidence < Evidence.CERTAIN:
             evidence, cause = read_failure(message)
             if "ready" in facts.phases and cause not in ("out_of_memory", "cuda_error", "port_in_use"):
-                bad_request = role_of(speaker, is_leader=False) == "api_server"
-                evidence, cause = min(evidence, Evidence.ECHO if bad_request else Evidence.UNEXPLAINED), None
+                if evidence > Evidence.ECHO and role_of(speaker, is_leader=False) == "api_server":
+                    return  # a bad request
+                evidence, cause = min(evidence, Evidence.UNEXPLAINED), None
             if evidence > self._evidence:
                 self._evidence, facts.cause, facts.detail = evidence, cause, self._shown(message)
                 if cause:

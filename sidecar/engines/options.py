@@ -5,8 +5,10 @@ from typing import Any
 
 import msgspec
 
+from sidecar.core.launches import EngineArgs
 from sidecar.core.secrets import is_secret_name, mask_text
 from sidecar.core.text import storable
+from sidecar.core.units import GIB
 from sidecar.engines.flags import Dialect, Flag, ReadFile, config_words, split_flags
 
 MOST_RANKS = 4096
@@ -114,9 +116,23 @@ class Options:
             self.complain(f"--{self._dialect.fraction} is 0, which leaves the engine no memory")
         return number or None
 
-    def replace(self, name: str, text: str) -> None:
+    def respell(self, name: str, text: str) -> None:
         """Settles on one of several spellings of a value."""
         self._values[name] = text
+
+    def common_arguments(self) -> EngineArgs:
+        """The flags that vLLM and SGLang name alike."""
+        return EngineArgs(
+            model=self.text("model"),
+            revision=self.text("revision"),
+            download_dir=self.text("download-dir"),
+            host=self.text("host"),
+            port=self.integer("port", least=0, most=65535),
+            utilization=self.fraction(),
+            dtype=self.text("dtype"),
+            kv_dtype=self.text("kv-cache-dtype"),
+            offloaded_bytes=int((self.number("cpu-offload-gb", most=10**6) or 0) * GIB),
+        )
 
     def memory_flags(self) -> dict[str, str]:
         """Unknown flags are kept, since they may matter. Numbers are normalised once they have been read."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from sidecar.core.launches import EngineArgs
 from sidecar.core.units import GIB, MIB
 from sidecar.engines.flags import Dialect, ReadFile
@@ -52,23 +54,15 @@ SGLANG = Dialect(
 def read_sglang_arguments(words: Sequence[str], read_file: ReadFile) -> EngineArgs:
     options = Options(words, SGLANG, read_file)
     replicas = options.integer("dp-size", most=MOST_RANKS)
-    args = EngineArgs(
-        model=options.text("model"),
-        revision=options.text("revision"),
-        download_dir=options.text("download-dir"),
-        host=options.text("host"),
-        port=options.integer("port", least=0, most=65535),
+    args = replace(
+        options.common_arguments(),
         tp=options.integer("tp-size", most=MOST_RANKS),
         pp=options.integer("pp-size", most=MOST_RANKS),
         dp=None if options.switch("enable-dp-attention") else replicas,  # then the replicas share the tp ranks
-        utilization=options.fraction(),
         max_model_len=options.integer("context-length"),
-        dtype=options.text("dtype"),
-        kv_dtype=options.text("kv-cache-dtype"),
         max_batched_tokens=max(options.integer("chunked-prefill-size", least=-1) or 0, 0) or None,
         max_seqs=options.integer("max-running-requests"),
         speculative_tokens=options.integer("speculative-num-steps", least=0) or 0,
-        offloaded_bytes=int((options.number("cpu-offload-gb", most=10**6) or 0) * GIB),
         eager=bool(options.switch("disable-cuda-graph")),
         sleep_mode=bool(options.switch("enable-memory-saver")),
         kv_connector=options.text("disaggregation-mode") not in (None, "null"),

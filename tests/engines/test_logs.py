@@ -174,6 +174,16 @@ def test_which_line_counts(lines, cause):
     assert read(*lines).cause == cause
 
 
+def test_a_bad_request_or_a_normal_stop_is_no_sign_of_failure():
+    bad_request = logged("ValueError: the prompt is too long", "ERROR", "APIServer")
+    assert read(READY, bad_request, "asyncio.exceptions.CancelledError: Task cancelled").detail is None
+    assert read(READY, logged("KeyError: 3", "ERROR")).detail == "KeyError: 3"
+
+
+def test_kv_cache_given_in_bytes():
+    assert feed(LOGS["tp2"]).kv_bytes == 2 * GIB
+
+
 def test_the_wrapper_and_clients_are_not_the_engine():
     quoted = f"(Worker pid=9) Model loading took 9 GiB and {OUT_OF_MEMORY}"
     starts = ["sidecar:", "\x1b[1msidecar:\x1b[0m", "service-1  | sidecar:", "Received request 1: prompt:"]

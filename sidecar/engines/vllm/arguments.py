@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from sidecar.core.launches import EngineArgs
-from sidecar.core.units import GIB
 from sidecar.engines.flags import ReadFile
 from sidecar.engines.options import MOST_RANKS, Options
 from sidecar.engines.vllm.dialect import VLLM
@@ -13,22 +14,17 @@ def read_vllm_arguments(words: Sequence[str], read_file: ReadFile) -> EngineArgs
     options = Options(words, VLLM, read_file)
     auto_length = (options.text("max-model-len") or "").strip().lower() in ("auto", "-1")
     if auto_length:
-        options.replace("max-model-len", "auto")
+        options.respell("max-model-len", "auto")
     kv_cache_bytes = options.integer("kv-cache-memory-bytes", least=0) or None
     replicas, replicas_elsewhere = _local_replicas(options)
     if (options.integer("prefill-context-parallel-size", most=MOST_RANKS) or 1) > 1:
         options.complain("the layout of context-parallel prefill is not known")
-    args = EngineArgs(
-        model=options.text("model"),
-        revision=options.text("revision"),
-        download_dir=options.text("download-dir"),
-        host=options.text("host"),
-        port=options.integer("port", least=0, most=65535),
+    args = replace(
+        options.common_arguments(),
         tp=options.integer("tensor-parallel-size", most=MOST_RANKS),
         pp=options.integer("pipeline-parallel-size", most=MOST_RANKS),
         dp=replicas,
         device_ids=_device_ids(options),
-        utilization=options.fraction(),
         max_model_len=None if auto_length else options.integer("max-model-len"),
         auto_length=auto_length,
         kv_cache_bytes=kv_cache_bytes,
@@ -38,12 +34,9 @@ def read_vllm_arguments(words: Sequence[str], read_file: ReadFile) -> EngineArgs
             or options.switch("enable-extensible-kv-cache") is False
             or options.switch("enable-elastic-ep")
         ),
-        dtype=options.text("dtype"),
-        kv_dtype=options.text("kv-cache-dtype"),
         max_batched_tokens=options.integer("max-num-batched-tokens"),
         max_seqs=options.integer("max-num-seqs"),
         speculative_tokens=_speculative_tokens(options),
-        offloaded_bytes=int((options.number("cpu-offload-gb", most=10**6) or 0) * GIB),
         executor="ray" if _ray_places_replicas(options) else options.text("distributed-executor-backend"),
         eager=bool(options.switch("enforce-eager")),
         sleep_mode=bool(options.switch("enable-sleep-mode")),
@@ -77,7 +70,7 @@ def _device_ids(options: Options) -> list[int] | None:
     if not entries or not all(entry.isdecimal() and len(entry) < 5 for entry in entries):
         options.complain(f"--device-ids is {text!r}, not a list of GPU numbers")
         return None
-    options.replace("device-ids", ",".join(entries))
+    options.respell("device-ids", ",".join(entries))
     return [int(entry) for entry in entries]
 
 
