@@ -43,6 +43,7 @@ def read_vllm_arguments(words: Sequence[str], read_file: ReadFile) -> EngineArgs
         kv_connector=options.has("kv-transfer-config") or options.has("kv-offloading-size"),
         multi_host=replicas_elsewhere or (options.integer("nnodes") or 1) > 1 or bool(options.switch("headless")),
     )
+    args.multi_host |= args.executor == "ray"  # Ray may put a worker on any GPU of its cluster
     args.memory_flags, args.problem = options.memory_flags(), options.problem
     return args
 
