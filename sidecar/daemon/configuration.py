@@ -1,6 +1,7 @@
 """The two configs in force. Loading blocks, so it belongs in a worker."""
 
 import copy
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -17,6 +18,8 @@ from sidecar.preflight.workspace import Workspace
 from sidecar.state.store import Store
 from sidecar.swap.config import SwapConfig
 from sidecar.swap.source import ConfigSource
+
+log = logging.getLogger(__name__)
 
 SETTINGS, SWAP_CONFIG, DERIVED_CONFIG = "the settings", "llama-swap's config", "the derived config"
 
@@ -106,3 +109,6 @@ def _noting(errors: dict[str, str | None], name: str) -> Iterator[None]:
         yield
     except (InputError, OSError) as error:
         errors[name] = str(error)
+    except Exception as error:  # a file that trips the sidecar up must not end the daemon
+        log.exception("A fault while loading %s.", name)
+        errors[name] = f"the sidecar failed on it ({type(error).__name__}); its log has the details"

@@ -10,11 +10,10 @@ from sidecar.core.status import Status
 from sidecar.daemon.desk import Desk
 from sidecar.daemon.tasks import Nap
 from sidecar.daemon.workers import Workers
-from sidecar.preflight.dry_run import resolve_model
+from sidecar.preflight.dry_run import subject_in
+from sidecar.preflight.planning import known_probe, wants_probe
 from sidecar.preflight.survey import survey
 from sidecar.preflight.workspace import Workspace
-from sidecar.probe.cache import cached_probe
-from sidecar.probe.layout import obstacle_to_probing
 from sidecar.probe.service import probe, unsafe_because
 from sidecar.state.database import StateError
 
@@ -70,12 +69,15 @@ class Prober:
 
 
 def _probe(workspace: Workspace, model: str, snapshot: Snapshot, idle: frozenset[int], stop: threading.Event) -> None:
-    launch = resolve_model(workspace, model, snapshot, may_run=False)
-    if launch.container and launch.gpus and idle.issuperset(launch.gpus):
-        launch = resolve_model(workspace, model, snapshot)  # this may start a container, to look inside the image
-    if not launch.gpus or not idle.issuperset(launch.gpus) or cached_probe(launch, snapshot, workspace.store):
+    subject = subject_in(workspace, model, snapshot, None, may_run=False)
+    if not subject.launch.gpus or not idle.issuperset(subject.launch.gpus):
         return
-    if obstacle_to_probing(launch, snapshot) or unsafe_because(launch, snapshot) or stop.is_set():
+    if subject.launch.container:
+        subject = subject_in(workspace, model, snapshot, None, may_run=True)  # it may have to look inside the image
+    launch = subject.launch
+    if not wants_probe(subject, snapshot) or known_probe(subject, snapshot, workspace.store):
+        return
+    if stop.is_set() or unsafe_because(launch, snapshot):
         return
     result = probe(launch, snapshot, workspace.store, timeout=workspace.settings.probe_timeout, cancelled=stop.is_set)
     if result.error:

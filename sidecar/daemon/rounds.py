@@ -47,9 +47,14 @@ class Rounds:
     prober: Prober
     webhook: Webhook
     nap: Nap
-    has_rung: bool = False
     last_round: float = 0.0  # monotonic, as systemd's watchdog is
     _sampled: float | None = None
+    _has_rung: bool = False
+
+    def ring(self) -> None:
+        """A launch's record may have changed: the next round begins at once, and reads the records first."""
+        self._has_rung = True
+        self.nap.wake()
 
     async def run(self) -> None:
         while True:
@@ -61,8 +66,8 @@ class Rounds:
 
     async def _round(self) -> bool:
         """True while a launch is starting."""
-        if self.has_rung:
-            self.has_rung = False
+        if self._has_rung:
+            self._has_rung = False
             await self.desk.call(Watcher.ring)
         reading = await self.sampler.read()
         if reading:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import signal
 import time
 from contextlib import suppress
@@ -34,9 +33,7 @@ from sidecar.watch.watcher import Watcher
 log = logging.getLogger(__name__)
 
 STATE = "the state folder"
-CHECK_SECONDS = 60.0
-CHECK_AGAIN_SECONDS = 2.0  # while the state is broken; also the least between two checks
-PRUNE_SECONDS = 600.0
+UPKEEP_SECONDS = 3.0
 LONGEST_ROUND = 150.0  # above the longest sample interval; beyond it the daemon is stuck, and systemd restarts it
 STOPPING_SECONDS = 5.0
 IDLE_CONNECTION_SECONDS = 75.0
@@ -74,8 +71,8 @@ class Service:
         self._options, self._address, self._reload_asked = options, address, reload_asked
         self._notifier = Notifier()
         self._tasks, self._link_task = Tasks(), Tasks()
-        self._loader, self._keeper = Workers("config"), Workers("upkeep")
-        self._round_nap, self._upkeep_nap = Nap(), Nap()
+        self._loader = Workers("config")
+        self._round_nap = Nap()
         self._folder = StateFolder(first.workspace.state_dir, self._rang)
         self._desk = desk = Desk(first)
         self._board = board = Board()
@@ -120,9 +117,8 @@ class Service:
         endings = asyncio.gather(self._runner.cleanup(), *(part.close() for part in closers), return_exceptions=True)
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(endings, STOPPING_SECONDS)
-        for workers in (self._queries, self._loader, self._keeper):
-            workers.close()
-        self._folder.release()
+        for part in (self._queries, self._loader, self._folder):
+            part.close()
 
     async def _listen(self) -> None:
         await self._runner.setup()
@@ -133,9 +129,7 @@ class Service:
         log.info("Listening on %s", self._address._replace(port=self._runner.addresses[0][1]).url)
 
     def _rang(self) -> None:
-        self._rounds.has_rung = True
-        self._round_nap.wake()
-        self._upkeep_nap.wake()
+        self._rounds.ring()
         self._prober.start_over()
         self._link.try_now()
 
@@ -182,26 +176,14 @@ class Service:
         return loaded
 
     async def _keep_state(self) -> None:
-        pruned = -math.inf
         while True:
-            try:
-                self._folder.hold()
-            except InputError as error:  # the folder was replaced, and a second daemon was quicker
-                problem: str | None = str(error)
-            else:
-                is_due = time.monotonic() - pruned > PRUNE_SECONDS
-                keep_days = self._desk.configuration.settings.keep_days if is_due else None
-                problem = await self._keeper.run(self._folder.check, keep_days)
-                if is_due and not problem:
-                    pruned = time.monotonic()
+            problem = await self._folder.upkeep(self._desk.configuration.settings.keep_days)
             if problem != self._desk.state_problem:
                 self._desk.state_problem = problem
                 await self._desk.call(Watcher.config_error, STATE, problem)
-                self._rounds.has_rung = True  # launches may have been recorded meanwhile
+                self._rounds.ring()  # launches may have been recorded meanwhile
                 self._reload_asked.set()  # the derived config is kept there too
-            await asyncio.sleep(CHECK_AGAIN_SECONDS)
-            if not problem:
-                await self._upkeep_nap.sleep(CHECK_SECONDS)
+            await asyncio.sleep(UPKEEP_SECONDS)
 
     async def _feed_watchdog(self) -> None:
         """It follows the rounds and not the samples, since a restart does not cure a hung driver."""

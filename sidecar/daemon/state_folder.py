@@ -5,16 +5,20 @@ import fcntl
 import logging
 import os
 import stat
+import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 
 from sidecar.core.errors import InputError
+from sidecar.daemon.workers import Workers
 from sidecar.state import database, signals
 from sidecar.state.store import Store
 
 log = logging.getLogger(__name__)
 
 LOCK_FILE = "daemon.lock"
+CHECK_SECONDS = 60.0  # sooner after a launch, and while the state is broken
+PRUNE_SECONDS = 600.0
 
 
 class StateFolder:
@@ -24,10 +28,12 @@ class StateFolder:
         self._lock: int | None = None
         self._bell: int | None = None
         self._set_aside = self._databases_set_aside()
+        self._check_due = self._prune_due = 0.0
+        self._thread = Workers("upkeep")
 
     def hold(self) -> None:
         """Claims the folder and listens to its bell, again if it was replaced. Raises InputError if it is taken."""
-        with suppress(OSError):  # a folder that cannot be written is reported by `check`
+        with suppress(OSError):  # a folder that cannot be written is reported by `upkeep`
             if not self._is_open(self._lock, LOCK_FILE):
                 os.makedirs(self.path, mode=0o700, exist_ok=True)
                 self._claim()
@@ -36,13 +42,34 @@ class StateFolder:
             with suppress(OSError):
                 self._listen()
 
-    def release(self) -> None:
+    async def upkeep(self, keep_days: float) -> str | None:
+        """Does what is due. Returns why the state cannot be used, if so."""
+        try:
+            self.hold()
+        except InputError as error:  # the folder was replaced, and a second daemon was quicker
+            return str(error)
+        now = time.monotonic()
+        if now < self._check_due:
+            return None
+        self._check_due, prunes = now + CHECK_SECONDS, now >= self._prune_due
+        problem = await self._thread.run(self._check, keep_days if prunes else None)
+        if problem:
+            self._check_due = 0.0
+        elif prunes:
+            self._prune_due = now + PRUNE_SECONDS
+        return problem
+
+    def close(self) -> None:
+        self._thread.close()
+        self._release()
+
+    def _release(self) -> None:
         self._stop_listening()
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
 
-    def check(self, keep_days: float | None) -> str | None:
+    def _check(self, keep_days: float | None) -> str | None:
         """Why the database cannot be written, if so. Prunes it when given `keep_days`. Blocks."""
         try:
             with closing(Store(self.path)) as store:
@@ -81,7 +108,7 @@ class StateFolder:
             if isinstance(error, BlockingIOError):
                 raise InputError(f"another `sidecar serve` is using {self.path}; stop it first") from None
             raise
-        self.release()
+        self._release()
         self._lock = descriptor
 
     def _listen(self) -> None:
@@ -91,11 +118,12 @@ class StateFolder:
             return
         self._bell = descriptor
         asyncio.get_running_loop().add_reader(descriptor, self._rang, descriptor)
-        self._on_bell()  # it may have rung unheard
+        self._rang(descriptor)  # it may have rung unheard
 
     def _rang(self, descriptor: int) -> None:
         with suppress(BlockingIOError):
             os.read(descriptor, 65536)
+        self._check_due = 0.0
         self._on_bell()
 
     def _stop_listening(self) -> None:

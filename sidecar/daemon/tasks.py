@@ -8,6 +8,8 @@ from sidecar.daemon.backoff import Backoff
 
 log = logging.getLogger(__name__)
 
+LONGEST_PAUSE = 30.0  # between two starts of a task that keeps failing
+
 Work = Callable[[], Awaitable[object]]
 
 
@@ -46,14 +48,17 @@ class Tasks:
 
 
 async def _until_done(key: Hashable, work: Work) -> None:
-    pauses = Backoff(1, 60)
+    pauses, clock = Backoff(1, LONGEST_PAUSE), asyncio.get_running_loop().time
     while True:
+        began = clock()
         try:
             await work()
             return
         except Exception:
             log.exception("A fault in %s; starting it again.", key)
-            await asyncio.sleep(pauses.next())
+        if clock() - began > LONGEST_PAUSE:
+            pauses.reset()
+        await asyncio.sleep(pauses.next())
 
 
 class Nap:
