@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from sidecar import __version__
+from sidecar.cli.output import warn
 from sidecar.core.errors import InputError
-from sidecar.core.secrets import mask_text
-from sidecar.core.text import printable
 from sidecar.state.database import StateError
 
 # Each is a module of `sidecar.cli.commands` with `add_arguments(parser)` and `run(arguments) -> int`.
@@ -68,7 +67,7 @@ def run(argv: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
         return 0
     except (InputError, StateError, OSError) as error:
-        print("sidecar:", "\n".join(map(printable, mask_text(str(error)).splitlines())), file=sys.stderr)
+        warn(str(error))
         return 1 if isinstance(error, StateError) else 2
     except KeyboardInterrupt:
         return 130

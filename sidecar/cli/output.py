@@ -1,15 +1,23 @@
 """Writing to the terminal."""
 
 import sys
+from typing import TYPE_CHECKING
 
 import msgspec
-from rich.console import Console
+
+from sidecar.core.secrets import mask_text
+from sidecar.core.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 PIPED_WIDTH = 120
 
 
-def console(*, stderr: bool = False) -> Console:
+def console(*, stderr: bool = False) -> "Console":
     """Colour only on a terminal, and never under NO_COLOR. Markup is off, so users' text stays text."""
+    from rich.console import Console  # the daemon has no use for it
+
     stream = sys.stderr if stderr else sys.stdout
     if hasattr(stream, "reconfigure"):
         stream.reconfigure(errors="backslashreplace")
@@ -22,6 +30,10 @@ def console(*, stderr: bool = False) -> Console:
         emoji=False,
         highlight=False,
     )
+
+
+def warn(message: str) -> None:
+    print("sidecar:", "\n".join(map(printable, mask_text(message).splitlines())), file=sys.stderr)
 
 
 def json_bytes(value: object) -> bytes:

@@ -47,6 +47,26 @@ class GpuPlan(Struct, kw_only=True):
     idle: int = 0  # unused here only because another card is tighter
 
 
+class Blame(Struct, kw_only=True):
+    """What failed launches have shown about changes, which are named "guard", "raise", or after their variable."""
+
+    suspects: dict[str, str] = {}  # to the cause of the failure; the next launch goes without them
+    withdrawn: dict[str, float] = {}  # to the time of the launch that worked without them
+    cleared: list[str] = []  # the launch failed alike without them
+
+
+class Lessons(Struct, kw_only=True):
+    """Handed from plan to plan, so that they outlast the launches that taught them."""
+
+    least_room: int = 0  # called for by running out of memory
+    ran_out: float | None = None  # when that was
+    growth: int | None = None  # the most that was used beyond the budget under load
+    strays: dict[int, int] = {}  # the most seen on each GPU
+    stray_roles: list[str] = []
+    late_strays: dict[int, int] = {}
+    blame: Blame = field(default_factory=Blame)
+
+
 class Plan(Struct, kw_only=True):
     model: str
     verdict: Verdict
@@ -70,5 +90,6 @@ class Plan(Struct, kw_only=True):
     kv_tokens_requested: int | None = None  # at the requested value, were there room for it
     context: int | None = None  # the length to hold, or what `auto` would give
     returned: int = 0  # bytes that the guard gives back, over all cards
+    lessons: Lessons = field(default_factory=Lessons)
     findings: list[Finding] = []
     reasons: list[str] = []  # the findings' texts

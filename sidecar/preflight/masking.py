@@ -19,3 +19,13 @@ def masked_plan(plan: Plan) -> Plan:
         findings=findings,
         reasons=[finding.text for finding in findings],
     )
+
+
+def storable_plan(plan: Plan) -> Plan:
+    """With its secrets, for the user's own `--json`; only bytes that JSON cannot hold are escaped."""
+    return structs.replace(
+        masked_plan(plan),
+        original_argv=[storable(word) for word in plan.original_argv],
+        argv=[storable(word) for word in plan.argv],
+        env={name: storable(value) for name, value in plan.env.items()},
+    )

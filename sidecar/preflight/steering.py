@@ -1,6 +1,6 @@
 """What a launch's memory depends on, so that numbers are reused only while they hold."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from sidecar.core.launches import Launch
 from sidecar.core.readings import Snapshot
@@ -15,6 +15,11 @@ _NO_MATTER = ("VLLM_LOG", "VLLM_PORT", "VLLM_NO_USAGE", "NCCL_DEBUG", "CUDA_VISI
 def steers_a_launch(name: str) -> bool:
     """Whether a variable helps to find a launch's program and model, or to size it. Never a secret."""
     return (name in _LOOKUP_NAMES or name.startswith(_MEMORY_PREFIXES + _LOOKUP_PREFIXES)) and not is_secret_name(name)
+
+
+def entry_env(items: Iterable[str]) -> dict[str, str]:
+    """An entry's `K=V` list; the last of a name wins."""
+    return {name: value for name, equals, value in (item.partition("=") for item in items) if equals}
 
 
 def steering_env(env: Mapping[str, str]) -> dict[str, str]:

@@ -1,6 +1,8 @@
 """What every command but `exec` starts from: settings, state, and llama-swap's config and surroundings."""
 
 import os
+from collections.abc import Collection
+from difflib import get_close_matches
 from functools import cached_property
 
 from sidecar.core.errors import InputError
@@ -9,7 +11,7 @@ from sidecar.core.paths import state_dir
 from sidecar.core.records import Surroundings
 from sidecar.core.settings import Settings, find_settings
 from sidecar.core.settings_file import load_settings
-from sidecar.preflight.steering import steers_a_launch
+from sidecar.preflight.steering import entry_env, steers_a_launch
 from sidecar.preflight.swap_lookup import RunningSwap, locate_config, running_swap
 from sidecar.state.store import Store, unless_broken
 from sidecar.swap.config import Entry, SwapConfig, load_config
@@ -43,10 +45,33 @@ class Workspace:
             self._swap_config = load_config(self.source, {**os.environ, **self._swap_env})
         return self._swap_config
 
+    def warnings(self) -> list[str]:
+        """About both config files."""
+        config = self.swap_config()
+        strangers = [
+            f"{self.settings_path}: models.{model}: {_nearest_model(model, config.models)}"
+            for model in self.settings.models
+            if model not in config.models
+        ]
+        return config.warnings + strangers
+
+    def recorded_model(self, name: str) -> str:
+        """The ID under which a model's launches are on record, even if the config no longer has it."""
+        if self.store.launches(name, limit=1):
+            return name
+        try:
+            return self.swap_config().find(name).id
+        except InputError:
+            recorded = [record.model for record in self.store.latest_launches()]
+            if self.source and not get_close_matches(name, recorded):
+                raise
+            hint = "".join(f"; did you mean {close!r}?" for close in get_close_matches(name, recorded, n=1))
+            raise InputError(f"no launch of {name!r} is on record{hint}") from None
+
     def command_for(self, entry: Entry) -> Command:
         """The entry's command behind any wrapper, as llama-swap would start it."""
         surroundings = self._surroundings(entry.id)
-        env = surroundings.env | {name: value for name, _, value in (each.partition("=") for each in entry.env)}
+        env = surroundings.env | entry_env(entry.env)
         return Command(
             argv=unwrap(entry.argv).argv, env=env, cwd=surroundings.cwd, swap_path=surroundings.env.get("PATH")
         )
@@ -63,6 +88,11 @@ class Workspace:
             unrecorded = {name: value for name, value in env.items() if not steers_a_launch(name)}
             return Surroundings(cwd=last.cwd, env=unrecorded | last.env)
         return Surroundings(cwd=(self.swap.cwd if self.swap else None) or os.getcwd(), env=env)
+
+
+def _nearest_model(name: str, models: Collection[str]) -> str:
+    hint = "".join(f"; did you mean {close!r}?" for close in get_close_matches(name, models, n=1))
+    return f"llama-swap's config has no model with this ID{hint}"
 
 
 def open_workspace(config: str | None, swap_config: str | None) -> Workspace:

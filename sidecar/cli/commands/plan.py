@@ -1,0 +1,78 @@
+"""`sidecar plan`: the dry run."""
+
+import argparse
+import sys
+from typing import get_args
+
+from sidecar.cli.output import console, print_json, warn
+from sidecar.cli.packing_view import matrix_block, show_packing
+from sidecar.cli.plan_view import show_overview, show_plan
+from sidecar.core.errors import InputError
+from sidecar.core.plans import Mode, Plan
+from sidecar.core.text import printable
+from sidecar.preflight.dry_run import Probing, dry_run
+from sidecar.preflight.masking import masked_plan, storable_plan
+from sidecar.preflight.packing import check_packing, fitting_combinations
+from sidecar.preflight.snapshots import load_snapshot
+from sidecar.preflight.survey import survey
+from sidecar.preflight.workspace import Workspace, open_workspace
+from sidecar.tenants.census import Census
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", nargs="?", help="a model's ID or alias; all models if left out")
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON, with its secrets unmasked")
+    parser.add_argument("--mode", choices=get_args(Mode), help="in place of the mode in the settings")
+    parser.add_argument("--snapshot", metavar="FILE", help="plan for the host that `sidecar snapshot` saved")
+    parser.add_argument("--no-probe", action="store_true", help="run no probe; use a cached result, or estimates")
+    parser.add_argument("--matrix", action="store_true", help="print a matrix: block of the models that fit together")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.matrix and (arguments.model or arguments.json):
+        raise InputError("--matrix covers all models and prints YAML, so it takes neither a MODEL nor --json")
+    workspace = open_workspace(arguments.config, arguments.swap_config)
+    config = workspace.swap_config()
+    chosen = config.find(arguments.model).id if arguments.model else None
+    for warning in workspace.warnings():
+        warn(warning)
+    census = Census(load_snapshot(arguments.snapshot), []) if arguments.snapshot else survey(workspace)
+    if arguments.matrix:
+        return _print_matrix(workspace, census)
+
+    probing: Probing = "cache" if arguments.snapshot or arguments.no_probe else "run"
+    progress = (lambda step: warn(f"probe: {step}")) if sys.stderr.isatty() else None
+    plans = [
+        dry_run(workspace, model, census, mode=arguments.mode, probing=probing, progress=progress)
+        for model in ([chosen] if chosen else config.models)
+    ]
+    if arguments.json and chosen:
+        print_json(storable_plan(plans[0]))
+        return int(plans[0].verdict == "will_not_fit")
+    packing = check_packing(workspace, census.snapshot, chosen)
+    if arguments.json:
+        print_json({"models": {plan.model: storable_plan(plan) for plan in plans}, "together": packing})
+    else:
+        _show(workspace, [masked_plan(plan) for plan in plans])
+        show_packing(console(), packing)
+    return int(any(plan.verdict == "will_not_fit" for plan in plans) or bool(packing.shortfalls and not chosen))
+
+
+def _show(workspace: Workspace, plans: list[Plan]) -> None:
+    terminal = console()
+    if len(plans) == 1:
+        show_plan(terminal, plans[0])
+    elif plans:
+        show_overview(terminal, plans)
+        terminal.print("\n`sidecar plan MODEL` shows one model's memory, card by card.", style="dim")
+    else:
+        terminal.print(printable(f"{workspace.source} has no models."))
+
+
+def _print_matrix(workspace: Workspace, census: Census) -> int:
+    parts, unknown = fitting_combinations(workspace, census.snapshot)
+    if not parts:
+        warn("no model's size is known yet; it is learned from a launch that `sidecar serve` watches")
+        return 1
+    sys.stdout.buffer.write(matrix_block(parts, unknown, workspace.swap_config().models).encode())
+    return 0

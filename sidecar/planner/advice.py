@@ -1,0 +1,114 @@
+"""What else the user should know, and what would give memory back."""
+
+from collections.abc import Iterator
+
+from sidecar.core.launches import GuardLevel
+from sidecar.core.plans import Finding, GpuPlan
+from sidecar.core.units import MIB, size_text
+from sidecar.engines import sglang
+from sidecar.engines.vllm.rules import has_own_workers, useless_settings
+from sidecar.planner.explain import holder_text
+from sidecar.planner.overhead import estimated_context
+from sidecar.planner.situation import Situation
+from sidecar.planner.sizing import Sizing
+from sidecar.planner.strays import StrayRecord
+
+_WORTH_MOVING = 256 * MIB
+_GUARD_DOES = {
+    "pin": "Adds the guard (pin): each worker selects its own GPU before other plugins run.",
+    "full": "Adds the guard (full): workers select their own GPU first, and the API server and engine core drop "
+    "contexts that hold nothing.",
+}
+
+
+def returned_by_guard(cards: list[GpuPlan], strays: StrayRecord) -> int:
+    """Over all cards: what the tightest one gains, every rank can use."""
+    freed = {card.index: max(0, strays.most.get(card.index, 0) - card.strays.bytes) for card in cards}
+    unguarded = min(card.available - freed[card.index] for card in cards)
+    return max(sum(freed.values()), (min(card.available for card in cards) - unguarded) * len(cards))
+
+
+def about_the_guard(situation: Situation, guard: GuardLevel, strays: StrayRecord, returned: int) -> Iterator[Finding]:
+    launch, first = situation.launch, situation.gpus[0]
+    plugins = ", ".join(launch.installation.plugins) if launch.installation else ""
+    parts = [_GUARD_DOES[guard]] if guard != "off" else []
+    if plugins:
+        parts.append(f"Third-party plugins: {plugins}.")
+    if strays.most:
+        where = ", ".join(f"{size_text(size)} on GPU{gpu}" for gpu, size in sorted(strays.most.items()))
+        parts.append(f"Stray contexts on record: {where} ({', '.join(strays.roles).replace('_', ' ')}).")
+        if returned:
+            parts.append(f"The guard gives back {size_text(returned)} over the model's cards.")
+    elif plugins and not strays.latest:
+        count = launch.args.ranks + 1 if has_own_workers(launch) else 1
+        size = count * estimated_context(first)
+        parts.append(
+            f"If one touches CUDA as it loads, up to {count} stray contexts are possible on GPU{first.index}: about "
+            f"{size_text(size)}, which would cost {size_text(size * len(situation.gpus))} over the model's cards."
+        )
+    if parts:
+        yield Finding("guard" if guard != "off" else "strays", "change" if guard != "off" else "info", " ".join(parts))
+
+
+def about_the_host(situation: Situation) -> Iterator[Finding]:
+    orphans = [holder for gpu in situation.gpus for holder in gpu.holders if holder.kind == "orphan"]
+    if orphans:
+        pids = " ".join(dict.fromkeys(str(holder.pid) for holder in orphans if holder.pid))
+        cure = f" `kill {pids}` would give that back." if pids else ""
+        yield Finding("orphans", "warning", f"Left behind: {'; '.join(map(holder_text, orphans))}.{cure}")
+    if any(gpu.unified for gpu in situation.gpus):
+        text = "Memory is shared with the host, so this plan holds for now only, and no shortage is remembered."
+        yield Finding("unified", "info", text)
+    elif situation.snapshot.wsl or situation.snapshot.foreign_pids:
+        cause = "Under WSL2" if situation.snapshot.wsl else "Without the host's PID namespace"
+        yield Finding("holders_unknown", "info", f"{cause}, the cards' totals are known, but not who holds what.")
+
+
+def about_the_launch(situation: Situation, sizing: Sizing) -> Iterator[Finding]:
+    launch, probe = situation.launch, situation.probe
+    if any(card.overhead.source == "estimated" for card in sizing.cards):
+        cause = f"the probe could not run ({probe.error})" if probe and probe.error else "there is no probe result"
+        yield Finding("estimated", "info", f"The context and NCCL are estimates: {cause}.")
+    if launch.engine == "vllm":
+        yield from (Finding("does_nothing", "advice", text) for text in useless_settings(launch))
+        return
+    least, most = (pick(sizing.cards, key=lambda card: card.available) for pick in (min, max))
+    if least.available < most.available * sglang.UNBALANCED_BELOW and sglang.balance_check_is_on(launch.env):
+        yield Finding(
+            "unbalanced",
+            "warning",
+            f"SGLang will abort as unbalanced: GPU{least.index} has {size_text(least.available)} free and "
+            f"GPU{most.index} {size_text(most.available)}. No fraction helps; free GPU{least.index}, or set "
+            "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK=0.",
+        )
+
+
+def ways_back(situation: Situation, sizing: Sizing, value: float) -> Iterator[Finding]:
+    """For a launch that is short of room."""
+    tightest = sizing.tightest(value)
+    ours = situation.gpus
+    usable = [gpu for gpu in situation.snapshot.gpus if not (gpu.error or gpu.mig)]
+    spare = {gpu.index: gpu.free - situation.settings.reserve.get(gpu.index, 0) for gpu in usable}
+    best = sorted(usable, key=lambda gpu: (-spare[gpu.index], gpu not in ours))[: len(ours)]
+    if (gain := spare[best[-1].index] - min(spare[gpu.index] for gpu in ours)) >= _WORTH_MOVING:
+        indexes = ",".join(str(index) for index in sorted(gpu.index for gpu in best))
+        line = f"CUDA_VISIBLE_DEVICES={indexes}"
+        if situation.launch.container:
+            line = f"GPUs {indexes} for the container"
+        elif len({gpu.name for gpu in usable}) > 1:
+            line = f"CUDA_DEVICE_ORDER=PCI_BUS_ID {line}"
+        yield Finding("better_gpus", "advice", f"{line} would give each rank {size_text(gain)} more.")
+    movable = [
+        holder for holder in tightest.holders if holder.kind != "orphan" and (holder.bytes or 0) >= _WORTH_MOVING
+    ]
+    if movable:
+        size = size_text(sum(holder.bytes or 0 for holder in movable))
+        names = ", ".join(dict.fromkeys(holder.model or holder.name for holder in movable))
+        text = f"No fraction gives that memory back. Freeing GPU{tightest.index} of {size} ({names}) would."
+        yield Finding("free_the_card", "advice", text)
+    largest = max(sizing.cards, key=lambda card: card.available)
+    size = situation.launch.size
+    is_lopsided = largest.available > 2 * tightest.available
+    if size and is_lopsided and size.non_kv + size.weights * (len(ours) - 1) < largest.available:
+        text = f"GPU{largest.index} alone, with no tensor parallelism, has room for the weights."
+        yield Finding("one_card", "advice", text)

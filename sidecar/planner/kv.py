@@ -1,0 +1,133 @@
+"""From a budget to KV tokens, and whether the context fits in them."""
+
+from msgspec import Struct, structs
+
+from sidecar.core.plans import Figure, Plan, Source
+from sidecar.core.records import LaunchRecord
+from sidecar.core.units import GIB, MIB
+from sidecar.planner.overhead import nccl_after_the_snapshot
+from sidecar.planner.room import followed_its_plan
+from sidecar.planner.situation import Situation
+
+BLOCK_TOKENS = 16
+_LOGGED_DOUBT = 16 * MIB  # logs round to 0.01 GiB, and the cache to whole blocks
+_STALE_DOUBT = GIB
+_RECENT = 5
+
+
+class KvModel(Struct, kw_only=True):
+    """Sizes are per rank."""
+
+    source: Source
+    weights: Figure | None
+    non_kv: int
+    non_kv_low: int
+    non_kv_high: int
+    per_token: float | None  # with a request's fixed share spread over its length
+    context: int | None  # the length to hold
+    context_bytes: int | None  # None: not known
+    longest: int | None = None  # the model's own length
+
+    def tokens(self, budget: int) -> int | None:
+        return self.tokens_in(budget - self.non_kv)
+
+    def tokens_in(self, cache: int) -> int | None:
+        return int(max(0, cache) / self.per_token) // BLOCK_TOKENS * BLOCK_TOKENS if self.per_token else None
+
+
+def kv_model(situation: Situation) -> KvModel | None:
+    estimated = _from_files(situation)
+    if learned := _from_launches(situation.alike(), situation, estimated):
+        return learned
+    if estimated or not (stale := _from_launches(situation.alike(("model", "cards")), situation, None)):
+        return estimated
+    low, high = stale.non_kv - _STALE_DOUBT, stale.non_kv + _STALE_DOUBT
+    needed = int(stale.context * stale.per_token) if stale.context and stale.per_token else None
+    return structs.replace(stale, source="estimated", non_kv_low=low, non_kv_high=high, context_bytes=needed)
+
+
+def _context(situation: Situation, own_length: int | None) -> int | None:
+    """The explicit length, what `auto` last gave, or the model's own. 0 where there is none to hold."""
+    args = situation.launch.args
+    if situation.launch.engine == "sglang":  # it starts whatever the length, and refuses longer requests
+        return 0
+    logged = next((record.seen.context for record, _ in situation.alike() if record.seen.context), None)
+    return (logged or 0) if args.auto_length else args.max_model_len or logged or own_length
+
+
+def _from_files(situation: Situation) -> KvModel | None:
+    if not (size := situation.launch.size):
+        return None
+    context = _context(situation, size.own_length)
+    length = context or size.own_length
+    per_token = size.bytes_per_token + (size.bytes_per_request / length if length else 0)
+    late_nccl = nccl_after_the_snapshot(situation.gpus[0], situation)
+    non_kv, low, high = size.non_kv + late_nccl, size.non_kv_low, size.non_kv_high + late_nccl
+    if situation.launch.engine == "sglang":
+        non_kv, low = size.weights, min(low, size.weights)
+    return KvModel(
+        source="estimated",
+        weights=Figure(size.weights),
+        non_kv=non_kv,
+        non_kv_low=low,
+        non_kv_high=high,
+        per_token=per_token or None,
+        context=context,
+        context_bytes=None if context is None else int(context * per_token),
+        longest=size.own_length,
+    )
+
+
+def _from_launches(
+    launches: list[tuple[LaunchRecord, Plan]], situation: Situation, estimated: KvModel | None
+) -> KvModel | None:
+    usable = [
+        (record.seen, min(gpu.budget for gpu in plan.gpus))
+        for record, plan in launches
+        if followed_its_plan(record, plan) and not record.seen.disturbed
+    ]
+    ratios = (seen.kv_bytes / seen.kv_tokens for seen, _ in usable if seen.kv_bytes and seen.kv_tokens)
+    per_token = next(ratios, estimated.per_token if estimated else None)
+    caches = [
+        (seen, budget, seen.kv_bytes if seen.kv_bytes is not None else int((seen.kv_tokens or 0) * (per_token or 0)))
+        for seen, budget in usable
+        if seen.kv_bytes is not None or (seen.kv_tokens and per_token)
+    ]
+    if not caches or situation.launch.args.kv_cache_bytes:
+        return None
+    costs = sorted(budget - cache for _, budget, cache in caches[:_RECENT])
+    non_kv = costs[len(costs) // 2]
+    if caches[0][0].cause == "kv_too_small":
+        non_kv = max(non_kv, caches[0][1] - caches[0][2])
+
+    context = _context(situation, estimated.longest if estimated else None)
+    needed = None if context is None or not per_token else int(context * per_token)
+    if logged := next((seen.context_bytes for seen, _ in usable if seen.context_bytes), None):
+        needed = logged
+        per_token = per_token or (logged / context if context else None)
+    if not situation.launch.args.auto_length:
+        # A cache that it has started with is enough, whatever the sums say.
+        enough = [max(0, budget - non_kv) for seen, budget, _ in caches if seen.ready_after is not None]
+        needed = min([*enough, *([] if needed is None else [needed])], default=None)
+    weights = next((Figure(seen.weights, "learned") for seen, _ in usable if seen.weights), None)
+    return KvModel(
+        source="learned",
+        weights=weights or (estimated.weights if estimated else None),
+        non_kv=non_kv,
+        non_kv_low=non_kv - _LOGGED_DOUBT,
+        non_kv_high=non_kv + _LOGGED_DOUBT,
+        per_token=per_token,
+        context=context,
+        context_bytes=needed,
+        longest=estimated.longest if estimated else None,
+    )
+
+
+def too_small_budget(situation: Situation) -> int:
+    """The largest budget that a lowering was seen to end in too little KV with."""
+    budgets = [
+        min(gpu.budget for gpu in plan.gpus)
+        for record, plan in situation.alike()
+        if record.seen.cause == "kv_too_small" and not record.seen.disturbed and plan.changes.utilization is not None
+    ]
+    return max(budgets, default=0)

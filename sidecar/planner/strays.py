@@ -1,0 +1,67 @@
+"""Stray contexts: what is on record, and what will be left of them under the guard."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from sidecar.core.launches import GuardLevel
+from sidecar.core.plans import Figure, Source
+from sidecar.core.records import Seen, Stray
+from sidecar.planner.situation import Situation
+
+RELEASED_ROLES = ("api_server", "engine_core")
+
+_REMOVED_BY: dict[GuardLevel, set[str]] = {"off": set(), "pin": {"worker"}, "full": {"worker", *RELEASED_ROLES}}
+_CAUSED_BY = ("engine", "plugins", "cards")
+
+
+class StrayRecord(Struct, kw_only=True):
+    most: dict[int, int] = {}  # bytes by GPU
+    roles: list[str] = []
+    late: dict[int, int] = {}
+    latest: dict[GuardLevel, list[Stray]] = {}  # what the last watched start showed, under each level that was tried
+    source: Source = "learned"
+
+
+def stray_record(situation: Situation) -> StrayRecord:
+    same = situation.alike()
+    known = StrayRecord(source="learned" if any(_showed_strays(record.seen) for record, _ in same) else "estimated")
+    for record, plan in same if known.source == "learned" else situation.alike(_CAUSED_BY):
+        early = [stray for stray in record.seen.strays if not stray.late]
+        if _showed_strays(record.seen):
+            known.latest.setdefault(plan.changes.guard, early)
+        known.most = _larger(known.most, plan.lessons.strays, _by_gpu(early))
+        known.roles = sorted({*known.roles, *plan.lessons.stray_roles, *(stray.role for stray in early)})
+    for record, plan in same:
+        late = _by_gpu(stray for stray in record.seen.strays if stray.late)
+        known.late = _larger(known.late, plan.lessons.late_strays, late)
+    return known
+
+
+def strays_left(known: StrayRecord, guard: GuardLevel, *, has_plugins: bool) -> dict[int, Figure]:
+    if guard in known.latest:
+        return {gpu: Figure(size, known.source) for gpu, size in _by_gpu(known.latest[guard]).items()}
+    weaker = [level for level in ("pin", "off") if level in known.latest and _REMOVED_BY[level] < _REMOVED_BY[guard]]
+    if not weaker:
+        return {gpu: Figure(size) for gpu, size in known.most.items()}
+    seen = known.latest[weaker[0]]
+    # The guard is known to cure plugins' strays. Others', or those that have defied it once, must first be seen to go.
+    is_curable = has_plugins and not any(stray.role in _REMOVED_BY[weaker[0]] for stray in seen)
+    left = (stray for stray in seen if not (is_curable and stray.role in _REMOVED_BY[guard]))
+    return {gpu: Figure(size, known.source) for gpu, size in _by_gpu(left).items()}
+
+
+def _showed_strays(seen: Seen) -> bool:
+    """Whether the launch got far enough, under watch, for a lack of strays to mean something."""
+    return seen.ready_after is not None or (bool(seen.strays) and seen.outcome != "cancelled")
+
+
+def _by_gpu(strays: Iterable[Stray]) -> dict[int, int]:
+    sizes: dict[int, int] = {}
+    for stray in strays:
+        sizes[stray.gpu] = sizes.get(stray.gpu, 0) + stray.bytes
+    return sizes
+
+
+def _larger(*tables: dict[int, int]) -> dict[int, int]:
+    return {gpu: max(each.get(gpu, 0) for each in tables) for table in tables for gpu in table}

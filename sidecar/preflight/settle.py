@@ -1,0 +1,138 @@
+"""Waits until the cards are as the engine will find them: leavers gone, earlier starts done, memory steady."""
+
+import time
+from collections.abc import Callable
+
+from sidecar.core.clock import uptime
+from sidecar.core.readings import ProcessId, Reading
+from sidecar.core.records import LaunchRecord
+from sidecar.core.units import MIB, size_text
+from sidecar.host.processes import is_alive, read_process
+from sidecar.preflight.survey import Surveyor
+from sidecar.preflight.swap_side import SwapSide
+from sidecar.tenants.census import Census, Tenant
+
+POLL_SECONDS = 0.05
+DOWNLOAD_SECONDS = 60.0  # an engine with no GPU memory by then is counted, not waited for
+NO_GPU_SECONDS = 10.0  # the same for a program that may never take any
+LONGEST_START = 900.0
+LONGEST_BLIND_START = 120.0  # where there is no port to ask
+STILL_FALLING_SECONDS = 5.0
+STEADY_LOOK_SECONDS = 0.25
+STEADY_AFTER_CHANGE = 1.5
+LONGEST_UNSTEADY = 15.0  # a training job never holds still
+NOTICEABLE = 64 * MIB
+
+_MAY_LET_GO = ("other", "sleeper", "orphan", "unattributed")
+
+
+class Settler:
+    def __init__(
+        self, own: LaunchRecord, swap: SwapSide, surveyor: Surveyor, *, is_named: bool, lineage: set[ProcessId]
+    ) -> None:
+        """`is_named`: the model's ID was given, not made up from the command."""
+        self._own = own
+        self._swap = swap
+        self._surveyor = surveyor
+        self._is_named = is_named
+        self._lineage = lineage
+        self._stopping: dict[int, bool] = {}
+        self._last_fall: dict[int, tuple[int, float]] = {}  # by launch: what it holds, and when that last fell
+        self._steady: dict[int, int] | None = None
+        self._steady_at = 0.0
+        self._began = uptime()
+
+    def settle(
+        self, reading: Reading, read: Callable[[], Reading], deadline: Callable[[], float], say: Callable[[str], None]
+    ) -> Census:
+        told = False
+        while True:
+            census = self.look(reading)
+            unsteady = self._unsteadiness(census)  # tracked all along, so that it adds nothing to another wait
+            hindrance = self._hindrance(census)
+            if not hindrance and not unsteady:
+                return census
+            if (hindrance or uptime() - self._began > STEADY_AFTER_CHANGE) and uptime() >= deadline():
+                say(f"out of time to wait for {hindrance or unsteady}; planning with what is known")
+                return census
+            if not told and uptime() - self._began > 2 * STEADY_LOOK_SECONDS:
+                say(f"waiting for {hindrance or unsteady}")
+                told = True
+            time.sleep(POLL_SECONDS)
+            reading = read()
+
+    def look(self, reading: Reading) -> Census:
+        records = [record for record in self._surveyor.records() if record.leader not in self._lineage]
+        stopping = [record.id for record in records if self._is_stopping(record)]
+        falling = [launch for launch, (_, fell) in self._last_fall.items() if uptime() - fell < STILL_FALLING_SECONDS]
+        census = self._surveyor.census(reading, records, stopping=stopping, falling=falling)
+        for tenant in census.tenants:
+            held = sum(tenant.held.values())
+            before, fell = self._last_fall.get(tenant.record.id, (held, 0.0))
+            self._last_fall[tenant.record.id] = (held, uptime()) if held < before - NOTICEABLE else (before, fell)
+        return census
+
+    def _is_stopping(self, record: LaunchRecord) -> bool:
+        """Whether llama-swap has let go of a launch whose leader still runs, as it does in a reload."""
+        if record.id > self._own.id > 0 or not self._shares_cards(record) or not is_alive(record.leader):
+            return False
+        if record.id not in self._stopping:
+            self._stopping[record.id] = self._is_replaced(record) or self._is_evicted(record)
+        return self._stopping[record.id]
+
+    def _is_replaced(self, record: LaunchRecord) -> bool:
+        own = self._own
+        if record.wakes and own.wakes and record.url == own.url:
+            return False
+        return (self._is_named and record.model == own.model) or (own.url is not None and record.url == own.url)
+
+    def _is_evicted(self, record: LaunchRecord) -> bool:
+        swap, config = self._swap.process, self._swap.config
+        if not config or record.model not in config.models:
+            return False
+        leader = read_process(record.leader.pid)
+        is_sibling = swap and leader and [parent.pid for parent in leader.ancestors[:1]] == [swap.pid]
+        if is_sibling and (states := self._swap.states()) is not None:
+            return states.get(record.model) not in ("starting", "ready")
+        return self._own.model in config.models and bool(config.routing.evicted(self._own.model, [record.model]))
+
+    def _shares_cards(self, record: LaunchRecord) -> bool:
+        ours, theirs = self._own.gpus, record.gpus
+        return theirs != [] and (ours is None or theirs is None or not set(ours).isdisjoint(theirs))
+
+    def _hindrance(self, census: Census) -> str | None:
+        for tenant in census.tenants:
+            record = tenant.record
+            held = [size for gpu, size in tenant.held.items() if self._own.gpus is None or gpu in self._own.gpus]
+            if tenant.phase == "leaving" and (held or (tenant.leader_alive and self._shares_cards(record))):
+                return f"{record.model} to let go of {size_text(sum(held)) if sum(held) else 'the GPUs'}"
+            if self._shares_cards(record) and self._has_the_turn(tenant, bool(held)):
+                return f"{record.model} to finish starting"
+        return None
+
+    def _has_the_turn(self, tenant: Tenant, is_on_our_cards: bool) -> bool:
+        record = tenant.record
+        if tenant.phase == "waiting":
+            return record.id < self._own.id and uptime() - record.began < LONGEST_START
+        if tenant.phase != "starting":
+            return False
+        age = uptime() - (record.launched or record.began)
+        if not tenant.held:
+            return age < (DOWNLOAD_SECONDS if record.engine in ("vllm", "sglang") else NO_GPU_SECONDS)
+        if record.gpus is None and not is_on_our_cards:
+            return False
+        return age < (LONGEST_START if self._swap.url_of(record) else LONGEST_BLIND_START)
+
+    def _unsteadiness(self, census: Census) -> str | None:
+        """Memory that a neighbour frees during the engine's profiling aborts the start."""
+        gpus = [gpu for gpu in census.snapshot.gpus if self._own.gpus is None or gpu.index in self._own.gpus]
+        held = {gpu.index: sum(each.bytes or 0 for each in gpu.holders if each.kind in _MAY_LET_GO) for gpu in gpus}
+        now = uptime()
+        if self._steady is None:
+            is_at_risk = self._own.engine in ("vllm", "sglang") and max(held.values(), default=0) > 4 * NOTICEABLE
+            self._steady, self._steady_at = held, now + (STEADY_LOOK_SECONDS if is_at_risk else 0)
+        elif any(size < self._steady.get(gpu, 0) - NOTICEABLE for gpu, size in held.items()):
+            self._steady, self._steady_at = held, now + STEADY_AFTER_CHANGE
+        else:
+            self._steady = {gpu: max(size, self._steady.get(gpu, 0)) for gpu, size in held.items()}
+        return "free memory to be steady" if now < min(self._steady_at, self._began + LONGEST_UNSTEADY) else None

@@ -1,0 +1,145 @@
+"""`sidecar exec`: has a child prepare the launch, then becomes the engine. Whatever goes wrong, the engine starts.
+
+This process imports only the standard library and never touches NVML or the state, so nothing can hang or crash it.
+"""
+
+import gc
+import os
+import signal
+import time
+from collections.abc import Callable
+
+from sidecar.preflight.child import Child, Send
+from sidecar.preflight.invocation import Invocation
+
+USAGE = "usage: sidecar exec [--model ID] [--mode observe|fit|max] [--config FILE] [--swap-config FILE] -- COMMAND..."
+
+_FIRST_LIMIT = 2.0  # a launch that takes longer is worth reading llama-swap's timeout for
+_UNKNOWN_LIMIT = 30.0
+_GRACE = 3.0  # past the deadline for waiting, to plan with what is known
+_ERRAND_LIMIT = 3.0
+
+Start = tuple[str | None, list[str], dict[str, str]]  # program, arguments, env overrides
+
+
+class _Fault(Exception):
+    pass
+
+
+def main(arguments: list[str]) -> int:
+    """Returns only if the command cannot be run at all."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    gc.disable()  # both processes are short-lived, and collections would only slow the imports
+    invocation = Invocation(arguments)
+    if not invocation.argv:
+        _say(f"no command was given; {USAGE}")
+        return 2
+    try:
+        program, argv, overrides = _prepared(invocation)
+        if argv != invocation.argv or overrides:
+            raise _Fault(f"the planned command cannot be run ({_become(program, argv, invocation.env | overrides)})")
+    except Exception as fault:
+        _fail_open(invocation, str(fault) or type(fault).__name__)
+        program = invocation.program(invocation.swap_path())
+    error = _become(program, invocation.argv, invocation.env)
+    _say(f"cannot run {invocation.argv[0]}: {error}")
+    return 126 if program and os.path.exists(program) else 127
+
+
+def _prepared(invocation: Invocation) -> Start:
+    def prepare(send: Send) -> None:
+        from sidecar.preflight.preparation import Preparation
+
+        Preparation(invocation, send).run()
+
+    child = Child(prepare)
+    try:
+        return _follow(child, invocation)
+    except EOFError:
+        raise _Fault("planning crashed, most likely inside NVML") from None
+    finally:
+        child.end()
+
+
+def _follow(child: Child, invocation: Invocation) -> Start:
+    began = time.monotonic()
+    deadline: float | None = None
+    step, step_ends = "planning", float("inf")
+    while True:
+        ends = min(step_ends, began + _FIRST_LIMIT if deadline is None else deadline + _GRACE)
+        match child.receive(ends - time.monotonic()):
+            case None if deadline is None and ends < step_ends:
+                deadline = began + _time_allowed(invocation)
+            case None:
+                raise _Fault(f"{step} did not finish in time")
+            case ("say", str(line)):
+                _say(line)
+            case ("allow", float(seconds)):
+                deadline = time.monotonic() + seconds
+            case ("step", str(step), float(seconds)):
+                step_ends = time.monotonic() + seconds
+            case ("start", str() | None as program, list(argv), dict(overrides)):
+                return program, argv, overrides
+            case ("fault", str(cause)):
+                raise _Fault(cause)
+
+
+def _time_allowed(invocation: Invocation) -> float:
+    def look_up(send: Send) -> None:
+        from sidecar.preflight.preparation import Preparation
+
+        send("allowed", Preparation(invocation, send).time_allowed)
+
+    match _errand(look_up):
+        case ("allowed", float(seconds)):
+            return seconds
+    return _UNKNOWN_LIMIT
+
+
+def _fail_open(invocation: Invocation, cause: str) -> None:
+    def record(send: Send) -> None:
+        from sidecar.preflight.preparation import Preparation
+
+        send("line", Preparation(invocation, send).give_up(cause))
+
+    match _errand(record):
+        case ("line", str(line)):
+            _say(line)
+        case _:  # without the sidecar's masking, only the kind of fault is safe to print
+            _say(f"running the command unchanged after a fault: {cause.partition(':')[0]}")
+
+
+def _errand(work: Callable[[Send], None]) -> tuple[object, ...] | None:
+    try:
+        child = Child(work)
+    except OSError:
+        return None
+    try:
+        return child.receive(_ERRAND_LIMIT)
+    except EOFError:
+        return None
+    finally:
+        child.end()
+
+
+def _become(program: str | None, argv: list[str], env: dict[str, str]) -> str:
+    """Returns only with the reason why it could not."""
+    if program is None:
+        return "it is not on PATH"
+    # Python ignores these two, and exec would hand that on.
+    previous = [(number, signal.signal(number, signal.SIG_DFL)) for number in (signal.SIGPIPE, signal.SIGXFSZ)]
+    try:
+        os.execve(program, argv, env)
+    except (OSError, ValueError) as error:
+        for number, handler in previous:
+            signal.signal(number, handler)
+        return getattr(error, "strerror", None) or str(error)
+
+
+def _say(line: str) -> None:
+    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+    try:
+        os.write(2, f"sidecar: {text}\n".encode())
+    except OSError:
+        return
