@@ -7,13 +7,14 @@ from sidecar.core.launches import Changes, Engine, EngineArgs, Installation, Lau
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.arguments import read_arguments, with_utilization
+from sidecar.engines.identity import is_python
 from sidecar.engines.installation import find_installation, interpreter_of
 from sidecar.engines.sizes import estimate_size
 from sidecar.launch.devices import hides_every_card, llama_cpp_is_on_cpu, place, place_as_set, use_no_gpu
 from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.options import has_option, read_options
 from sidecar.launch.prefixes import Stage
-from sidecar.launch.programs import find_on_path, is_python, shebang
+from sidecar.launch.programs import find_on_path, shebang
 from sidecar.launch.shape import (
     VALUE_FLAGS,
     Rewritten,
@@ -26,6 +27,11 @@ from sidecar.launch.shape import (
 )
 from sidecar.launch.uv import pinned_version, uv_python
 from sidecar.state.store import Store
+
+IGNORED_PYTHONPATH = (
+    "its Python starts with -I or -E, so it ignores the PYTHONPATH that loads the guard",
+    "start it as `python -m vllm.entrypoints.cli.main serve ...`, without -I or -E",
+)
 
 
 def python_has_option(words: Sequence[str], *names: str) -> bool:
@@ -53,11 +59,7 @@ class NativeShape(Shape):
             block_guard(launch, "sudo drops the variables that load the guard", "put `env` after `sudo`")
             launch.takes_env = False
         if self.ignores_pythonpath:
-            block_guard(
-                launch,
-                "its Python starts with -I or -E, so it ignores the PYTHONPATH that loads the guard",
-                "start it as `python -m vllm.entrypoints.cli.main serve ...`, without -I or -E",
-            )
+            block_guard(launch, *IGNORED_PYTHONPATH)
         if hides_every_card(stage.env) or (engine == "llama.cpp" and llama_cpp_is_on_cpu(self.arguments, stage.env)):
             use_no_gpu(launch)
         return launch

@@ -156,7 +156,7 @@ def _behind_sudo(stage: Stage) -> Stage | None:
     assigned, at = _assignments(stage.words, at)
     named = ",".join(values_of(options, "--preserve-env")).split(",")
     keeps_all = any(option.name in ("-E", "--preserve-env") and option.value is None for option in options)
-    kept = {name: value for name, value in stage.env.items() if keeps_all or name in named or name == "PATH"}
+    kept = {name: value for name, value in stage.env.items() if keeps_all or name in named}
     sudo = [stage.program() or stage.words[stage.start], "-n"]  # -n: fail rather than ask for a password
     for option in options:
         if option.name in ("-u", "--user", "-g", "--group", "-E", "--preserve-env", "-H"):

@@ -47,7 +47,3 @@ def shebang(path: str | None) -> list[str]:
     if words and os.path.basename(words[0]) == "env":
         return words[2:] if words[1:2] == ["-S"] else words[1:]
     return words
-
-
-def is_python(program: str) -> bool:
-    return os.path.basename(program).rstrip("0123456789.t") in ("python", "pypy")

@@ -11,12 +11,16 @@ __all__ = ["Rewritten", "deliverable", "rewrite"]
 
 def deliverable(launch: Launch, changes: Changes, guard: GuardFiles | None) -> Changes:
     """The part of `changes` that reaches the engine. A variable that the user set is never replaced."""
-    has_files = guard is not None and (launch.container is None or guard.host_folder is not None)
+    has_files = guard is not None and (launch.container is None or _can_be_mounted(guard.host_folder))
     return Changes(
         utilization=changes.utilization if launch.takes_value else None,
         env={name: value for name, value in changes.env.items() if launch.takes_env and name not in launch.env},
         guard=changes.guard if launch.takes_guard and has_files else "off",
     )
+
+
+def _can_be_mounted(folder: str | None) -> bool:
+    return folder is not None and folder.startswith("/") and ":" not in folder
 
 
 def rewrite(

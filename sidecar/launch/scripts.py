@@ -1,6 +1,7 @@
 """Commands that hide their engine: scripts, shell strings, and programs that the sidecar does not see through."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from msgspec import structs
 
@@ -71,6 +72,10 @@ class ScriptShape(Shape):
         launch.url = local_url(args.host, args.port)
         remedy = "put `sidecar exec --` before the engine's own command, or set the model's `value_env` or `value_flag`"
         open_by_settings(launch, settings, stage.tail, remedy)
+        words = [word.rpartition("/")[2] for word in loose_words(stage.tail)]
+        if ("sidecar", "exec") in pairwise(words):
+            launch.obstacle = None
+            block(launch, "the `sidecar exec` inside it makes the changes")
         if settings.value_env and (not stage.takes_env or stage.name in DELEGATING):
             culprit = stage.name if stage.takes_env else "sudo"
             block(

@@ -4,17 +4,24 @@ import os
 
 from sidecar.core.launches import Command, Launch
 from sidecar.core.settings import ModelSettings
-from sidecar.engines.identity import find_engine
+from sidecar.engines.identity import find_engine, is_python
 from sidecar.launch.native import NativeShape
 from sidecar.launch.prefixes import Stage, strip_prefixes
-from sidecar.launch.programs import SHELLS, is_python, shebang
+from sidecar.launch.programs import SHELLS, shebang
 from sidecar.launch.shape import Shape
+
+_CLIENTS = ("docker", "podman", "podman-remote", "docker-compose", "podman-compose")
 
 
 def shape_of(command: Command, settings: ModelSettings) -> Shape:
     stage = strip_prefixes(command)
     if found := find_engine(stage.tail):
         return NativeShape(stage, settings, found[0], stage.tail[found[1] :])
+    if stage.name in _CLIENTS:
+        from sidecar.launch.container.choice import container_shape
+
+        if shape := container_shape(stage, settings):
+            return shape
     return _hidden_shape(stage, settings)
 
 
@@ -28,7 +35,7 @@ def _hidden_shape(stage: Stage, settings: ModelSettings) -> Shape:
     )
     if name in SHELLS or name.endswith(SCRIPT_ENDINGS) or runs_script:
         return ScriptShape(stage, settings, "script")
-    if not name or name in WITHOUT_GPU | DELEGATING | {"env", "sudo", "vllm-wrapper"}:
+    if not name or name in WITHOUT_GPU | DELEGATING | {"env", "sudo", "vllm-wrapper", *_CLIENTS}:
         return ScriptShape(stage, settings, "other")
     if any(os.path.basename(word) in SHELLS for word in shebang(stage.program())[:1]):
         return ScriptShape(stage, settings, "script")

@@ -1,0 +1,1 @@
+"""Launches in a container: `docker run`, `podman run` and Compose."""

@@ -1,0 +1,167 @@
+"""`compose up` and `compose run`. The files are Compose's to read, and are never changed."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+
+from sidecar.core.errors import InputError
+from sidecar.core.launches import Changes, Engine, Launch
+from sidecar.core.settings import ModelSettings
+from sidecar.engines.identity import engine_of_name
+from sidecar.launch.container.client import Client, decode
+from sidecar.launch.container.images import Image
+from sidecar.launch.container.inside import Inside
+from sidecar.launch.container.run_flags import read_env_file, read_shared_options
+from sidecar.launch.container.service import Project, spec_of
+from sidecar.launch.container.shape import ContainerShape
+from sidecar.launch.container.spec import ContainerSpec
+from sidecar.launch.guard_env import GuardFiles
+from sidecar.launch.options import has_option, last_value, name_set, read_options, values_of
+from sidecar.launch.shape import VALUE_FLAGS, Rewritten, block
+
+OWN_VALUES = name_set(
+    "--ansi --env-file -f --file --parallel --profile --progress --project-directory -p --project-name"
+)
+_VERB_VALUES = {
+    "up": name_set("--attach --exit-code-from --no-attach --pull --scale -t --timeout --wait-timeout"),
+    "run": name_set("""
+        --cap-add --cap-drop --entrypoint -e --env --env-from-file -l --label --name -p --publish --pull -u --user
+        -v --volume -w --workdir
+    """),
+}
+_TRIAL_VALUE = 0.123456
+_MOST_TRIALS = 4
+
+
+class ComposeShape(ContainerShape):
+    def __init__(self, client: Client, settings: ModelSettings, start: int) -> None:
+        """`start` is the index of Compose's first own option. Its verb is `up` or `run`."""
+        super().__init__(client, settings)
+        words = self.stage.words
+        self.own_options, verb_at = read_options(words, start, OWN_VALUES)
+        self.call = words[client.verb_at : verb_at]
+        self.verb = words[verb_at]
+        self.options, self.operand_at = read_options(words, verb_at + 1, _VERB_VALUES[self.verb])
+        self.named = self._named_services()
+        # `run SERVICE COMMAND...` has the engine's words on the command line, as `docker run` has.
+        self.written = words[self.operand_at + 1 :] if self.verb == "run" else []
+        self.project = self._project({})
+        self.service = self._choose_service()
+        self.spec = self._spec(self.project)
+
+    def read(self, inside: Inside) -> Launch:
+        launch = super().read(inside)
+        launch.launcher = "compose"
+        if launch.container:
+            project = self.project.name if self.project else last_value(self.own_options, "-p", "--project-name")
+            launch.container.compose = ["--project-name", project] if project else []
+            launch.container.service = self.service
+        if launch.engine == "unknown":
+            launch.engine = engine_of_name(self.service or "")
+        if self.spec.problem or self.written or launch.engine not in VALUE_FLAGS or launch.gpus == []:
+            return launch
+        if not (launch.args.problem or launch.args.multi_host):
+            self._open_by_variable(launch, inside.image)
+        return launch
+
+    def rewrite(self, launch: Launch, changes: Changes, guard: GuardFiles | None) -> Rewritten:
+        env = {}
+        if changes.utilization is not None and not self.written:
+            if not (variable := self._value_variable(launch.engine, None)):
+                raise InputError(f"the service {self.service} no longer takes its value from a variable")
+            env[variable] = str(changes.utilization)
+            changes = Changes(env=changes.env, guard=changes.guard)
+        words = self.with_run_options(launch, changes, guard) if self.verb == "run" else self.stage.words
+        return self.deliver(words, env)
+
+    def _open_by_variable(self, launch: Launch, image: Image | None) -> None:
+        flag = VALUE_FLAGS[launch.engine]
+        if not self._value_variable(launch.engine, image):
+            edit = f"{flag}=${{GPU_FRACTION:-{launch.args.utilization or 0.9}}}"
+            launch.obstacle = None
+            block(
+                launch, "its service takes no value from a variable", f"write {edit} in the command of {self.service}"
+            )
+        elif not self.stage.takes_env:
+            block(launch, "sudo drops the variable from which Compose takes the value", "put `env` after `sudo`")
+        elif self.verb == "up" and has_option(self.options, "--no-recreate"):
+            block(launch, "with --no-recreate an old container keeps its old value", "remove --no-recreate")
+        else:
+            if not launch.takes_value:
+                launch.takes_value, launch.obstacle, launch.remedy = True, None, None
+            if self.verb == "up":
+                launch.takes_env = launch.takes_guard = False
+                if launch.engine == "vllm":
+                    launch.obstacle = "`compose up` cannot be given the guard or other variables"
+                    launch.remedy = f"start it with `compose run --rm --service-ports {self.service}`"
+
+    def _value_variable(self, engine: Engine, image: Image | None) -> str | None:
+        """A variable that stands where the value does, and that Compose is seen to carry to the engine."""
+        written = os.fsdecode(self._config({}, "--no-interpolate") or b"")
+        marks = [VALUE_FLAGS[engine][:9].replace("-", "[-_]") + r"[\w-]*", "memory[-_]utilization"]
+        marks += [re.escape(name) for name in (self.settings.value_env, self.settings.value_flag) if name]
+        found = re.findall(rf"""(?:{"|".join(marks)})[\s"'=:,\\-]*(?<!\$)\$\{{?([A-Za-z_]\w*)""", written)
+        names = dict.fromkeys([*found, *filter(None, [self.settings.value_env])])
+        for name in list(names)[:_MOST_TRIALS]:
+            spec = self._spec(self._project({name: str(_TRIAL_VALUE)}))
+            if self.inside(image, spec).launch().args.utilization == _TRIAL_VALUE:
+                return name
+        return None
+
+    def _named_services(self) -> list[str]:
+        words, at = self.stage.words, self.operand_at
+        if self.verb == "run":
+            return words[at : at + 1]
+        named = []
+        while at < len(words):  # `up` takes options between its services too
+            named.append(words[at])
+            more, at = read_options(words, at + 1, _VERB_VALUES["up"])
+            self.options += more
+        return named
+
+    def _config(self, extra: Mapping[str, str], *options: str) -> bytes | None:
+        if not all(os.path.isfile(os.path.join(self.stage.cwd, path)) for path in self._files()):
+            return None  # a pipe or a remote project is for the launch alone to read
+        return self.client.ask_as_written([*self.call, "config", *options, *self.named], extra)
+
+    def _files(self) -> list[str]:
+        return values_of(self.own_options, "-f", "--file")
+
+    def _project(self, extra: Mapping[str, str]) -> Project | None:
+        return decode(self._config(extra, "--format", "json"), Project)
+
+    def _choose_service(self) -> str | None:
+        """The only one that is started, or the only engine among them."""
+        names = self.named or list(self.project.services if self.project else ())
+        if len(names) > 1 and (project := self.project):
+            specs = {name: spec_of(project, name) for name in names if name in project.services}
+            engines = {name: Inside(spec, None, ModelSettings(), same_files=False) for name, spec in specs.items()}
+            names = [name for name, inside in engines.items() if inside.launch().engine not in ("unknown", "other")]
+        return names[0] if len(names) == 1 else None
+
+    def _spec(self, project: Project | None) -> ContainerSpec:
+        if not project:
+            return ContainerSpec(problem="`compose config` could not read its files")
+        if not self.service or self.service not in project.services:
+            return ContainerSpec(problem="it does not start exactly one engine's service")
+        spec = spec_of(project, self.service)
+        spec.pulls |= last_value(self.options, "--pull") == "always"
+        if self.verb == "run":
+            self._apply_run_options(spec)
+        return spec
+
+    def _apply_run_options(self, spec: ContainerSpec) -> None:
+        stage = self.stage
+        spec.name = None  # `container_name` is for `up`
+        if not has_option(self.options, "-P", "--service-ports"):
+            spec.published = {}
+        if (entrypoint := last_value(self.options, "--entrypoint")) is not None:
+            try:
+                spec.entrypoint, spec.command = shlex.split(entrypoint), []
+            except ValueError:
+                spec.problem = "its --entrypoint has an open quote"
+        spec.command = self.written or spec.command
+        for path in values_of(self.options, "--env-from-file"):
+            read_env_file(spec, os.path.join(stage.cwd, path), stage.env)
+        read_shared_options(spec, self.options, stage.env, stage.cwd)

@@ -1,0 +1,128 @@
+"""Finding the engine inside a container, from its entrypoint and its command."""
+
+import os
+from collections.abc import Sequence
+
+from sidecar.core.launches import Command, Engine, Launch
+from sidecar.core.settings import ModelSettings
+from sidecar.engines.arguments import read_arguments, with_utilization
+from sidecar.engines.identity import engine_of_name, find_engine, is_python
+from sidecar.launch.container.images import Image
+from sidecar.launch.container.spec import ContainerSpec
+from sidecar.launch.devices import hides_every_card, llama_cpp_is_on_cpu, use_no_gpu
+from sidecar.launch.hints import SCRIPT_ENDINGS, flag_value, read_hints, with_flag_value
+from sidecar.launch.native import IGNORED_PYTHONPATH, python_has_option
+from sidecar.launch.prefixes import Stage, strip_prefixes
+from sidecar.launch.programs import SHELLS, read_small_file
+from sidecar.launch.scripts import is_shell_string, open_by_settings
+from sidecar.launch.shape import VALUE_FLAGS, block, block_guard, open_to_changes
+
+
+class Inside:
+    """A container's process. With no image to ask, only the engines' own images have a known entrypoint."""
+
+    def __init__(self, spec: ContainerSpec, image: Image | None, settings: ModelSettings, *, same_files: bool) -> None:
+        self.spec, self.image, self.settings, self.same_files = spec, image, settings, same_files
+        self.env = (image.variables() if image else {}) | spec.env
+        self.workdir = spec.workdir or (image and image.config.working_dir) or "/"
+        self.command = spec.command or (image and spec.entrypoint is None and image.config.cmd) or []
+        self.entrypoint = self._entrypoint()
+        self.by_settings = bool(settings.value_env or settings.value_flag) and not self._written_engine()
+        self.stage = None if self.by_settings else self._engine_stage(self.entrypoint + self.command)
+        # An entrypoint such as NVIDIA's sets things up, then runs the command.
+        if not self.stage and not self.by_settings and not is_shell_string(self.entrypoint):
+            self.stage = self._engine_stage(self.command)
+
+    def launch(self) -> Launch:
+        launch = self._direct(self.stage) if self.stage else self._hidden()
+        on_cpu = launch.engine == "llama.cpp" and llama_cpp_is_on_cpu(self.command, launch.env)
+        if on_cpu or hides_every_card(launch.env):
+            use_no_gpu(launch)
+        return launch
+
+    def host_path(self, path: str) -> str | None:
+        return self.spec.host_path(path, self.workdir) if self.same_files else None
+
+    def python(self) -> str:
+        """The interpreter that has the engine."""
+        program = self.stage.tail[0] if self.stage else ""
+        return program if is_python(program) else os.path.join(os.path.dirname(program), "python3")
+
+    def with_value(self, engine: Engine, value: float) -> list[str]:
+        """The command as written, with the new fraction. `value_env` is the caller's to set."""
+        command = self.spec.command
+        if self.by_settings:
+            flag = None if self.settings.value_env else self.settings.value_flag
+            return with_flag_value(command, flag, str(value)) if flag else command
+        stage = self._written_engine()
+        start = max(0, len(command) - len(_arguments(stage))) if stage else 0
+        return command[:start] + with_utilization(engine, command[start:], value)
+
+    def _entrypoint(self) -> list[str]:
+        if self.spec.entrypoint is not None:
+            return self.spec.entrypoint
+        if self.image:
+            return self.image.config.entrypoint or []
+        official = (self.spec.image or "").partition("@")[0].rpartition("/")[2].partition(":")[0] == "vllm-openai"
+        return ["vllm", "serve"] if official and not self._runs_a_program() else []
+
+    def _runs_a_program(self) -> bool:
+        first = os.path.basename(next(iter(self.command), ""))
+        return first in SHELLS or first in ("vllm", "env", "uv") or is_python(first) or first.endswith(SCRIPT_ENDINGS)
+
+    def _written_engine(self) -> Stage | None:
+        command = self.spec.command
+        return self._engine_stage((self.spec.entrypoint or []) + command) or self._engine_stage(command)
+
+    def _engine_stage(self, words: list[str]) -> Stage | None:
+        stage = strip_prefixes(Command(argv=words, env=self.env, cwd=self.workdir), self._read_file)
+        return stage if find_engine(stage.tail) and stage.words == words else None
+
+    def _read_file(self, path: str) -> bytes | None:
+        on_host = self.host_path(path)
+        return read_small_file(on_host) if on_host else None
+
+    def _direct(self, stage: Stage) -> Launch:
+        engine = (find_engine(stage.tail) or ("unknown", 0))[0]
+        args = read_arguments(engine, _arguments(stage), lambda path: self._read_file(os.path.join(stage.cwd, path)))
+        launch = Launch(engine=engine, launcher="container", args=args, env=stage.env)
+        open_to_changes(launch)
+        if stage.cleared or stage.shadowed & {"PYTHONPATH", "VLLM_PLUGINS"}:
+            block_guard(launch, "the container's command resets the guard's variables", "set its variables with -e")
+        launch.takes_env &= not stage.cleared
+        if python_has_option(stage.tail, "-I", "-E"):
+            block_guard(launch, *IGNORED_PYTHONPATH)
+        self._keep_default_command(launch)
+        return launch
+
+    def _hidden(self) -> Launch:
+        words = self.entrypoint + self.command
+        named = engine_of_name(self.spec.image or "")
+        if named == "unknown":
+            named = next((engine for engine, flag in VALUE_FLAGS.items() if flag_value(words, [flag])), named)
+        engine, args = read_hints(words, self.env, self.settings, named)
+        launch = Launch(engine=engine, launcher="container", args=args, env=self.env)
+        if self.by_settings or is_shell_string(words) or self._runs_a_program() or engine == "unknown":
+            remedy = "make the engine the container's command, or set the model's `value_env` or `value_flag`"
+            open_by_settings(launch, self.settings, words, remedy)
+            if not self.settings.value_env:
+                self._keep_default_command(launch)
+            return launch
+        # The command holds the engine's arguments, for an entrypoint that is taken to pass them on.
+        launch.args = read_arguments(engine, self.command, self._read_file)
+        open_to_changes(launch)
+        block_guard(launch, "an unknown entrypoint starts the engine", "start the engine with --entrypoint")
+        launch.takes_env = False
+        if (flag := VALUE_FLAGS.get(engine)) and not flag_value(self.spec.command, [flag]):
+            block(launch, "it is not known whether the entrypoint passes flags on", f"add {flag} to the command")
+        return launch
+
+    def _keep_default_command(self, launch: Launch) -> None:
+        by_default = not self.spec.command and self.spec.entrypoint is None and (self.command or not self.image)
+        if launch.takes_value and by_default:
+            block(launch, "a new flag would replace the image's own command", "write that command after the image")
+
+
+def _arguments(stage: Stage) -> Sequence[str]:
+    found = find_engine(stage.tail)
+    return stage.tail[found[1] :] if found else []
