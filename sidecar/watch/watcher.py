@@ -6,7 +6,9 @@ called at any moment between two rounds. No method raises StateError: what canno
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
+from sidecar.core.launches import Engine
 from sidecar.core.plans import Plan
 from sidecar.core.readings import Reading
 from sidecar.core.records import LaunchRecord, Sample
@@ -19,7 +21,8 @@ from sidecar.swap.config import SwapConfig
 from sidecar.watch import status
 from sidecar.watch.adoption import Adopter
 from sidecar.watch.alert_book import AlertBook
-from sidecar.watch.detectors import Detectors
+from sidecar.watch.detectors.panel import Panel
+from sidecar.watch.detectors.scene import Scene
 from sidecar.watch.log_stream import LogStream
 from sidecar.watch.orphans import OrphanEnder
 from sidecar.watch.roster import Roster
@@ -32,64 +35,73 @@ class Watcher:
         """`system` stands for the host's processes; a replay gives its own."""
         self._system = system or System()
         self._settings = settings
-        self._config: SwapConfig | None = None
+        self._engines: dict[str, Engine] = {}
         self._states: Mapping[str, str] | None = None
-        self._reading: Reading | None = None
         self._streams: dict[str, LogStream] = {}
         self._roster = Roster(store, self._system)
-        self._adopter = Adopter(self._system)
-        self._detectors = Detectors()
+        self._adopter = Adopter(self._system, self._roster)
+        self._panel = Panel()
         self._book = AlertBook(store)
         self._ender = OrphanEnder(self._system)
+        self._adopter.configure(settings, None)
 
     def configure(self, settings: Settings, config: SwapConfig | None) -> None:
         """The settings and llama-swap's config that are in force: at the start, and after each reload."""
-        self._settings, self._config = settings, config
+        self._settings = settings
+        entries = config.models.items() if config else ()
+        self._engines = {model: settings.for_model(model).engine or status.engine_of(entry) for model, entry in entries}
         self._roster.configure(config)
-        self._adopter.configure(config)
+        self._adopter.configure(settings, config)
 
     def config_error(self, source: str, error: str | None) -> None:
         """Why `source` (a path, or a name such as "settings") cannot be used, or None when it is sound."""
-        self._detectors.config_error(source, error)
+        self._panel.config_errors.report(source, error)
 
     def swap_process(self, pid: int | None) -> None:
         """llama-swap's process, if it is known. Its children are models even if they never use a GPU."""
         self._adopter.swap_pid = pid
+        self._adopter.look_again()
 
     def ring(self) -> None:
         """The bell rang, so a record has changed. Take a reading soon after."""
         self._roster.reload()
+        self._roster.conclude()
 
     def observe(self, reading: Reading) -> None:
         """One step. Give readings with an `error` too."""
-        self._reading = reading
-        self._roster.begin_step(reading)
-        for record in self._adopter.find(reading, self._roster, self._states):
-            self._roster.adopt(record)
-        frame = self._roster.step(reading, self._states)
-        self._book.update(self._detectors.detect(frame, self._roster, self._book.open), reading)
+        roster = self._roster
+        roster.begin_step(reading)
+        self._adopter.step(reading, self._states)
+        for stream in self._streams.values():
+            stream.step(reading.uptime)
+        frame = roster.step(reading)
+        followers = list(roster.followers.values())
+        serving = [each for each in followers if each.is_up and not each.record.seen.asleep]
+        self._book.update(self._panel.detect(Scene(frame, followers, serving, roster.latest, self._book.open)), reading)
         if self._settings.end_orphans:
-            self._ender.step(frame, self._roster.followers.values())
+            self._ender.step(frame, followers)
+        roster.end_step()
 
     def swap_states(self, states: Mapping[str, str] | None) -> None:
         """Each change of llama-swap's model states, or None from when it cannot be asked or its stream ends."""
-        previous, self._states = self._states, None if states is None else dict(states)
-        self._roster.swap_changed(previous, self._states)
+        self._states = None if states is None else dict(states)
+        self._roster.swap_changed(self._states)
         self._adopter.look_again()
 
     def log_opened(self, model: str) -> None:
         """Call this at each connection to a model's log, before its first chunk: history follows."""
-        self._streams[model] = LogStream(model, self._roster.log_of)
+        self._streams[model] = LogStream(partial(self._roster.logs_of, model))
 
     def log_chunk(self, model: str, chunk: bytes) -> None:
         if model not in self._streams:
             self.log_opened(model)
         self._streams[model].feed(chunk)
+        self._roster.conclude()
 
     def health_answer(self, launch: int, healthy: bool) -> None:
         """`healthy` is true for status 200."""
-        if healthy and (follower := self._roster.followers.get(launch)):
-            follower.answered()
+        if follower := self._roster.followers.get(launch):
+            follower.answered(healthy)
 
     def engine_report(self, launch: int, report: EngineReport) -> None:
         if follower := self._roster.followers.get(launch):
@@ -125,19 +137,29 @@ class Watcher:
 
     def gpus(self) -> list[GpuStatus]:
         """The cards at the latest reading, with holders and shares. Worked out on each call."""
-        return status.gpu_statuses(self._reading, self._roster) if self._reading else []
+        return status.gpu_statuses(self._roster.frame, self._roster.followers) if self._roster.frame else []
 
     def models(self) -> dict[str, ModelStatus]:
         """Every model of the config, and any other that has been launched."""
-        return status.model_statuses(self._roster, self._config, self._states)
+        roster, states = self._roster, self._states or {}
+        return {
+            model: status.model_status(
+                roster.latest.get(model),
+                roster.of_model(model),
+                roster.frame,
+                states.get(model),
+                self._engines.get(model, "unknown"),
+            )
+            for model in {**self._engines, **states, **roster.latest}
+        }
 
     def followed(self, launch: int) -> tuple[LaunchRecord, list[Sample]] | None:
         """A launch that is being followed, with its timeline: fresher than the store's copy."""
         follower = self._roster.followers.get(launch)
-        return (follower.record, follower.timeline.samples) if follower else None
+        return (status.copy_of(follower.record), follower.timeline.samples) if follower else None
 
     def flush(self) -> None:
         """Writes all that is not yet written. Call it before the daemon stops."""
+        self._roster.flush()
         with suppress(StateError):
-            self._roster.flush()
             self._book.flush()

@@ -1,0 +1,166 @@
+"""Memory in the wrong hands: outsiders, orphans, stray contexts, and a sleeper that keeps too much."""
+
+from collections.abc import Iterator
+
+from msgspec import structs
+
+from sidecar.core.readings import Holder, ProcessId
+from sidecar.core.records import LaunchRecord, Stray
+from sidecar.core.status import Alert
+from sidecar.core.text import printable
+from sidecar.core.units import MIB, size_text
+from sidecar.watch.detectors.scene import Patience, Scene, about, listed, process_text, processes_text
+from sidecar.watch.frame import Frame
+
+INTRUDER = 64 * MIB
+INTRUDER_IF_GRAPHICS = 256 * MIB  # every window on a desktop takes a little
+INTRUDER_SECONDS = 3.5
+RESIDUE_RISE = 512 * MIB
+MOST_ORPHANS_NAMED = 16
+
+Place = tuple[int, ProcessId | int | None]  # a GPU and a process; one that /proc hides is known by its PID alone
+
+
+class Intruders:
+    """An outsider is new to a launch if it was not on the card when the launch was first seen."""
+
+    def __init__(self) -> None:
+        self._patience = Patience(INTRUDER_SECONDS)
+        self._residents: dict[ProcessId, set[Place]] = {}
+
+    def detect(self, scene: Scene) -> Iterator[Alert]:
+        return self._patience.lasting(self._found(scene), scene)
+
+    def _found(self, scene: Scene) -> Iterator[Alert]:
+        frame = scene.frame
+        outsiders = {_place(frame, gpu, holder): holder for gpu, holder in frame.outsiders}
+        leaders = [each.record.leader for each in scene.followers if each.record.launched is not None]
+        self._residents = {leader: self._residents.get(leader, set(outsiders)) for leader in leaders}
+        for (gpu, process), holder in outsiders.items():
+            key = f"intruder:{holder.pid}@{process.start if isinstance(process, ProcessId) else 0:.2f}:{gpu}"
+            disturbed = [
+                each.record
+                for each in scene.serving
+                if gpu in frame.held_by(each.record.id)
+                and (key in scene.open or (gpu, process) not in self._residents[each.record.leader])
+            ]
+            least = INTRUDER_IF_GRAPHICS if holder.kind == "desktop" else INTRUDER
+            is_large = holder.bytes is None or holder.bytes >= (least / 2 if key in scene.open else least)
+            if disturbed and is_large and not _may_be_a_launch(process, scene):
+                alert = about(
+                    disturbed[0],
+                    "intruder",
+                    f"{process_text(holder)} has come onto GPU {gpu} and holds {size_text(holder.bytes)}, which leaves "
+                    f"{size_text(frame.gpus[gpu].free)} free.",
+                    "Stop it or move it to another card. If it is to stay, reload the model so that it is fitted "
+                    "around it, or set `reserve` for this GPU.",
+                    gpu=gpu,
+                    pid=holder.pid,
+                    size=holder.bytes,
+                )
+                yield structs.replace(alert, key=key)
+
+
+def _place(frame: Frame, gpu: int, holder: Holder) -> Place:
+    process = frame.reading.processes.get(holder.pid or 0)
+    return gpu, process.id if process else holder.pid
+
+
+def _may_be_a_launch(process: ProcessId | int | None, scene: Scene) -> bool:
+    """A container that has not been looked up yet, or a launch's process that has left /proc before the card."""
+    if isinstance(process, ProcessId):
+        in_container = scene.frame.reading.processes[process.pid].container is not None
+        return in_container and any(each.needs_containers for each in scene.followers)
+    return any(process in each.members.roles for each in scene.followers)
+
+
+def orphans(scene: Scene) -> Iterator[Alert]:
+    for follower in scene.followers:
+        record = follower.record
+        held = scene.frame.held_by(record.id)
+        places = [(gpu, holder) for gpu, holders in held.items() for holder in holders]
+        if not places or scene.frame.phases.get(record.id) != "orphan":
+            continue
+        gpu, largest = max(places, key=lambda place: place[1].bytes or 0)
+        size = sum(holder.bytes or 0 for _, holder in places)
+        named = [f"{process_text(holder)} {size_text(holder.bytes)} on GPU {index}" for index, holder in places]
+        if containers := record.seen.containers:
+            command = " ".join([*(record.container.client if record.container else ["docker"]), "stop"])
+            cure = f"Stop its container: {command} {' '.join(container[:12] for container in containers)}"
+        else:
+            pids = " ".join(sorted({str(holder.pid) for _, holder in places}))
+            cure = f"End them (kill {pids}), or set `end_orphans: true` to have that done."
+        yield about(
+            record,
+            "orphan",
+            f"its command has ended, but its processes still hold {size_text(size)}: "
+            f"{listed(named, MOST_ORPHANS_NAMED)}.",
+            cure,
+            gpu=gpu,
+            pid=largest.pid,
+            size=size,
+        )
+
+
+class StrayContexts:
+    """One alert for a card's strays of the start, and one for each that came later."""
+
+    def __init__(self) -> None:
+        self._patience = Patience(1.5)  # a context takes a moment to reach its size
+
+    def detect(self, scene: Scene) -> Iterator[Alert]:
+        return self._patience.lasting(self._found(scene), scene)
+
+    def _found(self, scene: Scene) -> Iterator[Alert]:
+        for follower in scene.followers:
+            if not follower.is_up:
+                continue
+            groups: dict[str, list[Stray]] = {}
+            for stray in follower.footprint.strays.present.values():
+                groups.setdefault(f"{stray.gpu}:{stray.pid if stray.late else ''}", []).append(stray)
+            for part, strays in groups.items():
+                yield _stray_alert(follower.record, part, strays)
+
+
+def _stray_alert(record: LaunchRecord, part: str, strays: list[Stray]) -> Alert:
+    first, size = strays[0], sum(stray.bytes for stray in strays)
+    if first.late:
+        problem = f"{process_text(first)} now holds {size_text(size)} on GPU {first.gpu}, where it does not compute."
+        cure = "The next plan leaves room for it. A reload gives the memory back until it happens again."
+    else:
+        problem = (
+            f"{size_text(size)} on GPU {first.gpu} is held by its processes that do not compute there: "
+            f"{processes_text(strays)}."
+        )
+        cure = (
+            f"Reload the model: the next plan removes them if the guard can, or else leaves room. `sidecar plan "
+            f"{printable(record.model)}` says which. A plugin that uses CUDA as it loads is the usual cause."
+        )
+    return about(record, "stray_context", problem, cure, part=part, gpu=first.gpu, pid=first.pid, size=size)
+
+
+def sleep_residues(scene: Scene) -> Iterator[Alert]:
+    for follower in scene.followers:
+        record, held = follower.record, scene.frame.held_by(follower.record.id)
+        if not record.seen.asleep or not follower.sleep.is_measured:
+            continue
+        earlier = follower.precedent.residues | follower.sleep.least_kept
+        jumps = [
+            (gpu.asleep - before, gpu.index, gpu.asleep, before)
+            for gpu in record.seen.gpus
+            if gpu.asleep is not None and gpu.index in held and (before := earlier.get(gpu.index)) is not None
+            if gpu.asleep - before >= max(RESIDUE_RISE, before / 2)
+        ]
+        if jumps:
+            _, gpu, kept, before = max(jumps, key=lambda jump: jump[0])
+            yield about(
+                record,
+                "sleep_residue",
+                f"asleep, {process_text(held[gpu][0])} keeps {size_text(kept)} on GPU {gpu}; before, it kept "
+                f"{size_text(before)}.",
+                "Other models now have less room. Stop this one fully when they need it, and check what changed: the "
+                "engine's version, or expandable_segments in PYTORCH_CUDA_ALLOC_CONF.",
+                gpu=gpu,
+                pid=held[gpu][0].pid,
+                size=kept,
+            )

@@ -1,0 +1,129 @@
+"""Launches that failed, or that run with less than they should."""
+
+from collections.abc import Iterator
+
+from msgspec import structs
+
+from sidecar.core.plans import Plan
+from sidecar.core.records import Cause, LaunchRecord
+from sidecar.core.status import Alert
+from sidecar.core.units import size_text
+from sidecar.watch.detectors.scene import Scene, about, key_of
+from sidecar.watch.follower import Follower
+
+FAILURE_SECONDS = 3600.0
+SAME_VALUE = 0.0015  # values are written with three decimals
+WORTH_A_RELOAD = 1.10
+STILL_WORTH_A_RELOAD = 1.05
+
+_NEXT_PLAN = "Request the model again: the next plan allows for this. If it cannot, `sidecar plan` says what would fit."
+_CAUSES: dict[Cause, tuple[str, str]] = {
+    "refused": ("less memory was free than its fraction asks for", _NEXT_PLAN),
+    "out_of_memory": ("it ran out of GPU memory", _NEXT_PLAN),
+    "kv_too_small": ("the KV cache is too small for its context", "Shorten the context, or give it more memory."),
+    "memory_freed": ("a neighbour freed memory while it was being sized", "Request it again; a retry cures this."),
+    "unbalanced": ("free memory differs too much between its GPUs", "Free the fuller card, or choose other GPUs."),
+    "bad_flag": ("the engine rejected its arguments", "Correct the command in llama-swap's config."),
+    "bad_model": ("the model could not be loaded", "Check the model's path, its files and access to them."),
+    "port_in_use": ("its port is in use", "Stop what holds the port, or give the model another."),
+    "cuda_error": ("CUDA reported an error", "Read the model's log, and look for Xid errors in the kernel's."),
+}
+_UNKNOWN = ("the cause is not known", "Read the model's log in llama-swap; `sidecar why` shows what was changed.")
+
+
+def failures(scene: Scene) -> Iterator[Alert]:
+    """One alert for a model, however often its clients retry."""
+    now = scene.frame.reading.time
+    for model, record in scene.latest.items():
+        seen, key = record.seen, f"launch_failed:{model}"
+        if seen.outcome in ("failed_start", "crashed"):
+            failed = record.time + (seen.leader_gone or record.began) - record.began
+            if now - failed < FAILURE_SECONDS:
+                yield structs.replace(_failure(record), key=key)
+        elif seen.outcome is None and seen.ready_after is None and key in scene.open:
+            yield scene.open[key]  # a retry is under way
+
+
+def _failure(record: LaunchRecord) -> Alert:
+    seen = record.seen
+    why, cure = _CAUSES.get(seen.cause or "unknown", _UNKNOWN)
+    if not record.wrapped and cure == _NEXT_PLAN:
+        cure = "Lower its memory fraction, or start it through `sidecar exec`, which does that."
+    text = f"{'it crashed' if seen.outcome == 'crashed' else 'the start failed'} (pid {record.leader.pid}): {why}."
+    tightest = min(seen.gpus, key=lambda gpu: gpu.free_at_peak, default=None)
+    gpu = tightest.index if tightest else record.plan.limiting_gpu if record.plan else None
+    if tightest:
+        text += f" On GPU {gpu} it held up to {size_text(tightest.peak)}, with {size_text(tightest.free_at_peak)} free."
+    if seen.strays:
+        text += f" Its stray contexts held {size_text(sum(stray.bytes for stray in seen.strays))}."
+    if seen.detail:
+        text += f" The log says: {seen.detail}"
+    return about(record, "launch_failed", text, cure, gpu=gpu, pid=record.leader.pid, size=seen.failed_allocation)
+
+
+def degradations(scene: Scene) -> Iterator[Alert]:
+    for follower in scene.followers:
+        record = follower.record
+        if not follower.is_up or (record.wakes and not record.seen.gpus):  # a wake starts no engine
+            continue
+        yield from _lost_correction(record)
+        known = scene.open.get(key_of("degraded", record, "reload"))
+        if follower.fresh_plan:
+            yield from _gain_of_reload(follower, follower.fresh_plan, STILL_WORTH_A_RELOAD if known else WORTH_A_RELOAD)
+        elif known:
+            yield known
+
+
+def _lost_correction(record: LaunchRecord) -> Iterator[Alert]:
+    plan, reported = record.plan, record.seen.utilization
+    if not plan or plan.mode == "observe" or plan.changes.utilization is None or reported is None:
+        return
+    if abs(plan.changes.utilization - reported) > SAME_VALUE:
+        yield about(
+            record,
+            "degraded",
+            f"the plan set the memory fraction to {plan.changes.utilization:g}, but the engine (pid "
+            f"{record.leader.pid}) runs with {reported:g}. The correction did not arrive.",
+            "Let the script or image pass the value on: see `value_env` and `value_flag` in the settings.",
+            part="correction",
+            gpu=plan.limiting_gpu,
+            pid=record.leader.pid,
+        )
+
+
+def _gain_of_reload(follower: Follower, fresh: Plan, factor: float) -> Iterator[Alert]:
+    """Scales the engine's own figures by the change of budget, since a plan's token count may be an estimate."""
+    record, seen = follower.record, follower.record.seen
+    running = seen.utilization or (record.plan.utilization.planned if record.plan else None)
+    offered = fresh.utilization.planned
+    if running is None or offered is None or fresh.verdict in ("will_not_fit", "passthrough") or not fresh.gpus:
+        return
+    more = int((offered - running) * min(gpu.total for gpu in fresh.gpus))
+    if seen.kv_bytes and seen.kv_bytes > 0:
+        gain = 1 + more / seen.kv_bytes
+    elif record.plan and record.plan.kv_tokens and fresh.kv_tokens and more > 0:
+        gain = fresh.kv_tokens / record.plan.kv_tokens
+    else:
+        gain = offered / running
+    if seen.disturbed and seen.kv_tokens and fresh.kv_tokens and fresh.non_kv and fresh.non_kv.source != "estimated":
+        gain = fresh.kv_tokens / seen.kv_tokens  # it paid for what others took during its start
+    longer = more > 0 and bool(seen.context and fresh.context and fresh.context >= seen.context * factor)
+    if gain < factor and not longer:
+        return
+    text = f"a reload would now give {gain - 1:.0%} more KV cache"
+    if seen.kv_tokens:
+        text += f", about {int(seen.kv_tokens * gain):,} tokens instead of {seen.kv_tokens:,}"
+    if longer:
+        text += f", and a context of {fresh.context:,} instead of {seen.context:,}"
+    gpu = record.plan.limiting_gpu if record.plan else None
+    where = f", sized for GPU {gpu} as it was then" if gpu is not None else ""
+    yield about(
+        record,
+        "degraded",
+        f"{text}. The engine (pid {record.leader.pid}) runs at {running:g}{where}; a plan now gives {offered:g}.",
+        "Unload the model in llama-swap when it is idle; the next request starts it with more.",
+        part="reload",
+        gpu=gpu,
+        pid=record.leader.pid,
+        size=max(more, 0),
+    )

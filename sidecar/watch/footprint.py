@@ -1,0 +1,146 @@
+"""What a launch holds on each card: `Seen.gpus`, `strays`, `disturbed`, `watched_start` and `holders`."""
+
+from collections.abc import Mapping
+
+from sidecar.core.readings import HeldGpu, Holder
+from sidecar.core.records import GpuSeen, LaunchRecord, Role
+from sidecar.core.units import GIB, MIB
+from sidecar.watch.frame import Frame, size_of
+from sidecar.watch.strays import StrayFinder
+
+LOADING = 3 * GIB // 2  # a process this large holds more than a context and NCCL
+DISTURBANCE = 96 * MIB
+UNLISTED_PER_PROCESS = 16 * MIB  # the device counts a little more for a context than the process list does
+SMALLEST_OVERHEAD = 64 * MIB
+UNSEEN_OVERHEAD = 256 * MIB  # what a refused rank may have added after its last reading; less than any context
+LOG_PRECISION = 16 * MIB
+MOST_HOLDERS = 32
+
+
+class Footprint:
+    def __init__(self, record: LaunchRecord) -> None:
+        self.own: dict[int, int] = {}  # by GPU, now, strays left out
+        self.strays = StrayFinder(record)
+        self.gpus = {gpu.index: gpu for gpu in record.seen.gpus}
+        self._record = record
+        self._others: dict[int, tuple[int, int]] = {}  # by GPU, as the ranks arrived: listed, and all
+        self._unsettled: set[int] = set()
+        self._before_load: Frame | None = None
+        self._is_loading = bool(self.gpus)
+        if record.seen.ready_after is None and record.seen.outcome is None:
+            record.seen.watched_start = False  # an earlier daemon saw only the first part
+
+    def measure(self, frame: Frame, previous: Frame | None, roles: Mapping[int, Role], *, ending: bool) -> None:
+        """What a launch does while it ends says nothing about what it needs."""
+        seen, held = self._record.seen, frame.held_by(self._record.id)
+        starting = seen.ready_after is None
+        if held and not self.gpus and starting and not ending:
+            seen.watched_start = previous is not None and not _pids(held) & previous.reading.processes.keys()
+        strays_before = len(seen.strays)
+        if not ending:
+            self.strays.update(held, roles, late=not starting)
+        if starting and len(seen.strays) != strays_before:
+            for gpu in self.gpus.values():  # the peak so far may include what is now known as a stray
+                gpu.peak = 0
+        strays = self.strays.present
+        self.own = {
+            gpu: sum(holder.bytes or 0 for holder in holders if (gpu, holder.pid) not in strays)
+            for gpu, holders in held.items()
+        }
+        if ending:
+            return
+        for index, size in self.own.items():
+            self._note_peak(frame, frame.gpus[index], size)
+        if starting:
+            self._follow_start(frame, previous, roles)
+
+    def mark_ready(self) -> None:
+        for index, gpu in self.gpus.items():
+            gpu.at_ready = gpu.at_ready or self.own.get(index) or None
+
+    def gains(self) -> dict[int, int]:
+        """By GPU, since the engine was ready."""
+        gpus = self.gpus.items()
+        return {index: self.own[index] - gpu.at_ready for index, gpu in gpus if gpu.at_ready and index in self.own}
+
+    def ranks_on(self, gpu: int, holders: list[Holder]) -> int:
+        return sum(
+            (gpu, holder.pid) not in self.strays.present and (holder.bytes or 0) >= LOADING for holder in holders
+        )
+
+    def keep_holders(self, moment: str, frame: Frame | None) -> None:
+        if frame and self.gpus and moment not in self._record.seen.holders:
+            self._record.seen.holders[moment] = {
+                index: gpu.holders[:MOST_HOLDERS] for index, gpu in frame.gpus.items() if index in self.gpus
+            }
+
+    def load_began(self) -> None:
+        """Or the start is over, and it never did."""
+        self._is_loading = True
+        self.keep_holders("before_load", self._before_load)
+        self._before_load = None
+
+    def note_snapshot(self, index: int, free: int, total: int) -> None:
+        """The engine's own figures at its snapshot. All that they leave unexplained must be the ranks'."""
+        seen, gpu = self._record.seen, self.gpus.get(index)
+        if not gpu or index not in self._others or not seen.watched_start or abs(total - gpu.total) > LOG_PRECISION:
+            return
+        strays = sum(stray.bytes for stray in seen.strays if stray.gpu == index and not stray.late)
+        overhead = gpu.total - free - self._others[index][1] - strays
+        # More than the ranks were ever seen to hold would mean a holder that no reading caught.
+        most = min(gpu.peak, 2 * LOADING) + UNSEEN_OVERHEAD
+        is_sure = not seen.disturbed and gpu.peak > 0 and SMALLEST_OVERHEAD <= overhead <= most
+        gpu.overhead = overhead if is_sure else None
+
+    def refused(self, roles: Mapping[int, Role]) -> None:
+        known = set(self._record.seen.strays)
+        self.strays.refused(roles)
+        for stray in self._record.seen.strays:
+            if stray not in known and (gpu := self.gpus.get(stray.gpu)):
+                gpu.peak = max(0, gpu.peak - stray.bytes)
+
+    def _note_peak(self, frame: Frame, card: HeldGpu, size: int) -> None:
+        gpu = self.gpus.get(card.index)
+        if gpu is None:
+            if not size and card.index not in (self._record.gpus or ()):
+                return
+            gpu = self.gpus[card.index] = GpuSeen(index=card.index, total=card.total)
+            self._record.seen.gpus = [self.gpus[index] for index in sorted(self.gpus)]
+        if size > gpu.peak:
+            gpu.peak, gpu.free_at_peak = size, frame.free(card)
+        elif size == gpu.peak:
+            gpu.free_at_peak = min(gpu.free_at_peak, frame.free(card)) if size else frame.free(card)
+
+    def _follow_start(self, frame: Frame, previous: Frame | None, roles: Mapping[int, Role]) -> None:
+        held = frame.held_by(self._record.id)
+        if not self._is_loading:
+            if any((holder.bytes or 0) >= LOADING for holders in held.values() for holder in holders):
+                self.load_began()
+            else:
+                self._before_load = frame
+        for index, holders in held.items():
+            pids = {holder.pid for holder in holders}
+            if index not in self._others:
+                # The API server's context comes long before the snapshot, and what moves until then does no harm.
+                if all(roles.get(pid or 0) == "api_server" for pid in pids):
+                    continue
+                earlier = previous.gpus.get(index) if previous else None
+                self._others[index] = self._held_by_others(earlier or frame.gpus[index], pids)
+            self._compare_others(frame.gpus[index], pids)
+
+    def _compare_others(self, card: HeldGpu, pids: set[int | None]) -> None:
+        listed, everything = self._held_by_others(card, pids)
+        listed_before, everything_before = self._others[card.index]
+        has_moved = abs(everything - everything_before) > DISTURBANCE + UNLISTED_PER_PROCESS * len(pids)
+        # One reading can be torn between NVML's two calls, so memory that no process explains must move in two.
+        if abs(listed - listed_before) > DISTURBANCE or (has_moved and card.index in self._unsettled):
+            self._record.seen.disturbed = True
+        (self._unsettled.add if has_moved else self._unsettled.discard)(card.index)
+
+    def _held_by_others(self, card: HeldGpu, pids: set[int | None]) -> tuple[int, int]:
+        others = [holder for holder in card.holders if holder.pid not in pids and holder.launch != self._record.id]
+        return size_of([holder for holder in others if holder.pid is not None]), size_of(others)
+
+
+def _pids(held: Mapping[int, list[Holder]]) -> set[int | None]:
+    return {holder.pid for holders in held.values() for holder in holders}

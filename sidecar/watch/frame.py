@@ -1,0 +1,39 @@
+"""One reading with its holders named: what every part of the watcher sees in a step."""
+
+from sidecar.core.readings import HeldGpu, Holder, Reading
+from sidecar.tenants.census import PROBE_NAME, Census
+
+
+class Frame:
+    def __init__(self, reading: Reading, census: Census) -> None:
+        self.reading = reading
+        self.now = reading.uptime
+        self.snapshot = census.snapshot
+        self.phases = {tenant.record.id: tenant.phase for tenant in census.tenants}
+        self.gpus = {gpu.index: gpu for gpu in census.snapshot.gpus if not gpu.error}
+        self.outsiders: list[tuple[int, Holder]] = []
+        self._held: dict[int, dict[int, list[Holder]]] = {}
+        self._probes: dict[int, int] = {}
+        for gpu in self.gpus.values():
+            for holder in gpu.holders:
+                if holder.name == PROBE_NAME:
+                    self._probes[gpu.index] = self._probes.get(gpu.index, 0) + (holder.bytes or 0)
+                elif holder.pid is not None and holder.launch is not None:
+                    self._held.setdefault(holder.launch, {}).setdefault(gpu.index, []).append(holder)
+                elif holder.pid is not None:
+                    self.outsiders.append((gpu.index, holder))
+
+    def held_by(self, launch: int) -> dict[int, list[Holder]]:
+        """The launch's processes by GPU, largest first. A probe is not one of them."""
+        return self._held.get(launch, {})
+
+    def free(self, gpu: HeldGpu) -> int:
+        """A probe's memory counts as free, since it passes.
+
+        NVML is asked for the free figure and for the processes in turn, so the fuller of the two answers stands.
+        """
+        return max(0, min(gpu.free, gpu.total - size_of(gpu.holders))) + self._probes.get(gpu.index, 0)
+
+
+def size_of(holders: list[Holder]) -> int:
+    return sum(holder.bytes or 0 for holder in holders)

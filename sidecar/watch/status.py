@@ -1,0 +1,131 @@
+"""The watcher's knowledge in the shape of `core.status`."""
+
+from collections.abc import Mapping
+
+from msgspec import structs
+
+from sidecar.core.launches import Engine
+from sidecar.core.readings import HeldGpu, Holder
+from sidecar.core.records import LaunchRecord
+from sidecar.core.status import GpuStatus, ModelState, ModelStatus, Share, ShareKind
+from sidecar.core.units import MIB
+from sidecar.engines.identity import find_engine
+from sidecar.swap.config import Entry
+from sidecar.swap.wrapping import unwrap
+from sidecar.tenants.census import Phase
+from sidecar.watch.follower import Follower
+from sidecar.watch.frame import Frame, size_of
+
+SMALLEST_IDLE = 64 * MIB
+
+_ORDER: tuple[ShareKind, ...] = ("weights", "kv", "overhead", "model", "stray", "orphan", "outsider", "idle", "free")
+_OF_PHASE: dict[Phase, ModelState] = {
+    "waiting": "waiting",
+    "starting": "starting",
+    "serving": "ready",
+    "asleep": "asleep",
+    "leaving": "stopping",
+    "orphan": "orphaned",
+}
+_OF_SWAP: dict[str, ModelState] = {"starting": "starting", "ready": "ready", "stopping": "stopping"}
+_PRECEDENCE = ("ready", "starting", "waiting", "asleep", "orphaned", "stopping")  # when a model has two launches
+
+
+def gpu_statuses(frame: Frame, followers: Mapping[int, Follower]) -> list[GpuStatus]:
+    idle = _idle(frame, followers)
+    return [
+        GpuStatus(**structs.asdict(gpu), shares=_shares(gpu, followers, idle.get(gpu.index)))
+        for gpu in frame.snapshot.gpus
+    ]
+
+
+def _shares(gpu: HeldGpu, followers: Mapping[int, Follower], idle: Share | None) -> list[Share]:
+    launches: dict[int, list[Holder]] = {}
+    outsiders: dict[str, int] = {}
+    for holder in gpu.holders:
+        if holder.launch is not None and holder.launch in followers:
+            launches.setdefault(holder.launch, []).append(holder)
+        else:
+            outsiders[holder.name] = outsiders.get(holder.name, 0) + (holder.bytes or 0)
+    shares = [share for launch, held in launches.items() for share in _parts(followers[launch], gpu.index, held)]
+    shares += [Share(kind="outsider", name=name, bytes=size) for name, size in outsiders.items()]
+    shares += [idle] if idle else []
+    shares.sort(key=lambda share: _ORDER.index(share.kind))
+    left = gpu.total
+    for share in shares:  # the holders of a torn reading can add up to more than the card has
+        share.bytes = min(share.bytes, left)
+        left -= share.bytes
+    return [share for share in (*shares, Share(kind="free", bytes=left)) if share.bytes > 0]
+
+
+def _parts(follower: Follower, gpu: int, holders: list[Holder]) -> list[Share]:
+    seen, size = follower.record.seen, size_of(holders)
+    parts: dict[ShareKind, int]
+    if holders[0].kind == "orphan":
+        parts = {"orphan": size}
+    else:
+        stray = sum(each.bytes for each in follower.footprint.strays.present.values() if each.gpu == gpu)
+        own = max(size - stray, 0)
+        if seen.weights is None or holders[0].kind not in ("model", "starting"):
+            parts = {"model": own}
+        else:
+            ranks = max(follower.footprint.ranks_on(gpu, holders), 1)
+            weights = min(seen.weights * ranks, own)
+            kv = min(max(seen.kv_bytes or 0, 0) * ranks, own - weights)
+            rest: ShareKind = "overhead" if kv or seen.ready_after is None else "model"
+            parts = {"weights": weights, "kv": kv, rest: own - weights - kv}
+        parts["stray"] = stray
+    return [Share(kind=kind, name=follower.record.model, bytes=part) for kind, part in parts.items()]
+
+
+def _idle(frame: Frame, followers: Mapping[int, Follower]) -> dict[int, Share]:
+    """All ranks get one size, so what a card has free beyond the model's tightest card is of no use to that model."""
+    idle: dict[int, Share] = {}
+    for launch, follower in followers.items():
+        record = follower.record
+        if frame.phases.get(launch) != "serving" or record.engine not in ("vllm", "sglang"):
+            continue
+        free = {gpu: frame.gpus[gpu].free for gpu, own in follower.footprint.own.items() if own and gpu in frame.gpus}
+        tightest = min(free.values(), default=0)
+        for gpu, size in free.items():
+            if size - tightest >= SMALLEST_IDLE:
+                idle.setdefault(gpu, Share(kind="idle", name=record.model, bytes=size - tightest))
+    return idle
+
+
+def model_status(
+    latest: LaunchRecord | None, followers: list[Follower], frame: Frame | None, swap_state: str | None, engine: Engine
+) -> ModelStatus:
+    """`followers` are the model's own."""
+    live: dict[ModelState, LaunchRecord] = {}
+    for follower in followers:
+        record = follower.record
+        phase = frame.phases.get(record.id, "waiting") if frame and record.seen.ended is None else "gone"
+        if phase in _OF_PHASE:
+            live[_OF_PHASE[phase]] = record
+    has_failed = latest is not None and latest.seen.outcome in ("failed_start", "crashed")
+    state: ModelState = "failed" if has_failed else _OF_SWAP.get(swap_state or "", "stopped")
+    if live and not (has_failed and live.keys() == {"stopping"}):
+        state = min(live, key=_PRECEDENCE.index)
+    running = live.get(state) if state in ("ready", "starting", "asleep") else None
+    return ModelStatus(
+        state=state,
+        engine=latest.engine if latest and latest.engine != "unknown" else engine,
+        kv_tokens=running.seen.kv_tokens if running else None,
+        launch=copy_of(latest) if latest and followers else latest,
+    )
+
+
+def copy_of(record: LaunchRecord) -> LaunchRecord:
+    """One that later steps leave alone, so that another thread may read it, or compare it with the next."""
+    seen = record.seen
+    gpus = [structs.replace(gpu) for gpu in seen.gpus]
+    return structs.replace(
+        record, seen=structs.replace(seen, gpus=gpus, phases=dict(seen.phases), holders=dict(seen.holders))
+    )
+
+
+def engine_of(entry: Entry) -> Engine:
+    """From its words alone, for a model that has not been launched yet."""
+    words = unwrap(entry.argv).argv
+    return next((found[0] for at in range(len(words)) if (found := find_engine(words[at : at + 8]))), "unknown")
