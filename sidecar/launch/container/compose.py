@@ -94,7 +94,7 @@ class ComposeShape(ContainerShape):
                 launch.takes_env = launch.takes_guard = False
                 if launch.engine == "vllm":
                     launch.obstacle = "`compose up` cannot be given the guard or other variables"
-                    launch.remedy = f"start it with `compose run --rm --service-ports {self.service}`"
+                    launch.remedy = f"start it with `compose run --rm --service-ports --use-aliases {self.service}`"
 
     def _value_variable(self, engine: Engine, image: Image | None) -> str | None:
         """A variable that stands where the value does, and that Compose is seen to carry to the engine."""
