@@ -6,6 +6,11 @@ export function size(bytes) {
   return Math.abs(bytes) >= GIB ? `${(bytes / GIB).toFixed(2)}\u00a0GiB` : `${Math.round(bytes / 2 ** 20)}\u00a0MiB`;
 }
 
+/** For a place that names the unit itself. */
+export function gib(bytes) {
+  return (bytes / GIB).toFixed(1);
+}
+
 export function count(number) {
   return number == null ? NONE : number.toLocaleString("en-US");
 }

@@ -1,7 +1,7 @@
 // A stacked bar per GPU, all on one scale.
 
 import { h } from "./dom.js";
-import { GIB, NONE, gpuNames, sentence, size, sum } from "./format.js";
+import { NONE, gib, gpuNames, sentence, size, sum } from "./format.js";
 import { disclosure, icon, table } from "./parts.js";
 
 const SHARES = {
@@ -47,7 +47,7 @@ function segment(share, total, namesModels) {
     h(
       "span.label",
       h("span.what", prefix + ((isNamed && share.name) || SHARES[share.kind][0])),
-      h("span.amount", (share.bytes / GIB).toFixed(1)),
+      h("span.amount", gib(share.bytes)),
     ),
   );
 }
@@ -118,13 +118,13 @@ export function gpusView({ gpus, sample_age: age }) {
   const row = (gpu) => [
     h("span.gpu-name", { title: gpu.name }, icon("chevron"), `GPU ${gpu.index}`),
     bar(gpu, largest, models.size > 1),
-    !gpu.error && h("span.gpu-free", size(gpu.free), h("span.muted", " free")),
+    !gpu.error && h("span.gpu-used", gib(gpu.total - gpu.free), h("span.muted", ` / ${gib(gpu.total)} GiB`)),
   ];
   const item = (gpu) => h("li", { key: gpu.index }, disclosure(`gpu ${gpu.index}`, "gpu", row(gpu), () => details(gpu)));
   return h(
     "section.card",
     { key: "gpus", "aria-label": "GPU memory" },
-    h("header", h("h2", "GPU memory"), gpus.length > 0 && h("span.muted", [...cardNames(gpus), "bars in GiB"].join(" · "))),
+    h("header", h("h2", "GPU memory"), gpus.length > 0 && h("span.muted", cardNames(gpus).join(" · "))),
     gpus.length
       ? [h("ul.gpus", gpus.map(item)), h("footer", legend(gpus), idleNote(gpus))]
       : h("p.empty", age == null ? "The GPUs have not been read yet." : "No GPU can be seen from here."),

@@ -1,7 +1,7 @@
 // A launch's memory over time. The lines stretch with the page, and the labels are HTML, so nothing is measured.
 
 import { h } from "./dom.js";
-import { GIB, duration, size } from "./format.js";
+import { GIB, duration, gib, size } from "./format.js";
 import { choose, chosen } from "./memory.js";
 import { alertTitle } from "./verdict.js";
 
@@ -78,7 +78,7 @@ function plot(samples, gpus, picked, marks, scale) {
       style: { marginTop: `${FLAG_HEIGHT * (Math.max(...rows, 0) + 1) + 10}px` },
     },
     sizeTicks(total).map((bytes) => level(bytes, bytes / GIB)),
-    level(total, `${(total / GIB).toFixed(1)}\u00a0GiB`),
+    level(total, `${gib(total)}\u00a0GiB`),
     h(
       "svg",
       { viewBox: "0 0 100 100", preserveAspectRatio: "none" },

@@ -1,0 +1,92 @@
+"""`sidecar status`: the daemon's status, or without a daemon the GPUs and their holders."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+
+import msgspec
+from rich.live import Live
+
+from sidecar import __version__
+from sidecar.cli import output
+from sidecar.cli.daemon_client import NoDaemon, fetch_status, local_url
+from sidecar.cli.status_view import status_view
+from sidecar.core.readings import HeldGpu
+from sidecar.core.status import GpuStatus, Share, ShareKind, Status
+from sidecar.host.nvml import MODULE_VARIABLE
+from sidecar.preflight.survey import survey
+from sidecar.preflight.workspace import Workspace, open_workspace
+from sidecar.state.signals import is_enabled
+
+WATCH_SECONDS = 2.0
+
+Look = tuple[Status, str | None]  # with why there is no daemon, if there is none
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--watch", action="store_true", help="keep it up to date until Ctrl-C")
+    parser.add_argument("--json", action="store_true", help="print JSON; with --watch, one line each time")
+    parser.add_argument("--url", help="the daemon's address, if it is not `listen` in the settings")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    workspace = open_workspace(arguments.config, arguments.swap_config)
+    url = local_url(workspace.settings.listen) if arguments.url is None else arguments.url
+    looks = _looks(workspace, url, arguments.watch)
+    console = output.console()
+    if arguments.json:
+        for status, absence in looks:
+            answer = {**msgspec.structs.asdict(status), "daemon": absence is None, "daemon_error": absence}
+            sys.stdout.buffer.write(
+                msgspec.json.encode(answer) + b"\n" if arguments.watch else output.json_bytes(answer)
+            )
+            sys.stdout.buffer.flush()
+    elif arguments.watch and console.is_terminal and not console.is_dumb_terminal:
+        with Live(console=console, screen=True, auto_refresh=False) as live:
+            for status, absence in looks:
+                live.update(status_view(status, absence, console.width), refresh=True)
+    else:
+        for count, (status, absence) in enumerate(looks):
+            console.line(min(count, 1))
+            console.print(status_view(status, absence, console.width))
+    return 0
+
+
+def _looks(workspace: Workspace, url: str, repeats: bool) -> Iterator[Look]:
+    token = (workspace.settings.token or os.environ.get("SIDECAR_TOKEN") or "").strip() or None
+    while True:
+        try:
+            yield fetch_status(url, token), None
+        except NoDaemon as cause:
+            yield _own_look(workspace), f"No daemon answers at {url} ({cause})."
+        if not repeats:
+            return
+        time.sleep(WATCH_SECONDS)
+
+
+def _own_look(workspace: Workspace) -> Status:
+    with closing(workspace.store):
+        snapshot = survey(workspace).snapshot
+    return Status(
+        version=__version__,
+        time=snapshot.time,
+        sample_age=0.0,
+        simulated=bool(os.environ.get(MODULE_VARIABLE)),
+        enabled=is_enabled(workspace.state_dir),
+        error=snapshot.error,
+        gpus=[GpuStatus(**msgspec.structs.asdict(gpu), shares=_shares(gpu)) for gpu in snapshot.gpus],
+    )
+
+
+def _shares(gpu: HeldGpu) -> list[Share]:
+    """By holder alone: telling a model's parts apart takes watching its start."""
+    sizes: dict[tuple[ShareKind, str], int] = {}
+    for holder in gpu.holders:
+        kind: ShareKind = "orphan" if holder.kind == "orphan" else "model" if holder.model else "outsider"
+        key = (kind, holder.model or holder.name)
+        sizes[key] = sizes.get(key, 0) + (holder.bytes or 0)
+    sizes = dict(sorted(sizes.items())) | {("free", ""): gpu.total - sum(sizes.values())}
+    return [Share(kind=kind, name=name, bytes=size) for (kind, name), size in sizes.items() if size > 0]

@@ -1,0 +1,1 @@
+"""The demo: the real commands on a simulated host."""

@@ -1,0 +1,199 @@
+"""The demo's simulated host and the processes on it. Nothing of it outlasts `set_stage`."""
+
+import http.client
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import IO, TypeVar
+
+from sidecar.cli.daemon_client import NoDaemon, fetch_status, local_url
+from sidecar.core.settings import GuardSetting
+from sidecar.core.status import Status
+from sidecar.host.processes import group_is_alive
+from sidecar.sim.host import RTX_3090, SimHost
+
+T = TypeVar("T")
+
+MODEL = "big-model"
+CARDS = 8
+VALUE = 0.9
+WEIGHTS_MIB_A_RANK = 15626
+CONTEXT = 131072
+
+POLL_SECONDS = 0.1
+PATIENCE_SECONDS = 120.0
+STOPPING_SECONDS = 10.0
+LOG_LINES_SHOWN = 12
+
+# What would lead a process to the user's own settings, state, GPUs or service manager.
+_USERS_OWN = ("SIDECAR_", "SIM_", "CUDA_", "NCCL_", "VLLM_", "NOTIFY_SOCKET", "WATCHDOG_")
+
+
+class Interrupted(Exception):
+    """A signal asked the demo to end."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class Derailed(Exception):
+    """Something did not go as the story needs."""
+
+
+class Stage:
+    """Signals are only acted on in `pause`, so none can come between starting a process and noting it."""
+
+    def __init__(self, host: SimHost, signals: list[int], token: str | None) -> None:
+        self.host, self.url, self.token = host, "", token
+        self.engine_log = host.folder / "engine.log"
+        self._daemon_log = host.folder / "daemon.log"
+        self._signals = signals
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._daemon: subprocess.Popen[bytes] | None = None
+        self._engine: subprocess.Popen[bytes] | None = None
+        self._port = _free_port()
+        self.command = f"vllm serve models/{MODEL} -tp {CARDS} --gpu-memory-utilization {VALUE} --port {self._port}"
+        self._env = {name: value for name, value in os.environ.items() if not name.startswith(_USERS_OWN)} | {
+            **host.seams,
+            "PATH": f"{host.vllm.parent}:{os.environ.get('PATH', os.defpath)}",
+            "SIDECAR_STATE_DIR": str(host.folder / "state"),
+            "SIDECAR_CONFIG": str(host.folder / "settings.yaml"),
+            "SIDECAR_SWAP_CONFIG": str(host.folder / "llama-swap.yaml"),
+            "SIDECAR_TOKEN": token or "",
+        }
+        host.plugin("patcher")
+        host.model(MODEL, CARDS * WEIGHTS_MIB_A_RANK, context=CONTEXT)
+        (host.folder / "llama-swap.yaml").write_text(
+            f"models:\n  {MODEL}:\n    cmd: {self.command}\n    proxy: http://127.0.0.1:{self._port}\n"
+        )
+        self.set_guard("off")
+
+    def set_guard(self, guard: GuardSetting) -> None:
+        (self.host.folder / "settings.yaml").write_text(f'guard: "{guard}"\nsample_interval: 0.5\n')
+
+    def pause(self, seconds: float = POLL_SECONDS) -> None:
+        ends = time.monotonic() + seconds
+        while not self._signals:
+            if self._daemon and self._daemon.poll() is not None:
+                raise Derailed(f"the daemon ended\n{_tail(self._daemon_log)}")
+            if (left := ends - time.monotonic()) <= 0:
+                return
+            time.sleep(min(left, POLL_SECONDS))
+        raise Interrupted(self._signals[0])
+
+    def until(self, condition: Callable[[], T | None], what: str) -> T:
+        ends = time.monotonic() + PATIENCE_SECONDS
+        while not (found := condition()):
+            if time.monotonic() > ends:
+                raise Derailed(f"gave up waiting for {what}")
+            self.pause()
+        return found
+
+    def status_when(self, condition: Callable[[Status], object], what: str) -> Status:
+        def matching() -> Status | None:
+            with suppress(NoDaemon):
+                status = fetch_status(self.url, self.token)
+                return status if condition(status) else None
+            return None
+
+        return self.until(matching, what)
+
+    def start_daemon(self, listen: str) -> None:
+        with self._daemon_log.open("wb") as log:
+            self._daemon = self._start(["serve", "--listen", listen], log)
+        found = self.until(
+            lambda: re.search(rb"Listening on http://(\S+)\n", self._daemon_log.read_bytes()), "the daemon"
+        )
+        self.url = local_url(found[1].decode())
+        self.status_when(lambda status: status.gpus, "the daemon's first sample")
+
+    def show_plan(self) -> None:
+        """Runs `sidecar plan`, which writes where the demo does."""
+        process = self._start(["plan", MODEL], None)
+        self.until(lambda: process.poll() is not None, "the plan")
+        if process.returncode:
+            raise Derailed(f"`sidecar plan` ended with status {process.returncode}")
+
+    def launch(self, step_seconds: float, *options: str) -> int:
+        """Starts the model as llama-swap would, and gives its PID. The daemon reads a log that is a file."""
+        self._env["SIM_STEP_SECONDS"] = str(step_seconds)
+        self.engine_log.unlink(missing_ok=True)
+        with self.engine_log.open("wb") as log:
+            self._engine = self._start(["exec", "--model", MODEL, *options, "--", *self.command.split()], log)
+        return self._engine.pid
+
+    def ask_engine(self, path: str, body: bytes | None = None) -> None:
+        try:
+            with closing(http.client.HTTPConnection("127.0.0.1", self._port, timeout=STOPPING_SECONDS)) as connection:
+                connection.request("POST" if body else "GET", path, body)
+                if (status := connection.getresponse().status) != 200:
+                    raise self.engine_fault(f"the engine answered {path} with {status}")
+        except (OSError, http.client.HTTPException) as error:
+            raise self.engine_fault(f"the engine did not answer {path}: {error}") from None
+
+    def engine_fault(self, problem: str) -> Derailed:
+        return Derailed(f"{problem}\n{_tail(self.engine_log)}")
+
+    def stop_engine(self) -> None:
+        if self._engine:
+            self._end(self._engine)
+            self._engine = None
+
+    def close(self) -> None:
+        for process in self._processes[::-1]:
+            self._end(process)
+
+    def _start(self, arguments: list[str], output: IO[bytes] | None) -> subprocess.Popen[bytes]:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "sidecar", *arguments],
+            cwd=self.host.folder,
+            env=self._env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        self._processes.append(process)
+        return process
+
+    def _end(self, process: subprocess.Popen[bytes]) -> None:
+        self._processes.remove(process)
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(STOPPING_SECONDS)
+        ends = time.monotonic() + STOPPING_SECONDS
+        while group_is_alive(process.pid) and time.monotonic() < ends:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            time.sleep(0.01)
+        process.poll()
+
+
+@contextmanager
+def set_stage(token: str | None) -> Iterator[Stage]:
+    signals: list[int] = []
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            stack.callback(signal.signal, number, signal.signal(number, lambda caught, _: signals.append(caught)))
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="sidecar-demo-"))
+        host = stack.enter_context(SimHost(folder, [RTX_3090] * CARDS))
+        yield stack.enter_context(closing(Stage(host, signals, token)))
+
+
+def _free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port: int = listener.getsockname()[1]
+        return port
+
+
+def _tail(log: Path) -> str:
+    return "\n".join(log.read_text(errors="replace").splitlines()[-LOG_LINES_SHOWN:])
