@@ -172,9 +172,8 @@ class Follower:
             self._all_gone, seen.asleep = self.now, False
             self._mark_phase("ended")
         waited = self.now - (seen.leader_gone or self.now)
-        if seen.outcome is None or (
-            seen.outcome not in FAILURES and not self._was_judged_before and waited <= LATE_LINES_SECONDS
-        ):
+        may_change = seen.cause in (None, "unknown", "timeout") and not self._was_judged_before
+        if seen.outcome is None or (may_change and waited <= LATE_LINES_SECONDS):
             self._judge(may_wait=waited < LAST_LINES_SECONDS)
         if self._all_gone >= 0 and seen.outcome and seen.ended is None:
             seen.ended = wall_time - (self.now - self._all_gone)
@@ -253,6 +252,7 @@ class Follower:
         gone = seen.leader_gone or self.now
         has_error = bool(facts.detail) and gone - (self.error_at or gone) <= RECENT_ERROR_SECONDS
         was_ready = seen.ready_after is not None or self.log.shows_ready or self.swap.dropped_out
+        is_asked = self.swap.stop_asked is not None
         lasted = gone - record.began + FROM_THE_START / 2
         outcome, cause = judge(
             Ending(
@@ -260,13 +260,13 @@ class Follower:
                 was_watched=self._was_watched,
                 cause=facts.cause,
                 has_error=has_error,
-                was_asked_to_stop=self._stop_came_first if has_error else self.swap.stop_asked is not None,
+                was_asked_to_stop=self._stop_came_first if has_error or facts.cause else is_asked,
                 was_signalled=self.log.was_signalled or self.swap.gave_way,
                 timed_out=self.swap.has_run and lasted >= (self.health_timeout or float("inf")),
                 dropped_out=self.swap.dropped_out and not record.wakes,
             )
         )
-        is_clear = cause not in (None, "unknown", "timeout") or (was_ready and self.swap.stop_asked is not None)
+        is_clear = cause not in (None, "unknown", "timeout") or (was_ready and is_asked)
         if may_wait and not is_clear and not (outcome in FAILURES and has_error):
             return
         seen.outcome, seen.cause = outcome, cause

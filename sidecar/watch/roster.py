@@ -116,7 +116,18 @@ class Roster:
                 follower.swap_changed(self._states)
 
     def step(self, reading: Reading) -> Frame:
-        followers = list(self.followers.values())
+        previous = self.frame if self.frame and not self.frame.reading.error else None
+        frame, has_turned = self._frame_of(reading), False
+        for follower in self.followers.values():
+            seen = follower.record.seen
+            before = (seen.ready_after, seen.asleep)
+            follower.step(frame, previous)
+            has_turned |= before != (seen.ready_after, seen.asleep)
+        self.frame = self._frame_of(reading) if has_turned else frame
+        return self.frame
+
+    def _frame_of(self, reading: Reading) -> Frame:
+        followers = self.followers.values()
         living: set[ProcessId] = {each.record.leader for each in followers if each.leader_alive}
         census = take_census(
             reading,
@@ -125,12 +136,7 @@ class Roster:
             stopping=[each.record.id for each in followers if each.is_stopping],
             falling=[each.record.id for each in followers if each.is_falling],
         )
-        frame = Frame(reading, census)
-        previous = self.frame if self.frame and not self.frame.reading.error else None
-        for follower in followers:
-            follower.step(frame, previous)
-        self.frame = frame
-        return frame
+        return Frame(reading, census)
 
     def end_step(self) -> None:
         for follower in [each for each in self.followers.values() if each.is_done]:

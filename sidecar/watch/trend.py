@@ -9,7 +9,7 @@ from sidecar.core.units import MIB
 SPANS = 6  # a leak lifts the floor from each span to the next; a warm-up is over after a step or two
 QUICK_SPAN = 2  # minutes
 SLOW_SPAN = 20
-QUICK_RISE = 6 * MIB  # the least that counts, per span
+QUICK_RISE = 10 * MIB  # the least that counts, per span
 SLOW_RISE = 20 * MIB
 FADING = 0.6  # the latest rises against the usual one: below this, the growth is levelling off
 
@@ -37,9 +37,9 @@ class Trend:
     def _judge(self) -> None:
         floors = list(self._floors)
         quick, slow = _rises(floors, QUICK_SPAN), _rises(floors, SLOW_SPAN)
-        if _is_steady(quick, QUICK_RISE, pauses=1):
+        if _is_steady(quick, QUICK_RISE, exceptions=1) and not _is_noise(floors[-SPANS * QUICK_SPAN :], median(quick)):
             self.rate = median(quick) / QUICK_SPAN
-        elif _is_steady(slow, SLOW_RISE, pauses=0):
+        elif _is_steady(slow, SLOW_RISE, exceptions=0):
             self.rate = median(slow) / SLOW_SPAN
         else:
             self.rate = None
@@ -55,8 +55,13 @@ def _rises(floors: list[int], span: int) -> list[int]:
     return [later - earlier for earlier, later in pairwise(lows)]
 
 
-def _is_steady(rises: list[int], least: int, pauses: int) -> bool:
+def _is_steady(rises: list[int], least: int, exceptions: int) -> bool:
     if not rises or (usual := median(rises)) < least:
         return False
-    paused = sum(rise < max(least, usual / 3) for rise in rises)
-    return paused <= pauses and min(rises) > -usual / 2 and sum(rises[-2:]) / 2 >= FADING * usual
+    unusual = sum(not usual / 3 <= rise <= usual * 3 for rise in rises)
+    return unusual <= exceptions and min(rises) > -usual / 2 and sum(rises[-2:]) / 2 >= FADING * usual
+
+
+def _is_noise(floors: list[int], usual_rise: float) -> bool:
+    """Chance can lift a few floors in a row, but then they also fall from one minute to the next."""
+    return sum(min(max(earlier - later, 0), usual_rise) for earlier, later in pairwise(floors)) > usual_rise
