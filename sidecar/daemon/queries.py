@@ -1,7 +1,6 @@
 """Answers that take the database or a dry run. Each runs in a worker, with its own connection to the state."""
 
 import asyncio
-import copy
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -75,7 +74,7 @@ class Queries:
 
 def _followed(watcher: Watcher, launch: int) -> tuple[LaunchRecord, list[Sample]] | None:
     found = watcher.followed(launch)
-    return (copy.deepcopy(found[0]), list(found[1])) if found else None
+    return (found[0], list(found[1])) if found else None
 
 
 def _stored(store: Store, launch: int) -> LaunchDetail:

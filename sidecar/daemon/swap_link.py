@@ -43,7 +43,6 @@ class SwapLink:
         self._on_new_process = on_new_process
         self._pid: int | None = None
         self._client: SwapClient | None = None
-        self._wanted: Collection[str] = ()
         self._logs = Tasks()
         self._nap = Nap()
         self._finder = Workers("swap")
@@ -52,11 +51,11 @@ class SwapLink:
         self._nap.wake()
 
     def follow_logs(self, models: Collection[str]) -> None:
-        self._wanted = models
-        self._logs.cancel_all_but([f"the log of {model}" for model in models] if self._client else ())
-        if self._client:
-            for model in models:
-                self._logs.keep(f"the log of {model}", partial(self._read_log, self._client, model))
+        """A stream that is open is read to its end, even if the states' stream ends first."""
+        wanted = {f"the log of {model}": model for model in models}
+        self._logs.cancel_all_but(wanted)
+        for key, model in wanted.items() if self._client else ():
+            self._logs.keep(key, partial(self._read_log, model))
 
     async def run(self) -> None:
         pauses, clock = Backoff(FIRST_PAUSE, LONGEST_PAUSE), asyncio.get_running_loop().time
@@ -113,14 +112,16 @@ class SwapLink:
         if state != self.state:
             log.info("llama-swap: %s.", state)
         self._client, self.state = client, state
-        self.follow_logs(self._wanted)
         self._on_change()
 
-    async def _read_log(self, client: SwapClient, model: str) -> None:
+    async def _read_log(self, model: str) -> None:
         pauses = Backoff(FIRST_PAUSE, LONGEST_LOG_PAUSE)
-        while True:
-            await self._desk.call(Watcher.log_opened, model)
+        while client := self._client:
+            is_new = True
             with suppress(SwapError):
                 async for chunk in client.log(model):
+                    if is_new:
+                        is_new = False
+                        await self._desk.call(Watcher.log_opened, model)
                     await self._desk.call(Watcher.log_chunk, model, chunk)
             await asyncio.sleep(pauses.next())

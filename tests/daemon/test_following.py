@@ -87,10 +87,13 @@ def test_the_cause_is_found_after_30_mb_of_log_and_a_reload_in_mid_start(site):
     assert set(swap.paths) == {"/api/events", "/logs/stream/org/m"}
 
 
-def test_a_poll_follows_no_redirect(site):
+def test_a_poll_follows_no_redirect(site, tmp_path):
     elsewhere = site.enter(MockServer())
     port = site.enter(MockServer(302, headers={"Location": f"{elsewhere.url}/upstream/m/health"}))
-    site.models["m"] = {"cmd": "sleep 600", "proxy": port.url, "env": []}
+    engine = tmp_path / "llama-server"
+    engine.write_text("#!/bin/sh\nexec sleep 600\n")
+    engine.chmod(0o700)
+    site.models["m"] = {"cmd": f"{engine} --port {port.port}", "proxy": port.url, "env": []}
     site.write_config()
     daemon = site.serve()
     site.launch("m")
@@ -120,7 +123,7 @@ def test_under_real_llama_swap_it_finds_the_address_and_key_and_follows_swaps(si
     daemon.until(lambda: daemon.model("org/a")["kv_tokens"], "the KV tokens")
     swap.process.send_signal(signal.SIGHUP)
     until_state(daemon, "org/a", "stopped")
-    assert daemon.model("org/a")["launch"]["seen"]["outcome"] == "stopped"
+    daemon.until(lambda: daemon.model("org/a")["launch"]["seen"]["outcome"] == "stopped", "the outcome")
     assert not daemon.alerts()
     assert ask("b") >= 500
     daemon.until(lambda: daemon.model("b")["launch"]["seen"]["cause"] == "bad_flag", "the cause")
@@ -156,10 +159,10 @@ def test_it_probes_ahead_only_on_idle_gpus(site):
 def test_a_launch_wins_over_a_probe_that_hangs(site):
     site.add_model("m")
     site.write_settings(probe=True, probe_timeout=600)
-    site.host.fault("probe-hang")
+    site.host.ledger.set_fault("probe-hang", True)
     daemon = site.serve()
     (rank,) = daemon.until(lambda: daemon.status()["gpus"][0]["holders"], "the probe")
-    site.host.fault("probe-hang", False)
+    site.host.ledger.set_fault("probe-hang", False)
     site.launch("m")
     until_state(daemon, "m", "ready")
     assert rank["pid"] not in [holder["pid"] for holder in daemon.status()["gpus"][0]["holders"]]

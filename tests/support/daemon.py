@@ -42,12 +42,15 @@ class Daemon:
         lines = request(f"{self.url}/metrics", headers=self.headers)[1].splitlines()
         return next((float(line.split()[-1]) for line in lines if line.startswith(f"{name} ")), None)
 
+    def _status_text(self):
+        return request(f"{self.url}/status", headers=self.headers)[1][:20000]
+
     def until(self, condition, what="the condition", seconds=60):
-        """As `wait_for`, but a failure shows the daemon's log."""
+        """As `wait_for`, but a failure shows the daemon's log and status."""
         try:
             return wait_for(condition, what, seconds)
         except AssertionError as error:
-            raise AssertionError(f"{error}\n{self.output()}") from None
+            raise AssertionError(f"{error}\n{self.output()}\n{self._status_text()}") from None
 
 
 @contextmanager
