@@ -108,7 +108,8 @@ def _prefixed(command: Scalar, prefix: Prefix, key: Scalar) -> Scalar:
     model = "'${MODEL_ID}'" if is_unresolved(key) else join_command([key.text])
     text = text_of(command)
     # On a line of its own, the prefix leaves a comment that opens the command, or its first macro, a comment.
-    gap = "\n" if command.style in ("|", ">") or not text[:1].isalnum() and text[:1] != "/" else " "
+    opens_with_word = text[:1].isalnum() or text.startswith("/")
+    gap = " " if opens_with_word and command.style not in ("|", ">") else "\n"
     return _with_text(command, f"{join_command(prefix.words)} --model {model} --{gap}{text}")
 
 

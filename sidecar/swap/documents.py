@@ -67,14 +67,19 @@ def read_document(texts: Mapping[str, str], env: Mapping[str, str], warnings: li
     for name, place in unset.items():
         cause = f"the environment variable {name} is not set here; llama-swap loads this file only if it has it"
         warnings.append(located(place, cause))
-    root = Table(trees[0].place)
+    root = Table(Place(next(iter(texts)), 1))
     owned = {id(root): root}
     for tree in trees:
-        _merge_into(root, tree, (), owned)
+        if isinstance(tree, Table):
+            _merge_into(root, tree, (), owned)
+        elif isinstance(tree, Items) and tree.items:
+            raise ConfigError(tree.place, "the file must be a mapping, with keys such as `models`")
+        elif isinstance(tree, Scalar) and tree.text:
+            warnings.append(located(tree.place, "the file holds only text, so llama-swap takes it as empty"))
     return root
 
 
-def _parse_with_env(text: str, path: str, env: Mapping[str, str], size: Size, unset: dict[str, Place]) -> Table:
+def _parse_with_env(text: str, path: str, env: Mapping[str, str], size: Size, unset: dict[str, Place]) -> Node | None:
     """llama-swap replaces references in the text. Those without a value pass the parser as plain tokens."""
     token = f"unset{os.urandom(6).hex()}_"
     masked: dict[str, int] = {}

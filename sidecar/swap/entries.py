@@ -105,7 +105,7 @@ class EntryReader:
 def _is_url(text: str) -> bool:
     """Whether Go's `url.Parse` takes it."""
     url = _URL.fullmatch(re.split(r"[?#]", text, maxsplit=1)[0])
-    if not url or re.search(r"[\x00-\x1f\x7f]", text):
+    if not url or re.search(r"[\x00-\x1f\x7f]", text) or re.search(r"%(?![0-9A-Fa-f]{2})", url[0]):
         return False
     rest = url["relative"] if url["rest"] is None else url["rest"]
     if not rest.startswith("//"):

@@ -23,7 +23,7 @@ def declared(node: Node | None, model: str | None = None) -> dict[str, Value]:
         return {}
     if not isinstance(node, Table) or node.uses_merge_key:
         raise ConfigError(node.place, "`macros` must be a mapping, without `<<`", model)
-    macros = {}
+    macros: dict[str, Value] = {}
     for name, value in node.values.items():
         if not isinstance(value, Scalar) or value.value is None or isinstance(value.value, date):
             problem = 'must be a string, a number or a boolean; write "" for an empty one, and quote a date'

@@ -1,7 +1,7 @@
 """Routing by a matrix. Its sets are never multiplied out: a few lines can stand for 2^100 combinations."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from itertools import accumulate
 from operator import or_
 
@@ -10,8 +10,9 @@ from sidecar.swap.routing import Routing
 
 # The search keeps this many rival outcomes for each term. It is exact unless more than six models are running.
 _OUTCOMES = 40
-# A set is left after this many steps that found no new combination.
-_FRUITLESS_STEPS = 20_000
+# Listing leaves a set after this many steps that found no new combination, and ends after a few such sets.
+_FRUITLESS_STEPS = 50_000
+_ABANDONED_SETS = 4
 
 _Pending = tuple[int, "_Pending"] | None
 
@@ -60,6 +61,7 @@ class MatrixRouting(Routing):
         """Of the combinations that hold `required`, the one that keeps the most worth; the first of equals."""
         relevant = reduce(or_, worth, required)
 
+        @cache
         def rank(outcome: int) -> tuple[int, int]:
             return (outcome & required).bit_count(), sum(worth[bit] for bit in _bits_of(outcome & ~required))
 
@@ -87,24 +89,31 @@ class MatrixRouting(Routing):
 
     def combinations(self) -> Iterator[frozenset[str]]:
         models = list(self._bits)
-        seen: set[int] = set()
-        for root in self._roots:
-            for found in self._new_combinations(root, models, seen):
-                yield frozenset(models[bit.bit_length() - 1] for bit in _bits_of(found))
         yield from (frozenset([model]) for model in models if model not in self._companions)
+        seen: set[int] = set()
+        fruitless = abandoned = 0
+        for root in self._roots:
+            for chosen in self._walk(root):
+                fruitless += 1
+                if chosen and chosen not in seen:
+                    fruitless += len(self._terms)
+                    if (largest := self._grown(chosen, models)) not in seen:
+                        fruitless = 0
+                        yield frozenset(models[bit.bit_length() - 1] for bit in _bits_of(largest))
+                    seen |= {chosen, largest}
+                if fruitless > _FRUITLESS_STEPS + 8 * len(self._terms):
+                    fruitless, abandoned = 0, abandoned + 1
+                    break
+            if abandoned == _ABANDONED_SETS:
+                return
 
-    def _new_combinations(self, root: int, models: Sequence[str], seen: set[int]) -> Iterator[int]:
+    def _walk(self, root: int) -> Iterator[int]:
+        """Each combination of a set, and a 0 for every step in between, so that the caller can give up."""
         stack: list[tuple[_Pending, int]] = [((root, None), 0)]
-        fruitless = 0
-        while stack and (fruitless := fruitless + 1) < _FRUITLESS_STEPS + 4 * len(self._terms):
+        while stack:
             pending, chosen = stack.pop()
-            if pending is None:
-                if (largest := self._grown(chosen, models)) in seen:
-                    fruitless += 0 if largest == chosen else len(self._terms)
-                else:
-                    seen.add(largest)
-                    fruitless = 0
-                    yield largest
+            yield 0 if pending else chosen
+            if not pending:
                 continue
             index, rest = pending
             term = self._terms[index]

@@ -30,25 +30,16 @@ class _Anchored(Struct):
     height: int
 
 
-def parse(text: str, file: str, size: Size, restore: Callable[[str, Place], str] = lambda text, _: text) -> Table:
+def parse(text: str, file: str, size: Size, restore: Callable[[str, Place], str] = lambda text, _: text) -> Node | None:
     """The first document. Each scalar's text passes through `restore`, and `size` grows by what is read."""
     if odd := _NOT_YAML.search(text):
         place = Place(file, text.count("\n", 0, odd.start()) + 1)
         raise ConfigError(place, f"YAML does not allow the character U+{ord(odd[0]):04X}")
     builder = _Builder(text, file, size, restore)
     try:
-        root = builder.document()
+        return builder.document()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, file, builder.model()) from None
-    if isinstance(root, Table):
-        return root
-    if (
-        root is None
-        or (not isinstance(root, Scalar) and not root.items)
-        or (isinstance(root, Scalar) and not root.value)
-    ):
-        return Table(Place(file, 1))
-    raise ConfigError(root.place, "the file must be a mapping, with keys such as `models`")
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str, model: str | None) -> ConfigError:
@@ -68,6 +59,7 @@ class _Builder:
         self._anchors: dict[str, _Anchored] = {}
         self._path: list[str] = []
         self._deepest = 0
+        self._in_brackets = False
 
     def model(self) -> str | None:
         """The model that is being read."""
@@ -116,18 +108,29 @@ class _Builder:
         if isinstance(event, yaml.ScalarEvent):
             return self._scalar(event, place, depth)
         self._count(place, 1, 0, depth)
-        if isinstance(event, yaml.MappingStartEvent):
-            return self._table(place, depth + 1)
+        outer, self._in_brackets = self._in_brackets, bool(event.flow_style)
+        node = (self._table if isinstance(event, yaml.MappingStartEvent) else self._items)(place, depth + 1)
+        self._in_brackets = outer
+        return node
+
+    def _items(self, place: Place, depth: int) -> Items:
         items = []
-        while not isinstance(item := next(self._events), yaml.SequenceEndEvent):
-            items.append(self._node(item, depth + 1))
-        return Items(place, items, bool(event.flow_style))
+        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
+            items.append(self._node(event, depth))
+        return Items(place, items, self._in_brackets)
 
     def _scalar(self, event: Any, place: Place, depth: int) -> Scalar:
         self._count(place, 1, len(event.value), depth)
+        if len(event.value) > limits.VALUE_TEXT:
+            raise self._error(place, f"this value is too long: the limit is {limits.VALUE_TEXT:,} characters")
         style, tag = event.style or "", None if event.tag == "!" else event.tag
         if style == '"' and "\\/" in _ESCAPE.findall(self._text, event.start_mark.index, event.end_mark.index):
             raise self._error(place, "llama-swap does not accept \\/ in double quotes; write /")
+        if self._in_brackets and not style:
+            if "?" in event.value:
+                raise self._error(place, "llama-swap does not accept an unquoted ? between brackets")
+            if not event.value:
+                style = "'"  # llama-swap writes the document out and reads it again, and `{key: }` gains quotes
         text = self._restore(event.value, place)
         return Scalar(place, resolve(text, style, tag), text, style, tag)
 

@@ -85,8 +85,8 @@ def environment_of(unit: Unit) -> dict[str, str]:
 
 def swap_arguments(unit: Unit) -> list[str] | None:
     """llama-swap's command line, if the unit runs it directly, so that a flag can be appended."""
-    words = split_words(unit.value("ExecStart").lstrip("-:+!"))
-    if not words or words[0].startswith("@"):
+    words = split_words(unit.value("ExecStart").removeprefix("-"))
+    if not words or words[0].startswith(tuple("@:+!|")):  # these prefixes would apply to the rendering too
         return None
     if os.path.basename(words[0]) == "env":
         words = words[next((at for at, word in enumerate(words) if at and "=" not in word), 0) :]

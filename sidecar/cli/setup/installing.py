@@ -34,11 +34,12 @@ def plan_install(workspace: Workspace, managers: list[Manager], unit_name: str |
     manager = unit.manager if unit else managers[0]
     site = _site(workspace, source, unit, for_user=manager.for_user or not has_systemd)
     swap = running_swap(source)
-    load_config(source, {**(environment_of(unit) if unit else {}), **((swap and swap.env) or {})})  # before any change
+    env = environment_of(unit) if unit else {}
+    load_config(source, env | ((swap and swap.env) or {}))  # a broken one is reported before anything changes
     procedure = Procedure(needs_root=has_systemd and manager.root == "/" and not manager.for_user)
     if manager.root == "/" or os.environ.get("SIDECAR_STATE_DIR"):  # else the state would land outside the root
         summary = f"Render {site.derived} from {source}, which is not changed"
-        procedure.steps.append(Step(summary, partial(_render, site, account_of(unit), group_of(unit))))
+        procedure.steps.append(Step(summary, partial(_render, site, env, account_of(unit), group_of(unit))))
     if has_systemd:
         _add_units(procedure, manager, site, unit, source)
     if not unit:
@@ -80,7 +81,7 @@ def _sidecar_command() -> list[str]:
     return [sys.executable, "-I", "-m", "sidecar"]
 
 
-def _render(site: Site, account: pwd.struct_passwd, group: int) -> None:
+def _render(site: Site, env: dict[str, str], account: pwd.struct_passwd, group: int) -> None:
     """As the units will, so that what would fail there fails here, before llama-swap is touched."""
     is_other = account.pw_uid != os.geteuid()
     if not os.path.isdir(site.state_dir):
@@ -90,7 +91,7 @@ def _render(site: Site, account: pwd.struct_passwd, group: int) -> None:
     try:
         done = subprocess.run(
             site.command("render"),
-            env={"PATH": os.defpath, "SIDECAR_STATE_DIR": site.state_dir},
+            env={"PATH": os.defpath, **env, "SIDECAR_STATE_DIR": site.state_dir},
             cwd="/",
             user=account.pw_uid if is_other else None,
             group=group if is_other else None,

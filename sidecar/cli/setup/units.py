@@ -105,7 +105,7 @@ def drop_in_text(site: Site, swap: Unit, has_folder: bool) -> str:
     uses_derived = f'grep -qzxF {shlex.quote(site.derived)} "/proc/$MAINPID/cmdline"'
     reload = f'{render} || ! {uses_derived} || {{ echo "sidecar: cannot render; not reloaded" >&2; exit 1; }}'
     original = swap.value("ExecStart")
-    command = original.lstrip("-:+!")
+    command = original.removeprefix("-")
     lines = [
         "# Made by `sidecar install` from this unit's own ExecStart; run it again after changing that.",
         "[Service]",
