@@ -5,6 +5,7 @@ from itertools import takewhile
 
 from sidecar.core.launches import Launch
 from sidecar.core.readings import Gpu
+from sidecar.core.settings import ModelSettings
 from sidecar.launch.options import whole_number
 from sidecar.launch.shape import VALUE_FLAGS, block
 
@@ -43,7 +44,11 @@ def hides_every_card(env: Mapping[str, str]) -> bool:
     return not (first[:1].isdigit() or first.startswith(("GPU-", "MIG-")))
 
 
-def llama_cpp_is_on_cpu(words: Sequence[str], env: Mapping[str, str]) -> bool:
+def stays_on_cpu(launch: Launch, arguments: Sequence[str]) -> bool:
+    return hides_every_card(launch.env) or (launch.engine == "llama.cpp" and _offloads_nothing(arguments, launch.env))
+
+
+def _offloads_nothing(words: Sequence[str], env: Mapping[str, str]) -> bool:
     layers, device = env.get("LLAMA_ARG_N_GPU_LAYERS"), env.get("LLAMA_ARG_DEVICE")
     for at, word in enumerate(words):
         name, equals, value = word.partition("=")
@@ -60,12 +65,16 @@ def use_no_gpu(launch: Launch, reason: str = "it uses no GPU") -> None:
     block(launch, reason)
 
 
+def rule_out_gpus(launch: Launch, settings: ModelSettings, seems_unused: bool) -> None:
+    """The model's `gpus` setting outranks what its command suggests."""
+    if settings.gpus == [] or (settings.gpus is None and seems_unused):
+        use_no_gpu(launch)
+
+
 def place_as_set(launch: Launch, gpus: Sequence[Gpu], indexes: Sequence[int]) -> None:
     """Takes the cards from the model's `gpus` setting."""
     by_index = {card.index: card for card in gpus}
-    if not indexes:
-        use_no_gpu(launch)
-    elif missing := [index for index in indexes if index not in by_index]:
+    if missing := [index for index in indexes if index not in by_index]:
         launch.gpus = None
         block(launch, f"the `gpus` setting names GPU {missing[0]}, which this host does not show", NAME_THE_GPUS)
     else:

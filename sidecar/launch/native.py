@@ -10,7 +10,7 @@ from sidecar.engines.arguments import read_arguments, with_utilization
 from sidecar.engines.identity import is_python
 from sidecar.engines.installation import find_installation, interpreter_of
 from sidecar.engines.sizes import estimate_size
-from sidecar.launch.devices import hides_every_card, llama_cpp_is_on_cpu, place, place_as_set, use_no_gpu
+from sidecar.launch.devices import place, place_as_set, rule_out_gpus, stays_on_cpu
 from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.options import has_option, read_options
 from sidecar.launch.prefixes import Stage
@@ -60,16 +60,15 @@ class NativeShape(Shape):
             launch.takes_env = False
         if self.ignores_pythonpath:
             block_guard(launch, *IGNORED_PYTHONPATH)
-        if hides_every_card(stage.env) or (engine == "llama.cpp" and llama_cpp_is_on_cpu(self.arguments, stage.env)):
-            use_no_gpu(launch)
+        rule_out_gpus(launch, self.settings, stays_on_cpu(launch, self.arguments))
         return launch
 
     def resolve(self, gpus: Sequence[Gpu], store: Store, may_run: bool) -> Launch:
         launch, stage = self.describe(), self.stage
-        if self.settings.gpus is None:
-            place(launch, gpus)
-        else:
+        if self.settings.gpus:
             place_as_set(launch, gpus, self.settings.gpus)
+        else:
+            place(launch, gpus)
         if self.engine in VALUE_FLAGS:
             pinned = pinned_version(stage.uv, self.engine) if stage.uv else None
             launch.installation = self.installation(self.engine, self._find_installation(), pinned)

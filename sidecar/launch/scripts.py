@@ -9,7 +9,7 @@ from sidecar.core.launches import Changes, Launch, Launcher
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.sizes import estimate_size
-from sidecar.launch.devices import NAME_THE_GPUS, hides_every_card, place, place_as_set, use_no_gpu
+from sidecar.launch.devices import NAME_THE_GPUS, hides_every_card, place, place_as_set, rule_out_gpus, use_no_gpu
 from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.hints import loose_words, read_hints, with_flag_value
 from sidecar.launch.options import has_option, name_set, read_options
@@ -43,11 +43,12 @@ def open_by_settings(launch: Launch, settings: ModelSettings, words: Sequence[st
         block(launch, "a flag cannot be added to a shell string", "use `value_env` in place of `value_flag`")
     elif launch.args.multi_host:
         block(launch, "it runs over several hosts, and only this one's memory can be seen")
+    elif launch.args.utilization is None and launch.launcher != "script":
+        # Its own default may be far below the engine's. Only a script's is learned from a watched launch.
+        name = settings.value_env or settings.value_flag
+        block(launch, "the value that it uses by itself is not known", f"give {name} that value in the command")
     else:
         launch.takes_value = True
-        if launch.args.utilization is None:
-            name = settings.value_env or settings.value_flag
-            launch.notes.append(f"{name} is not given, so the engine's default stands in for the script's own value")
 
 
 def count_ranks_by_gpus(launch: Launch) -> None:
@@ -81,13 +82,12 @@ class ScriptShape(Shape):
             block(
                 launch, f"{culprit} does not pass {settings.value_env} on", "use `value_flag` in place of `value_env`"
             )
-        if hides_every_card(stage.env) and not self._delegates():
-            use_no_gpu(launch)
+        rule_out_gpus(launch, settings, hides_every_card(stage.env) and not self._delegates())
         return launch
 
     def resolve(self, gpus: Sequence[Gpu], store: Store, may_run: bool) -> Launch:
         launch, stage = self.describe(), self.stage
-        if self.settings.gpus is not None:
+        if self.settings.gpus:
             place_as_set(launch, gpus, self.settings.gpus)
         elif len(gpus) <= 1 or ("CUDA_VISIBLE_DEVICES" in stage.env and not self._delegates()):
             place(launch, gpus, ranks_known=launch.args.tp is not None)

@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 
 import pytest
 
@@ -23,3 +24,10 @@ def engine(monkeypatch):
 @pytest.fixture
 def docker():
     return shutil.which("docker") or pytest.skip("needs the docker client")
+
+
+@pytest.fixture
+def compose_program(engine):
+    if shutil.which("docker") and not subprocess.run(["docker", "compose", "version"], capture_output=True).returncode:
+        return "docker compose"
+    return shutil.which("docker-compose") or pytest.skip("needs `docker compose` or `docker-compose`")

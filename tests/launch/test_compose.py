@@ -1,8 +1,6 @@
 """Real Compose reads the files, and the rewritten command is run against a mock socket."""
 
 import os
-import shutil
-import subprocess
 
 import pytest
 
@@ -17,18 +15,14 @@ VARIABLE = 'command: ["m", "--gpu-memory-utilization", "${SHARE:-0.9}"]'
 
 
 @pytest.fixture
-def compose(engine, tmp_path):
+def compose(compose_program, engine, tmp_path):
     """`compose(arguments, *lines of the service)` gives the command."""
     env = {"DOCKER_HOST": engine.address, "HOME": os.environ.get("HOME", "/")}
-    plugin = (
-        shutil.which("docker") and subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0
-    )
-    program = "docker compose" if plugin else shutil.which("docker-compose") or pytest.skip("needs Compose")
     engine.images[IMAGE] = {"Id": "sha256:1", "Config": {"Entrypoint": ["vllm", "serve"], "Env": ["PYTHONPATH=/own"]}}
 
     def make(arguments, *lines, before="", **options):
         (tmp_path / "compose.yaml").write_text(SERVICE + "".join(f"    {line}\n" for line in lines))
-        return command(f"{before} {program} {arguments}", tmp_path, **env, **options)
+        return command(f"{before} {compose_program} {arguments}", tmp_path, **env, **options)
 
     return make
 
@@ -74,7 +68,7 @@ def test_a_variable_that_a_later_file_overrides_is_not_used(compose, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "line"), [("run --rm -T llm", VARIABLE), ("run -T llm other --port 9", "command: m")]
 )
-def test_run_takes_every_change(compose, engine, docker, arguments, line):
+def test_run_takes_every_change(compose, engine, arguments, line):
     made = created(engine, compose(arguments, "gpus: all", line))
     assert fractions(made["Cmd"]) == [0.8]
     assert {f"PYTHONPATH={GUARD_MOUNT}:/own", "SIDECAR_GUARD=full", "NCCL_BUFFSIZE=1024"} <= set(made["Env"])

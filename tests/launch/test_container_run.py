@@ -165,9 +165,9 @@ def test_where_a_flag_might_not_arrive_nothing_is_changed(host, rest, remedy):
     ("rest", "settings"),
     [
         ("vllm-custom m --gpu-memory-utilization 0.9", {}),
-        ("vllm-shell", {"value_env": "SHARE"}),
+        ("-e SHARE=0.95 vllm-shell", {"value_env": "SHARE"}),
         ("-eSHARE=0.95 vllm-shell", {"value_env": "SHARE"}),
-        ("vllm-custom m", {"value_flag": "--gpu-memory-utilization"}),
+        ("vllm-custom m --gpu-memory-utilization=0.9", {"value_flag": "--gpu-memory-utilization"}),
     ],
 )
 def test_the_remedies_work(host, rest, settings):
@@ -198,6 +198,11 @@ def test_the_remedies_work(host, rest, settings):
 def test_gpus_in_every_spelling(host, line, gpus):
     found = resolved(host.command(f"{line} old -tp 2"), cards(4), may_run=False)
     assert (found.gpus, found.takes_value) == (gpus, bool(gpus))
+
+
+def test_an_images_own_unknown_value_is_not_replaced(host):
+    found = resolved(host.command("docker run --gpus all vllm-shell"), value_env="SHARE")
+    assert not found.takes_value and "give SHARE" in found.remedy
 
 
 def test_nvidia_as_the_default_runtime_gives_cards_without_a_flag(host):

@@ -1,6 +1,8 @@
 import pytest
 from msgspec import structs
 
+from sidecar.core.settings import ModelSettings
+from sidecar.launch.describe import describe
 from tests.support.recording_engine import cards, command, resolved, rewritten
 
 MIXED = cards("RTX 3060", "RTX 3090", "RTX 3090")
@@ -68,6 +70,15 @@ def test_what_would_be_a_guess_passes_through(line, host, gpus, reason):
     found = resolved(command(line), host)
     assert found.gpus == gpus and reason in found.obstacle
     assert not (found.takes_value or found.takes_env or found.takes_guard)
+
+
+@pytest.mark.parametrize(
+    "line", ["llama-server -ngl 0", "env CUDA_VISIBLE_DEVICES= ./start.sh", "ssh box", "./start.sh"]
+)
+def test_the_gpus_setting_outranks_the_command(line):
+    assert describe(command(line), ModelSettings(gpus=[])).gpus == []
+    assert describe(command(line), ModelSettings(gpus=[1])).gpus is None
+    assert [resolved(command(line), set_gpus=gpus).gpus for gpus in ([], [1])] == [[], [1]]
 
 
 def test_the_gpus_setting_settles_what_is_not_certain():

@@ -24,7 +24,10 @@ WORDS = st.sampled_from([*PIECES.split(), IMAGE, "", "\udcff", "vllm serve 'm"])
     lambda text: text.replace("\0", "").replace("/", "")  # no word names a real program
 )
 STARTS = st.sampled_from(
-    ["", "docker run", "docker run --gpus all", "podman run", "docker compose run", "env", "uv run"]
+    [
+        *("", "docker run", "podman run", "docker compose run", "env", "uv run", "vllm serve m", "./x.sh"),
+        *(f"docker run --gpus all {rest}" for rest in ("", IMAGE, "base vllm serve", "vllm-own")),
+    ]
 )
 SETTINGS = st.sampled_from(
     [

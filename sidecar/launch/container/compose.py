@@ -83,6 +83,8 @@ class ComposeShape(ContainerShape):
             block(
                 launch, "its service takes no value from a variable", f"write {edit} in the command of {self.service}"
             )
+        elif launch.args.utilization is None:
+            block(launch, "the value that it uses by itself is not known", "give its variable a default")
         elif not self.stage.takes_env:
             block(launch, "sudo drops the variable from which Compose takes the value", "put `env` after `sudo`")
         elif self.verb == "up" and has_option(self.options, "--no-recreate"):

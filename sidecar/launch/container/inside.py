@@ -9,7 +9,7 @@ from sidecar.engines.arguments import read_arguments, with_utilization
 from sidecar.engines.identity import engine_of_name, find_engine, is_python
 from sidecar.launch.container.images import Image
 from sidecar.launch.container.spec import ContainerSpec
-from sidecar.launch.devices import hides_every_card, llama_cpp_is_on_cpu, use_no_gpu
+from sidecar.launch.devices import rule_out_gpus, stays_on_cpu
 from sidecar.launch.hints import SCRIPT_ENDINGS, flag_value, read_hints, with_flag_value
 from sidecar.launch.native import IGNORED_PYTHONPATH, python_has_option
 from sidecar.launch.prefixes import Stage, strip_prefixes
@@ -35,9 +35,7 @@ class Inside:
 
     def launch(self) -> Launch:
         launch = self._direct(self.stage) if self.stage else self._hidden()
-        on_cpu = launch.engine == "llama.cpp" and llama_cpp_is_on_cpu(self.command, launch.env)
-        if on_cpu or hides_every_card(launch.env):
-            use_no_gpu(launch)
+        rule_out_gpus(launch, self.settings, stays_on_cpu(launch, self.command))
         return launch
 
     def host_path(self, path: str) -> str | None:
@@ -89,7 +87,7 @@ class Inside:
         open_to_changes(launch)
         if stage.cleared or stage.shadowed & {"PYTHONPATH", "VLLM_PLUGINS"}:
             block_guard(launch, "the container's command resets the guard's variables", "set its variables with -e")
-        launch.takes_env &= not stage.cleared
+        launch.takes_env &= not stage.cleared and stage.shadowed <= stage.env.keys()  # nothing is unset
         if python_has_option(stage.tail, "-I", "-E"):
             block_guard(launch, *IGNORED_PYTHONPATH)
         self._keep_default_command(launch)

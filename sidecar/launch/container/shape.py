@@ -44,7 +44,7 @@ class ContainerShape(Shape):
         launch = self.read(inside)
         if not image:
             block_guard(launch, "the image is not here, so its own PYTHONPATH is not known", f"pull {spec.image}")
-        if settings.gpus is not None:
+        if settings.gpus:
             place_as_set(launch, gpus, settings.gpus)
         elif self.place == "unknown" and launch.gpus is None:
             block(launch, "the container engine may be on another host", NAME_THE_GPUS)
