@@ -244,7 +244,7 @@ class Follower:
     def _note_snapshots(self) -> None:
         gpus = self.record.gpus or []
         for visible, memory in self.log.facts.start_memory.items():
-            if visible < len(gpus) and not self.record.seen.served:
+            if visible < len(gpus):
                 self.footprint.note_snapshot(gpus[visible], memory.free, memory.total)
 
     def _judge(self, *, may_wait: bool) -> None:

@@ -1,5 +1,6 @@
 """One launch's log, and what `Seen` takes from it."""
 
+import re
 from collections.abc import Sequence
 
 from sidecar.core.records import LaunchRecord
@@ -7,6 +8,7 @@ from sidecar.engines.logs import LogFacts, LogReader
 
 MOST_LINES = 120
 _INTERRUPTED = b"KeyboardInterrupt"  # what vLLM makes of a SIGTERM during its start
+_ANSWERED = re.compile(rb'"POST /v1/[\w/]{1,40} HTTP/1\.[01]" 200')  # the first request often beats the first poll
 _SHUTTING_DOWN = b"Shutting down"
 
 
@@ -39,6 +41,7 @@ class LaunchLog:
     def feed(self, text: bytes) -> None:
         self._reader.feed(text)
         self.was_signalled |= _INTERRUPTED in text or _SHUTTING_DOWN in text
+        self.record.seen.served = self.record.seen.served or _ANSWERED.search(text) is not None
         self._take_facts()
         if self._survived and self.facts.detail == self._survived:
             self.survived()

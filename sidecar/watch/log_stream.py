@@ -42,6 +42,8 @@ class LogStream:
         for mark in _MARKER.finditer(text):
             launch = int(mark[1])
             owner = next((log for log in self._logs(launch) if log.record.id == launch), None)
+            if owner and owner is self._owner:  # a wrapper may print several lines
+                continue
             # A killed launch can leave a line unfinished. Otherwise a mark in mid-line is only quoted.
             if text[mark.start() - 1 : mark.start()] in b"\r\n" or (owner and launch not in self._owned):
                 self._deliver(text[done : mark.start()] + b"\n")

@@ -145,6 +145,8 @@ class Roster:
 
     def take_wants(self) -> Wants:
         wants, followers = Wants(), list(self.followers.values())
+        states = (self._states or {}).items()
+        wants.fast = any(state == "starting" and not self.running(model) for model, state in states)  # unwrapped
         for follower in followers:
             self._polls[follower].add_to(wants, followers)
             record = follower.record
@@ -212,15 +214,22 @@ class Roster:
         latest = self.latest.get(record.model)
         if latest and record.id > 0 and latest.id > record.id and latest.time > record.time:
             return
-        for earlier in self.of_model(record.model)[:-1]:
-            if earlier.swap.has_run and earlier.leader_alive:  # llama-swap runs one launch of a model
-                earlier.swap.ask_to_stop(self._now)
+        self._displace(record)
         self.latest.pop(record.model, None)
         self.latest[record.model] = record
         if len(self.latest) > MOST_MODELS:
             del self.latest[next(iter(self.latest))]
         if (self._states or {}).get(record.model) == "starting":  # any other state may still be the last launch's
             follower.swap_changed(self._states)
+
+    def _displace(self, record: LaunchRecord) -> None:
+        """llama-swap runs one launch of a model. One that a script or a person starts beside it displaces nothing."""
+        leader = self._system.process(record.leader.pid)
+        if not leader or (self._states or {}).get(record.model) == "ready":
+            return
+        for earlier in self.of_model(record.model)[:-1]:
+            if earlier.swap.has_run and earlier.leader_alive and earlier.record.leader not in leader.ancestors:
+                earlier.swap.ask_to_stop(self._now)
 
     def _provisional_id(self) -> int:
         self._provisional -= 1

@@ -41,6 +41,8 @@ def test_workers_of_a_killed_api_server_are_named_as_orphans_and_left_alone():
     assert host.watcher.gpus()[0].shares[0].kind == "orphan"
     host.run(120)
     assert host.system.signals == []
+    host.end(launch.ranks[0])
+    host.run(20)
     assert launch.seen.ended is None
     launch.exit()
     host.tick()

@@ -8,7 +8,7 @@ from sidecar.engines.metrics import EngineReport
 from sidecar.swap.config import Entry
 from tests.support.scripted_host import ScriptedHost
 
-OOM = "(EngineCore pid=1) ERROR 01-01 00:00:00 [core.py:1] torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.00 GiB."
+OOM = "(EngineCore pid=1) torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.00 GiB."
 CUDA_ERROR = "RuntimeError: CUDA error: an illegal memory access was encountered"
 ECHO = "RuntimeError: Engine core initialization failed. See root cause above."
 
@@ -119,6 +119,23 @@ def test_without_llama_swap_the_port_gives_readiness_kv_and_traffic():
     host.watcher.engine_report(launch.id, EngineReport(requests=1))
     launch.stop()
     assert (launch.seen.served, launch.seen.outcome) == (True, "stopped")
+
+
+def test_a_request_in_the_log_shows_that_it_served(host):
+    launch = host.serve()
+    launch.log(
+        'INFO: 127.0.0.1:1 - "GET /v1/models HTTP/1.1" 200 OK', 'INFO: - "POST /v1/completions HTTP/1.1" 400 Bad'
+    )
+    assert not launch.seen.served
+    launch.log('INFO: 127.0.0.1:1 - "POST /v1/chat/completions HTTP/1.1" 200 OK')
+    assert launch.seen.served
+
+
+def test_a_second_launch_inside_the_first_does_not_end_its_watch(host):
+    outer = host.launch(gpus=[0]).contexts()
+    host.swap = outer.api
+    host.launch(gpus=[1])
+    assert outer.load(9000).seen.gpus[0].peak == 9000 * MIB
 
 
 def test_another_programs_answer_on_the_port_is_not_readiness(host):
@@ -285,6 +302,7 @@ def test_llama_swaps_unwrapped_child_is_adopted_with_its_own_part_of_the_log():
     host.configure(Entry(id="plain", argv=command, proxy="http://localhost:5800"))
     api = host.spawn("vllm", host.swap, leads=True, argv=["/v/bin/python3", "/v/bin/vllm", *command[1:]])
     host.show(plain="starting")
+    assert host.watcher.take_wants().fast
     host.run(4)
     (record,) = host.store.open_launches()
     assert (record.model, record.wrapped, record.engine, record.leader.pid) == ("plain", False, "vllm", api)

@@ -9,7 +9,7 @@ from sidecar.core.records import LaunchRecord, Stray
 from sidecar.core.status import Alert
 from sidecar.core.text import printable
 from sidecar.core.units import MIB, size_text
-from sidecar.watch.detectors.scene import Patience, Scene, about, listed, process_text, processes_text
+from sidecar.watch.detectors.scene import Patience, Scene, about, key_of, listed, process_text, processes_text
 from sidecar.watch.frame import Frame
 
 INTRUDER = 64 * MIB
@@ -79,7 +79,9 @@ def orphans(scene: Scene) -> Iterator[Alert]:
         record = follower.record
         held = scene.frame.held_by(record.id)
         places = [(gpu, holder) for gpu, holders in held.items() for holder in holders]
-        if not places or scene.frame.phases.get(record.id) != "orphan":
+        phase = scene.frame.phases.get(record.id)
+        is_shrinking = phase == "leaving" and key_of("orphan", record) in scene.open  # one of several has gone
+        if not places or not (phase == "orphan" or is_shrinking):
             continue
         gpu, largest = max(places, key=lambda place: place[1].bytes or 0)
         size = sum(holder.bytes or 0 for _, holder in places)
@@ -136,6 +138,11 @@ def _stray_alert(record: LaunchRecord, part: str, strays: list[Stray]) -> Alert:
             f"Reload the model: the next plan removes them if the guard can, or else leaves room. `sidecar plan "
             f"{printable(record.model)}` says which. A plugin that uses CUDA as it loads is the usual cause."
         )
+        if record.plan and any(gpu.index == first.gpu and gpu.strays.bytes >= size / 2 for gpu in record.plan.gpus):
+            cure = (
+                "The plan left room for them, which can cost KV cache on every card. Remove what uses CUDA as the "
+                f"engine loads, usually a plugin; `sidecar why {printable(record.model)}` says what the guard did."
+            )
     return about(record, "stray_context", problem, cure, part=part, gpu=first.gpu, pid=first.pid, size=size)
 
 
