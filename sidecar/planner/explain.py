@@ -153,7 +153,10 @@ def _gap_text(question: Question, kv: KvModel, value: float) -> str:
         f"{length} {size_text(kv.context_bytes)} of KV cache, and {value:g} leaves "
         f"{size_text(max(0, budget - kv.non_kv))} ({kv.source}): {size_text(_gap(kv, budget))} short."
     )
-    return f"{text} `--max-model-len {tokens}` would fit." if (tokens := kv.tokens(budget)) else text
+    likely, surely = kv.tokens(budget), kv.tokens_in(budget - kv.non_kv_high)
+    if likely and kv.source == "estimated":
+        text += f" About {likely:,} tokens would fit."
+    return f"{text} `--max-model-len {surely}` is safe." if surely else text
 
 
 def _no_value(question: Question) -> Iterator[Finding]:

@@ -135,7 +135,7 @@ def _is_hopeless(question: Question, value: float) -> bool:
         return True
     if args.kv_cache_bytes:
         needed = args.kv_cache_bytes + (kv.non_kv_low if kv else 0)
-        return value == question.requested and any(needed > card.available for card in sizing.cards)
+        return any(needed > card.available for card in sizing.cards)
     if kv is None:
         return value < question.requested and sizing.spendable(value) < _SMALLEST_BUDGET
     cache = _SMALLEST_CACHE if args.auto_length else kv.context_bytes or 0

@@ -1,0 +1,72 @@
+"""The planner against launches that real vLLM made on an H100."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from sidecar.core.launches import Changes
+from sidecar.core.records import Seen, Stray
+from sidecar.core.units import MIB
+from sidecar.engines.arguments import read_arguments
+from sidecar.engines.sizes import estimate_size
+from sidecar.planner.plan import make_plan
+from tests.support.planning import after, codes, gpu, situation
+
+DATA = Path(__file__).parent.parent / "data" / "launches"
+STRAYS = Seen(
+    strays=[Stray(0, 1, "python3", "api_server", 588 * MIB), Stray(0, 2, "VLLM::EngineCore", "engine_core", 588 * MIB)]
+)
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    shutil.copy(DATA / "model-config.json", tmp_path / "config.json")
+
+    def read(name, **more):
+        case = json.loads((DATA / f"{name}.json").read_text())
+        total = case["total_bytes"] - case["reserved_bytes"]
+        card = gpu(0, case["marks"]["launch"]["used"] * MIB, total, name="python", kind="other", capability=(9, 0))
+        args = read_arguments("vllm", [str(tmp_path), *case["args"]], lambda path: None)
+        given = situation([card], model_size=estimate_size(args, {}, "/", card_bytes=total), **{"guard": "off", **more})
+        given.launch.args = args
+        return given
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"), [("clean", 2_166_288), ("graphs", 65.83 * 2**30 / 32_768), ("foreign-harmless", 2_166_288)]
+)
+def test_launches_that_worked_are_left_alone_and_their_kv_foretold(recorded, name, tokens):
+    plan = make_plan(recorded(name))
+    assert (plan.verdict, plan.changes) == ("unchanged", Changes())
+    assert plan.kv_tokens == pytest.approx(tokens, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["foreign-refused", "kvbytes-refused"])
+def test_refusals_are_foretold_with_the_free_memory_that_vllm_reported(recorded, name):
+    plan = make_plan(recorded(name))
+    assert (plan.verdict, codes(plan)[0]) == ("corrected", "refused")
+    assert plan.gpus[0].available / 2**30 == pytest.approx(67.07, abs=0.02)
+
+
+def test_the_refusal_for_strays_is_foretold_only_with_the_strays(recorded):
+    given = recorded("stray-plugin-refused")
+    assert make_plan(given).verdict == "unchanged"
+    plan = make_plan(after(given, STRAYS))
+    assert codes(plan)[0] == "refused"
+    assert plan.gpus[0].available / 2**30 == pytest.approx(77.44, abs=0.1)
+
+
+def test_with_the_guard_that_value_stays(recorded):
+    given = after(recorded("stray-plugin-released", plugins={"stray": "0"}), STRAYS)
+    given.settings.guard = "auto"
+    assert make_plan(given).changes == Changes(guard="full")
+
+
+def test_too_small_a_budget_is_foretold(recorded):
+    plan = make_plan(recorded("kv-too-small"))
+    assert (plan.verdict, plan.changes) == ("will_not_fit", Changes())
+    assert "raise_it" in codes(plan)
