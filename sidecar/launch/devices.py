@@ -10,6 +10,7 @@ from sidecar.launch.options import whole_number
 from sidecar.launch.shape import VALUE_FLAGS, block
 
 NAME_THE_GPUS = "name its cards in the model's `gpus` setting"
+_UNEXPANDED = "${env."  # llama-swap fills this in from an environment that a dry run may not have
 
 
 def visible_cards(cards: Sequence[Gpu], setting: str | None) -> list[Gpu]:
@@ -41,7 +42,7 @@ def _by_uuid(setting: str | None) -> bool:
 def hides_every_card(env: Mapping[str, str]) -> bool:
     """True for an empty list, `-1` and the like, whatever cards the host has."""
     first = env.get("CUDA_VISIBLE_DEVICES", "0").strip().removeprefix("+")
-    return not (first[:1].isdigit() or first.startswith(("GPU-", "MIG-")))
+    return not (first[:1].isdigit() or first.startswith(("GPU-", "MIG-", _UNEXPANDED)))
 
 
 def stays_on_cpu(launch: Launch, arguments: Sequence[str]) -> bool:
@@ -88,6 +89,8 @@ def place(launch: Launch, cards: Sequence[Gpu], *, ranks_known: bool = True) -> 
     setting = launch.env.get("CUDA_VISIBLE_DEVICES")
     if not cards:
         block(launch, "no NVIDIA GPU can be seen from here")
+    elif _UNEXPANDED in (setting or ""):
+        block(launch, f"CUDA_VISIBLE_DEVICES={setting} has its value only under llama-swap")
     elif "MIG-" in (setting or ""):
         block(launch, "it runs on a MIG instance, whose memory is not read")
     elif not (visible := visible_cards(cards, setting)):

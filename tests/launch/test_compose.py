@@ -125,6 +125,10 @@ def test_behind_sudo_the_variable_needs_env(compose, engine, tmp_path):
     for name in ("docker", "podman"):
         (tmp_path / "bin" / name).unlink()
     launch = compose(
-        "up llm", "gpus: all", VARIABLE, before=f"sudo env DOCKER_HOST={engine.address}", path=[tmp_path / "bin"]
+        "up llm",
+        "gpus: all",
+        VARIABLE,
+        before=f"sudo env DOCKER_HOST={engine.address} HOME={os.path.expanduser('~')}",
+        path=[tmp_path / "bin"],
     )
     assert fractions(created(engine, launch, changes=Changes(utilization=0.8))["Cmd"]) == [0.8]

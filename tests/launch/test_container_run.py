@@ -7,7 +7,7 @@ import pytest
 
 from sidecar.core.launches import Changes
 from sidecar.core.settings import ModelSettings
-from sidecar.launch.container import client
+from sidecar.launch.container import client, shape
 from sidecar.launch.container.shape import GUARD_MOUNT
 from sidecar.launch.describe import describe
 from sidecar.launch.guard_env import GuardFiles
@@ -231,10 +231,13 @@ def test_a_file_of_this_host_is_not_taken_for_the_containers(host, monkeypatch):
     assert resolved(host.command(f"docker run --gpus all {OFFICIAL} {model}"), may_run=False).size is None
     monkeypatch.setattr(client, "_in_container", lambda: True)
     monkeypatch.setattr(client, "_is_mounted_from_outside", lambda _: True)
+    monkeypatch.setattr(shape, "on_host_network", lambda: False)
     sibling = host.command(f"docker run --gpus all -p 9:8000 -v {model}:/m {OFFICIAL} /m")
     found = resolved(sibling, may_run=False)
     assert (found.size, found.url, found.takes_value) == (None, None, True)
     assert resolved(sibling, may_run=False, model_path=str(model)).size.own_length == 4096
+    monkeypatch.setattr(shape, "on_host_network", lambda: True)
+    assert resolved(sibling, may_run=False).url == "http://127.0.0.1:9"
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,8 @@ def test_mixed_cards_are_planned_where_their_order_is_certain_or_does_not_matter
         ("vllm serve m", [structs.replace(cards(1)[0], error="GPU is lost")], [0], "GPU is lost"),
         ("vllm serve m -tp 4", cards(2), [0, 1], "4 ranks"),
         ("vllm serve m -tp 4 --nnodes 2", cards(2), [0, 1], "several hosts"),
+        ("env CUDA_VISIBLE_DEVICES=${env.CARD} vllm serve m", cards(2), None, "only under llama-swap"),
+        ("env CUDA_VISIBLE_DEVICES=0,${env.CARD} vllm serve m", cards(2), None, "only under llama-swap"),
         ("vllm serve m", [], None, "no NVIDIA GPU"),
         ("env CUDA_VISIBLE_DEVICES=5 vllm serve m", cards(2), [], "no card"),
     ],

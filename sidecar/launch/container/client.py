@@ -168,6 +168,11 @@ def _context_address(folder: str | None, context: str | None) -> str | None:
         return None
 
 
+def on_host_network() -> bool:
+    """A container sees its engine's bridge only if it has the host's network."""
+    return any(os.path.exists(f"/sys/class/net/{bridge}") for bridge in ("docker0", "podman0"))
+
+
 def _in_container() -> bool:
     return os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv")
 

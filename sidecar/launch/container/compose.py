@@ -59,6 +59,8 @@ class ComposeShape(ContainerShape):
             launch.container.service = self.service
         if launch.engine == "unknown":
             launch.engine = engine_of_name(self.service or "")
+        if not self.project and launch.gpus != []:
+            launch.remedy = "run its command with `config` in place of `up` or `run` to see why"
         if self.spec.problem or self.written or launch.engine not in VALUE_FLAGS or launch.gpus == []:
             return launch
         if not (launch.args.problem or launch.args.multi_host):

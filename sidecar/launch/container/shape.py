@@ -6,7 +6,7 @@ from sidecar.core.launches import Changes, Container, Launch, ModelSize
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.sizes import estimate_size
-from sidecar.launch.container.client import Client
+from sidecar.launch.container.client import Client, on_host_network
 from sidecar.launch.container.grants import place_container
 from sidecar.launch.container.images import Image, inspect_image, installation_in, version_of_tag
 from sidecar.launch.container.inside import Inside
@@ -43,7 +43,8 @@ class ContainerShape(Shape):
         inside = self.inside(image)
         launch = self.read(inside)
         if not image:
-            block_guard(launch, "the image is not here, so its own PYTHONPATH is not known", f"pull {spec.image}")
+            obstacle = "the client does not show the image, whose own PYTHONPATH the guard must keep"
+            block_guard(launch, obstacle, f"pull {spec.image}, so that its version can be read and the guard added")
         if settings.gpus:
             place_as_set(launch, gpus, settings.gpus)
         elif self.place == "unknown" and launch.gpus is None:
@@ -77,7 +78,7 @@ class ContainerShape(Shape):
         if self.place == "unknown":
             block_guard(launch, "the container engine may not see this host's files")
         elif spec.mapped_users:
-            block_guard(launch, "the container has users of its own, who may be barred from the guard's files")
+            block_guard(launch, "the guard is not mounted, since the container's own users may be barred from it")
         if spec.problem:
             launch.obstacle = None
             block(launch, spec.problem)
@@ -116,8 +117,8 @@ class ContainerShape(Shape):
 
     def _url(self, launch: Launch) -> str | None:
         spec, port = self.spec, engine_port(launch.engine, launch.args)
-        if self.place != "local":
-            # Beside siblings, only a container that joins another's network may share this loopback.
+        if self.place != "local" and not (self.place == "sibling" and on_host_network()):
+            # The host's ports are out of reach, but a container that joins another's network may share this loopback.
             shared = self.place == "sibling" and (spec.network or "").startswith("container:")
             return local_url(launch.args.host, port) if shared else None
         if spec.network == "host":
