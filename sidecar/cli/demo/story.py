@@ -1,12 +1,14 @@
 """The demo's story. Each figure that it tells comes from the daemon's status or from the engine's log."""
 
-from typing import NamedTuple, NoReturn
+import math
+from contextlib import suppress
+from typing import NamedTuple
 
 from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from sidecar.cli.demo.stage import MODEL, Stage
+from sidecar.cli.demo.stage import MODEL, Interrupted, Stage
 from sidecar.cli.status_view import alerts_view, gpus_view, total_of
 from sidecar.core.records import LaunchRecord
 from sidecar.core.status import Status
@@ -18,7 +20,7 @@ LEAKING_RANK = 3
 LEAK_STEP = 24 * MIB
 LEAK_STEP_SECONDS = 0.25
 LEFT_BY_THE_LEAK = 200 * MIB  # it stops short of ending the engine
-REFUSED_STEP_SECONDS = 2.0  # so that even on a busy machine the daemon sees every stray before the refusal
+REFUSED_STEP_SECONDS = 1.5  # so that even on a busy machine the daemon sees every stray before the refusal
 
 
 class Pace(NamedTuple):
@@ -72,9 +74,10 @@ class Story:
         status = stage.status_when(lambda now: any(alert.gpu == LEAKING_RANK for alert in now.alerts), "its alert")
         self._show(alerts_view(status.alerts))
 
-    def stay(self) -> NoReturn:
-        while True:
-            self._stage.pause(60)
+    def stay(self) -> None:
+        """Until a signal, which is then the normal end."""
+        with suppress(Interrupted):
+            self._stage.pause(math.inf)
 
     def _refused(self) -> None:
         self._scene(

@@ -1,7 +1,7 @@
 // A model's past launches, and the chosen one in detail.
 
 import { h } from "./dom.js";
-import { NONE, ago, count, date, duration, size, sum } from "./format.js";
+import { NONE, ago, count, date, duration, plural, size, sum } from "./format.js";
 import { answerOf, choose, chosen } from "./memory.js";
 import { badge, loaded, more } from "./parts.js";
 import { findingsView, valuesOf } from "./plan.js";
@@ -40,9 +40,9 @@ function outcomeOf({ launched, seen }) {
 function facts({ plan, seen }) {
   const pairs = [
     ["Ready after", seen.ready_after != null && duration(seen.ready_after)],
-    ["Weights a rank", seen.weights != null && size(seen.weights)],
+    ["Weights per rank", seen.weights != null && size(seen.weights)],
     ["KV tokens", seen.kv_tokens != null && count(seen.kv_tokens)],
-    ["Strays", seen.strays.length > 0 && `${seen.strays.length}, ${size(sum(seen.strays.map((stray) => stray.bytes)))}`],
+    [plural(seen.strays.length, "stray"), seen.strays.length > 0 && size(sum(seen.strays.map((stray) => stray.bytes)))],
     ["Guard", plan && plan.changes.guard !== "off" && plan.changes.guard],
   ];
   return h("dl.facts", pairs.map(([name, value]) => value && h("div", h("dt", name), h("dd", value))));

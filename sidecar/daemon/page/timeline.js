@@ -10,6 +10,7 @@ const START_WIDTH = 40; // percent: a start of a minute stays readable beside a 
 const FLAG_WIDTH = 6;
 const FLAG_ROWS = 3;
 const FLAG_HEIGHT = 20; // pixels
+const VISIBLE = 0.005; // of the height
 const MOST_ALERTS = 12;
 
 /** Seconds to percent of the width, with the times to label. */
@@ -103,6 +104,7 @@ export function timelineView(detail) {
   const marks = marksOf(detail);
   const scale = timeScale(readyAfter, Math.max(samples.at(-1)[0], ...marks.map((mark) => mark.t), 0.1));
   const name = `GPU ${gpus[picked].index}`;
+  const hasOthers = samples.some(([, own, used]) => used[picked] - own[picked] > VISIBLE * gpus[picked].total);
   const chip = (gpu, place) =>
     h(
       "button.chip",
@@ -119,7 +121,7 @@ export function timelineView(detail) {
     h(
       "ul.legend",
       h("li", h("span.swatch.own"), `This launch on ${name}`),
-      samples.some(([, own, used]) => used[picked] > own[picked]) && h("li", h("span.swatch.others"), `Others on ${name}`),
+      hasOthers && h("li", h("span.swatch.others"), `Others on ${name}`),
       gpus.length > 1 && h("li", h("span.swatch.line"), "Its other cards"),
       scale.isSplit && h("li", "The start is drawn wider than the rest."),
     ),

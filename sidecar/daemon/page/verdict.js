@@ -1,7 +1,7 @@
 // The top of the page: whether all is well, and what to do if it is not.
 
 import { h } from "./dom.js";
-import { ago, date, duration, plural, sentence, size, sum } from "./format.js";
+import { ago, date, duration, gib, plural, sentence, sum } from "./format.js";
 import { showLaunch } from "./models.js";
 import { icon, prose } from "./parts.js";
 
@@ -31,8 +31,8 @@ function toneOf(alerts) {
 function overview(status) {
   const serving = Object.keys(status.models).filter((id) => status.models[id].state === "ready");
   const who = serving.length > 2 ? plural(serving.length, "model") : serving.join(" and ") || "No model";
-  const [free, total] = ["free", "total"].map((key) => size(sum(status.gpus.map((gpu) => gpu[key]))));
-  const memory = status.gpus.length ? ` ${free} of ${total} is free on ${plural(status.gpus.length, "GPU")}.` : "";
+  const [free, total] = ["free", "total"].map((key) => sum(status.gpus.map((gpu) => gpu[key])));
+  const memory = total ? ` ${gib(total - free)} of ${gib(total)}\u00a0GiB of GPU memory is in use.` : "";
   return `${who} ${serving.length > 1 ? "are" : "is"} serving.${memory}`;
 }
 
@@ -52,11 +52,12 @@ export function verdictOf({ link, problem, status }) {
   if (status.error) return ["bad", "The GPUs cannot be read", `${sentence(status.error)} Try \`sidecar doctor\`.`];
   if (status.alerts.length) return [toneOf(status.alerts), plural(status.alerts.length, "open alert"), overview(status)];
   if (status.sample_age == null) return ["waiting", "Reading the GPUs", ""];
+  if (!status.gpus.length) return ["warning", "No GPU can be seen", "Try `sidecar doctor`."];
   return ["good", "All is well", overview(status)];
 }
 
 function alertView(alert, status) {
-  const about = [alert.model, alert.gpu != null && `GPU ${alert.gpu}`, ago(alert.opened, status.time)];
+  const about = [!alert.message.startsWith(alert.model) && alert.model, alert.gpu != null && `GPU ${alert.gpu}`, ago(alert.opened, status.time)];
   const canShow = alert.launch != null && Object.hasOwn(status.models, alert.model);
   return h(
     `li.alert.${toneOf([alert])}`,
