@@ -15,6 +15,7 @@ from sidecar.core.errors import InputError
 from sidecar.core.secrets import mask_text
 from sidecar.daemon import access, metrics
 from sidecar.daemon.board import Board
+from sidecar.daemon.connections import Connections
 from sidecar.daemon.queries import NotFound, Queries
 from sidecar.daemon.workers import Busy
 from sidecar.state.database import StateError
@@ -55,6 +56,7 @@ class Routes:
         self._token = token
         self._on_loopback = on_loopback
         self._streams = 0
+        self.connections = Connections()
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard])
@@ -77,6 +79,7 @@ class Routes:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """403 for a foreign Host, 401 without the token, and every error as JSON."""
+        self.connections.mark_active(request)
         if self._on_loopback and not access.names_this_host(request.headers.get("Host", "localhost")):
             return _error(403, "the Host header must be localhost or a loopback address")
         token = None if (request.match_info.route.name or "").startswith("public-") else self._token()
@@ -151,7 +154,7 @@ class Routes:
         try:
             transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, STREAM_BUFFER)
             await stream.prepare(request)
-            await self._send_events(stream)
+            await self._send_events(request, stream)
         except asyncio.TimeoutError:
             log.info("Dropped a client of /events that took nothing for %g s.", SLOW_CLIENT_SECONDS)
             transport.abort()
@@ -161,9 +164,10 @@ class Routes:
             self._streams -= 1
         return stream
 
-    async def _send_events(self, stream: web.StreamResponse) -> None:
+    async def _send_events(self, request: web.Request, stream: web.StreamResponse) -> None:
         token = self._token()
         while not self._board.closed and self._token() == token:
+            self.connections.mark_active(request)
             changed = self._board.next_change()
             event = b"event: status\ndata: %b\n\n" % self._board.status_json()
             await asyncio.wait_for(stream.write(event), SLOW_CLIENT_SECONDS)

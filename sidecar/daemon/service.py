@@ -36,7 +36,6 @@ STATE = "the state folder"
 UPKEEP_SECONDS = 3.0
 LONGEST_ROUND = 150.0  # above the longest sample interval; beyond it the daemon is stuck, and systemd restarts it
 STOPPING_SECONDS = 5.0
-IDLE_CONNECTION_SECONDS = 75.0
 
 
 async def serve(options: Options) -> None:
@@ -52,10 +51,16 @@ async def serve(options: Options) -> None:
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as session:
         service = Service(options, address, first, session, reload_asked)
+        # A stop is heeded during the start too, which may be stuck on a config's network mount.
+        starting, stopping = asyncio.create_task(service.start()), asyncio.create_task(stop_asked.wait())
         try:
-            await service.start()
-            await stop_asked.wait()
+            for step in asyncio.as_completed([starting, stopping]):
+                await step
+                if stop_asked.is_set():
+                    break
         finally:
+            starting.cancel()
+            stopping.cancel()
             await service.stop()
 
 
@@ -86,12 +91,12 @@ class Service:
             desk, board, self._sampler, self._link, self._errands, self._prober, self._webhook, self._round_nap
         )
         routes = Routes(board, self._queries, lambda: desk.configuration.token, access.is_loopback(address.host))
+        self._connections = routes.connections
         self._runner = web.AppRunner(
             routes.application(),
             access_log=None,
             handler_cancellation=True,
             shutdown_timeout=0.5,
-            keepalive_timeout=IDLE_CONNECTION_SECONDS,
         )
         self._is_started = False
 
@@ -105,6 +110,7 @@ class Service:
         self._tasks.keep("the upkeep of the state", self._keep_state)
         self._tasks.keep("probing ahead", self._prober.run)
         self._tasks.keep("the webhook", self._webhook.run)
+        self._tasks.keep("dropping idle clients", lambda: self._connections.drop_idle(self._runner))
         self._tasks.keep("the watchdog", self._feed_watchdog)
         self._notifier.ready()
 

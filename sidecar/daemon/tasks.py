@@ -33,9 +33,11 @@ class Tasks:
             self._running.pop(key).cancel()
 
     async def close(self) -> None:
-        tasks = list(self._running.values())
-        self.cancel_all_but(())
-        await asyncio.gather(*tasks, return_exceptions=True)
+        tasks, self._running = set(self._running.values()), {}
+        while tasks:  # before Python 3.12, `wait_for` can swallow a cancellation
+            for task in tasks:
+                task.cancel()
+            _, tasks = await asyncio.wait(tasks, timeout=1)
 
     async def _once(self, key: Hashable, work: Work) -> None:
         try:

@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import sqlite3
+import sys
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -226,3 +227,16 @@ def test_after_sigkill_it_picks_up_the_running_launch(site):
     second.process.terminate()
     assert second.process.wait(30) == 0
     assert engine.poll() is None and request(f"{url}/health")[0] == 200
+
+
+def test_a_clock_that_jumps_does_not_stall_sampling(site):
+    program = """if True:
+        import itertools, time
+        real, jumps = time.time, itertools.cycle([4e7, -4e7, 0])
+        time.time = lambda: real() + next(jumps)
+        from sidecar.__main__ import main
+        main()"""
+    daemon = site.serve(command=[sys.executable, "-c", program])
+    daemon.until(lambda: daemon.metric("sidecar_samples_total") > 5, "more samples")
+    for status in (daemon.status() for _ in range(6)):
+        assert (0 <= status["sample_age"] < 10, status["stale"], status["alerts"]) == (True, False, [])

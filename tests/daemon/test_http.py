@@ -1,5 +1,6 @@
 import json
 import socket
+import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -144,3 +145,16 @@ def test_a_client_that_never_reads_is_dropped_and_delays_nobody(site):
         slow.settimeout(30)
         assert sum(map(len, iter(lambda: slow.recv(65536), b""))) < 2**20
     assert daemon.metric("sidecar_samples_total") > samples
+
+
+def test_a_request_that_is_never_finished_is_dropped_but_a_stream_is_not(site):
+    hasty = (
+        "from sidecar.daemon import connections; connections.IDLE_SECONDS = 2; import sidecar.__main__ as m; m.main()"
+    )
+    daemon = site.serve(command=[sys.executable, "-c", hasty])
+    with DIRECT.open(f"{daemon.url}/events", timeout=60) as stream:
+        with socket.create_connection(("127.0.0.1", daemon.port), timeout=60) as unfinished:
+            unfinished.sendall(b"GET /status HTTP/1.1\r\nHo")
+            assert unfinished.recv(1) == b""
+        site.host.hold(0, 100)
+        assert any(status["gpus"][0]["holders"] for status in statuses_from(stream))
