@@ -20,6 +20,7 @@ from sidecar.launch.shape import (
     Rewritten,
     Shape,
     block_guard,
+    card_bytes,
     engine_overrides,
     engine_port,
     local_url,
@@ -72,7 +73,9 @@ class NativeShape(Shape):
         if self.engine in VALUE_FLAGS:
             pinned = pinned_version(stage.uv, self.engine) if stage.uv else None
             launch.installation = self.installation(self.engine, self._find_installation(), pinned)
-            launch.size = estimate_size(self.model_args(launch.args), stage.env, stage.cwd)
+            launch.size = estimate_size(
+                self.model_args(launch.args), stage.env, stage.cwd, card_bytes=card_bytes(launch, gpus)
+            )
         return launch
 
     def rewrite(self, launch: Launch, changes: Changes, guard: GuardFiles | None) -> Rewritten:

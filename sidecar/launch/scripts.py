@@ -15,7 +15,7 @@ from sidecar.launch.hints import loose_words, read_hints, with_flag_value
 from sidecar.launch.options import has_option, name_set, read_options
 from sidecar.launch.prefixes import Stage
 from sidecar.launch.programs import SHELLS
-from sidecar.launch.shape import VALUE_FLAGS, Rewritten, Shape, block, local_url
+from sidecar.launch.shape import VALUE_FLAGS, Rewritten, Shape, block, card_bytes, local_url
 from sidecar.state.store import Store
 
 WITHOUT_GPU = name_set("ssh autossh kubectl socat nc ncat sleep tail cat true echo curl caddy nginx haproxy")
@@ -42,7 +42,7 @@ def open_by_settings(launch: Launch, settings: ModelSettings, words: Sequence[st
     elif not settings.value_env and is_shell_string(words):
         block(launch, "a flag cannot be added to a shell string", "use `value_env` in place of `value_flag`")
     elif launch.args.multi_host:
-        block(launch, "it runs over several hosts, and only this one's memory can be seen")
+        block(launch, "it may run over several hosts, and only this one's memory can be seen")
     elif launch.args.utilization is None and launch.launcher != "script":
         # Its own default may be far below the engine's. Only a script's is learned from a watched launch.
         name = settings.value_env or settings.value_flag
@@ -96,7 +96,9 @@ class ScriptShape(Shape):
         if launch.engine in VALUE_FLAGS:
             count_ranks_by_gpus(launch)
             launch.installation = self.installation(launch.engine, None)
-            launch.size = estimate_size(self.model_args(launch.args), stage.env, stage.cwd)
+            launch.size = estimate_size(
+                self.model_args(launch.args), stage.env, stage.cwd, card_bytes=card_bytes(launch, gpus)
+            )
         return launch
 
     def rewrite(self, launch: Launch, changes: Changes, guard: GuardFiles | None) -> Rewritten:

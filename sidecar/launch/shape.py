@@ -72,6 +72,11 @@ def block_guard(launch: Launch, obstacle: str, remedy: str | None = None) -> Non
     launch.takes_guard = False
 
 
+def card_bytes(launch: Launch, gpus: Sequence[Gpu]) -> int | None:
+    """The size of the launch's first card, by which the engine picks its default batch."""
+    return next((card.total for card in gpus if [card.index] == (launch.gpus or [])[:1]), None)
+
+
 def open_to_changes(launch: Launch) -> None:
     """Marks what an engine takes when nothing stands between it and the sidecar."""
     if launch.engine not in VALUE_FLAGS:
@@ -81,7 +86,7 @@ def open_to_changes(launch: Launch) -> None:
     if launch.args.problem:
         block(launch, launch.args.problem)
     elif launch.args.multi_host:
-        block(launch, "it runs over several hosts, and only this one's memory can be seen")
+        block(launch, "it may run over several hosts, and only this one's memory can be seen")
 
 
 def engine_overrides(launch: Launch, changes: Changes, guard_folder: str | None) -> dict[str, str]:

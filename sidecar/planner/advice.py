@@ -43,7 +43,8 @@ def about_the_guard(situation: Situation, guard: GuardLevel, strays: StrayRecord
         count = launch.args.ranks + 1 if has_own_workers(launch) else 1
         size = count * estimated_context(first)
         parts.append(
-            f"If one touches CUDA as it loads, up to {count} stray contexts are possible on GPU{first.index}: about "
+            f"If one touches CUDA as it loads, up to {count} stray context{'s' * (count > 1)} may land on "
+            f"GPU{first.index}: about "
             f"{size_text(size)}, which would cost {size_text(size * len(situation.gpus))} over the model's cards."
         )
     if parts:

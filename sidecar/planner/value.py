@@ -124,7 +124,8 @@ def _mind_the_context(question: Question, choice: Choice) -> Choice:
         return Choice(value, "refused", squeezed=True)
     if shortens_itself and choice.why in ("ran_out", "reserved"):  # a shorter context beats another crash
         return choice
-    if (requested - holding) * sizing.base(sizing.cards[0]) >= _WORTH_A_CHANGE:
+    is_in_vain = choice.why == "reserved" and question.highest  # part of a neighbour's room does not start it
+    if not is_in_vain and (requested - holding) * sizing.base(sizing.cards[0]) >= _WORTH_A_CHANGE:
         return Choice(holding, choice.why, squeezed=True)
     return Choice(requested, "kept_for_context")
 

@@ -38,7 +38,7 @@ def obstacle_to_probing(launch: Launch, snapshot: Snapshot) -> str | None:
     if not launch.gpus:
         return "it is not known which GPUs the model uses" if launch.gpus is None else "the model uses no GPU"
     if launch.args.multi_host:
-        return "the model spans several hosts"
+        return "the model may span several hosts"
     if launch.launcher in ("container", "compose") and not (launch.container and image_of(launch.container)):
         return "the model's image is not known"
     cards = {gpu.index: gpu for gpu in snapshot.gpus}

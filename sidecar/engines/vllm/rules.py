@@ -97,7 +97,7 @@ def _unfamiliar_layout(launch: Launch) -> str | None:
     if launch.args.executor not in (None, "mp", "uni"):
         return f"the {launch.args.executor} executor places the workers itself"
     if launch.args.multi_host:
-        return "the launch spans several hosts"
+        return "the launch may span several hosts"
     if (launch.args.dp or 1) > 1:
         return "with data parallelism a worker's name does not tell its GPU"
     if launch.args.device_ids is not None:

@@ -15,7 +15,16 @@ from sidecar.launch.devices import NAME_THE_GPUS, place_as_set, use_no_gpu
 from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.options import Option
 from sidecar.launch.scripts import count_ranks_by_gpus
-from sidecar.launch.shape import VALUE_FLAGS, Shape, block, block_guard, engine_overrides, engine_port, local_url
+from sidecar.launch.shape import (
+    VALUE_FLAGS,
+    Shape,
+    block,
+    block_guard,
+    card_bytes,
+    engine_overrides,
+    engine_port,
+    local_url,
+)
 from sidecar.state.store import Store
 
 GUARD_MOUNT = "/opt/llama-swap-sidecar-guard"
@@ -59,7 +68,7 @@ class ContainerShape(Shape):
             if image:
                 found = installation_in(self.client, image, launch.engine, inside.python(), launch.env, store, may_run)
             launch.installation = self.installation(launch.engine, found, version_of_tag(spec.image or ""))
-            launch.size = self._size(launch, inside)
+            launch.size = self._size(launch, inside, card_bytes(launch, gpus))
         return launch
 
     def inside(self, image: Image | None, spec: ContainerSpec | None = None) -> Inside:
@@ -127,10 +136,10 @@ class ContainerShape(Shape):
             port = next(iter(spec.published))
         return local_url(*spec.published[port]) if port in spec.published else None
 
-    def _size(self, launch: Launch, inside: Inside) -> ModelSize | None:
+    def _size(self, launch: Launch, inside: Inside, card: int | None) -> ModelSize | None:
         if self.settings.model_path:
-            return estimate_size(self.model_args(launch.args), self.stage.env, self.stage.cwd)
+            return estimate_size(self.model_args(launch.args), self.stage.env, self.stage.cwd, card_bytes=card)
         user = self.spec.user or (inside.image and inside.image.config.user) or "root"
         home = "/root" if user.partition(":")[0] in ("root", "0") else f"/home/{user}"
         cwd = inside.stage.cwd if inside.stage else inside.workdir
-        return estimate_size(launch.args, {"HOME": home} | launch.env, cwd, host_path=inside.host_path)
+        return estimate_size(launch.args, {"HOME": home} | launch.env, cwd, host_path=inside.host_path, card_bytes=card)
