@@ -19,15 +19,15 @@ _TOOL_PATH = "/usr/bin:/bin:/run/current-system/sw/bin"
 # installed, hence the folders. The engine's environment comes from /proc, so it does not get the variable.
 _START = """\
 import os, sys
-pid = os.getpid()
+pid, main = os.getpid(), None
 try:
     sys.path += [folder for folder in {folders!a} if folder not in sys.path]
     os.environ["SIDECAR_STATE_DIR"] = {state_dir!a}
     from sidecar.preflight.wrapper import main
-    sys.exit(main(sys.argv[2:]))
-except Exception as error:
-    if os.getpid() != pid:
-        os._exit(1)
+    status = main(sys.argv[2:])
+except (Exception, SystemExit) as error:
+    if os.getpid() != pid or (main and isinstance(error, SystemExit)):
+        raise
     try:
         os.write(2, b"sidecar: broken (%a); starting the command as written\\n" % type(error).__name__)
     finally:
@@ -37,6 +37,7 @@ except Exception as error:
         given = (item.partition(b"=") for item in open("/proc/self/environ", "rb").read().split(b"\\0"))
         env = {{name: value for name, _, value in given if name}}
         os.execve("/bin/sh", ["sh", sys.argv[1], "--as-written", *sys.argv[2:]], env)
+sys.exit(status)
 """
 
 

@@ -19,7 +19,7 @@ become() {
 }
 
 python_starts() {
-    [ -x "$sidecar_launch_python" ] && [ -O "$sidecar_launch_owned" ] || return 1
+    [ -x "$sidecar_launch_python" ] && [ -s "$sidecar_launch_python" ] && [ -O "$sidecar_launch_owned" ] || return 1
     # Only a Python that has changed since this file was written costs a trial start.
     [ "$0" -nt "$sidecar_launch_python" ] && python_is_whole || "$sidecar_launch_python" -I -c '' 2>/dev/null
 }

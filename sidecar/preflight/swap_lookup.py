@@ -7,6 +7,7 @@ from msgspec import Struct
 from sidecar.core.paths import home
 from sidecar.core.settings import Settings
 from sidecar.host import processes
+from sidecar.preflight.invocation import is_llama_swap
 from sidecar.swap.source import ConfigSource, original, source_at, source_from_arguments, url_from_arguments
 
 _FIRST_LOGIN_UID = 1000
@@ -18,12 +19,6 @@ class RunningSwap(Struct):
     url: str
     cwd: str | None  # None for another user's process, like `env`
     env: dict[str, str] | None
-
-
-def is_llama_swap(program: str) -> bool:
-    """Release builds have names such as llama-swap-linux-amd64."""
-    name = os.path.basename(program)
-    return name.startswith(("llama-swap", "llama_swap")) and "sidecar" not in name
 
 
 def _swap_at(pid: int) -> RunningSwap | None:

@@ -98,19 +98,23 @@ class Derivation:
 def _meaning(entry: Entry, edit: Edit | None = None) -> Entry:
     entry = structs.replace(entry, template="", file="", line=0)
     if isinstance(edit, Prefix):
-        entry.argv = [*edit.words, "--model", entry.id, "--", *entry.argv]
+        entry.argv = [*edit.words, *_model_option(entry.id), "--", *entry.argv]
     elif edit:
         entry.argv, entry.env = edit.argv, entry.env + edit.env
     return entry
 
 
+def _model_option(model: str) -> list[str]:
+    return [f"--model={model}"] if model.startswith("-") else ["--model", model]
+
+
 def _prefixed(command: Scalar, prefix: Prefix, key: Scalar) -> Scalar:
-    model = "'${MODEL_ID}'" if is_unresolved(key) else join_command([key.text])
+    option = "--model '${MODEL_ID}'" if is_unresolved(key) else join_command(_model_option(key.text))
     text = text_of(command)
     # On a line of its own, the prefix leaves a comment that opens the command, or its first macro, a comment.
     opens_with_word = text[:1].isalnum() or text.startswith("/")
     gap = " " if opens_with_word and command.style not in ("|", ">") else "\n"
-    return _with_text(command, f"{join_command(prefix.words)} --model {model} --{gap}{text}")
+    return _with_text(command, f"{join_command(prefix.words)} {option} --{gap}{text}")
 
 
 def _with_text(command: Scalar, text: str) -> Scalar:

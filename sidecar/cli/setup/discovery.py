@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from sidecar.cli.setup.systemd import Manager, Unit, split_words
 from sidecar.core.errors import InputError
-from sidecar.preflight.swap_lookup import is_llama_swap
+from sidecar.preflight.invocation import is_llama_swap
 from sidecar.swap.source import ConfigSource, original, read_flags, source_from_arguments
 
 
