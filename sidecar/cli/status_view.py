@@ -15,6 +15,7 @@ from sidecar.core.units import GIB, size_text
 
 NOTED_A_CARD = 4
 BESIDE_A_BAR = 46  # columns
+BESIDE_WITH_PIDS = 80
 
 _LABELS: dict[ShareKind, str] = {
     "weights": "weights",
@@ -54,7 +55,8 @@ def alerts_view(alerts: Sequence[Alert]) -> RenderableType:
 
 def gpus_view(gpus: Sequence[GpuStatus], width: int, *, with_pids: bool = False) -> RenderableType:
     """All bars are on one scale. Beside each stands what no model computes with, or `with_pids` every holder."""
-    cells, largest = max(16, min(56, width - BESIDE_A_BAR)), max(1, *(gpu.total for gpu in gpus))
+    cells = max(16, min(56, width - (BESIDE_WITH_PIDS if with_pids else BESIDE_A_BAR)))
+    largest = max(1, *(gpu.total for gpu in gpus))
     table = _grid(4)
     table.padding = (0, 2)
     table.columns[2].justify = "right"

@@ -76,7 +76,7 @@ def test_without_a_daemon_it_shows_the_holders_and_says_so(sim):
     assert "No daemon answers" in text
     assert "Simulated host" in text
     assert "All is well" not in text
-    assert re.search(rf"GPU0 +x{{14}}\S{{42}} +6.0/23.6 GiB +6.00 GiB \[red\]\\x1b\[2Jx \(pid {holder.pid}\)", text)
+    assert re.search(rf"GPU0 +x{{10}}\S{{30}} +6.0/23.6 GiB +6.00 GiB \[red\]\\x1b\[2Jx \(pid {holder.pid}\)", text)
     assert "\x1b" not in text
 
     answer = json.loads(status_text(host.env, "--json"))
@@ -104,10 +104,11 @@ def test_it_shows_a_corrected_launch_and_its_alert(sim):
         started(launch, env=host.env, stdout=log, stderr=log),
     ):
         daemon.until(lambda: daemon.alerts("stray_context") and daemon.model("m")["kv_tokens"])
+        cure = daemon.alerts("stray_context")[0]["cure"]
         text, model = status_text(host.env), json.loads(status_text(host.env, "--json"))["models"]["m"]
     planned = model["launch"]["plan"]["utilization"]["planned"]
     assert re.search(r"open alerts?\n", text)
-    assert re.search(r"what to do +Reload the model", text)
+    assert f"what to do {cure}" in " ".join(text.split())
     assert re.search(r"GPU0 .*!+x+", text)
     assert re.search(r"GPU1 .* GiB idle", text)
     assert re.search(rf"m +ready +0.9 +{planned} +{model['kv_tokens']:,}", text)

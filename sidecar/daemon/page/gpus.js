@@ -15,6 +15,7 @@ const SHARES = {
   idle: ["Idle", "Unused only because another card is tighter"],
   free: ["Free", "Held by nobody"],
 };
+const OF_A_MODEL = new Set(["weights", "kv", "overhead", "model", "stray", "orphan"]);
 const HOLDERS = {
   desktop: "Desktop",
   model: "Model",
@@ -34,9 +35,8 @@ function fullName(share) {
   return share.name ? `${SHARES[share.kind][0]}: ${share.name}` : SHARES[share.kind][0];
 }
 
-function segment(share, total, namesModels) {
+function segment(share, total) {
   const isNamed = share.kind === "outsider" || share.kind === "model";
-  const prefix = namesModels && share.kind === "weights" ? `${share.name}: ` : "";
   return h(
     `span.share.${share.kind}`,
     {
@@ -46,23 +46,37 @@ function segment(share, total, namesModels) {
     },
     h(
       "span.label",
-      h("span.what", prefix + ((isNamed && share.name) || SHARES[share.kind][0])),
+      h("span.what", (isNamed && share.name) || SHARES[share.kind][0]),
       h("span.amount", gib(share.bytes)),
     ),
   );
 }
 
+/** `[model, its shares]`, in the order of the bar. */
+function byModel(gpu) {
+  const owned = gpu.shares.filter((share) => OF_A_MODEL.has(share.kind));
+  const models = new Set(owned.map((share) => share.name));
+  return [...models].map((model) => [model, owned.filter((share) => share.name === model)]);
+}
+
+function bracket([model, shares], total) {
+  const bytes = sum(shares.map((share) => share.bytes));
+  return h("span.bracket", { style: { width: `${(100 * bytes) / total}%` } }, model, h("b", ` ${gib(bytes)}`));
+}
+
 function bar(gpu, largest, namesModels) {
-  if (gpu.error) return h("span.bar.unread", `Cannot be read: ${sentence(gpu.error)}`);
-  const shares = gpu.shares.filter((share) => share.bytes > 0);
+  if (gpu.error) return h("span.stack.unread", `Cannot be read: ${sentence(gpu.error)}`);
+  const models = byModel(gpu);
+  const shares = [...models.flatMap(([, own]) => own), ...gpu.shares.filter((share) => !OF_A_MODEL.has(share.kind))];
   return h(
-    "span.bar",
+    "span.stack",
     {
       role: "img",
       "aria-label": shares.map((share) => `${fullName(share)}, ${size(share.bytes)}`).join("; "),
       style: { width: `${(100 * gpu.total) / largest}%` },
     },
-    shares.map((share) => segment(share, gpu.total, namesModels)),
+    h("span.bar", shares.map((share) => segment(share, gpu.total))),
+    namesModels && h("span.brackets", models.map((model) => bracket(model, gpu.total))),
   );
 }
 

@@ -52,7 +52,8 @@ function modelRow(id, model, now) {
 
 function modelItem(id, model, status) {
   const panel = () => h("div.model-panel", h("section.plan", planOf(id, model)), launchesView(id, model, status));
-  return h("li", { key: id }, disclosure(`model ${id}`, "model", modelRow(id, model, status.time), panel));
+  const kind = model.launch ? "model" : "model.unlaunched";
+  return h("li", { key: id }, disclosure(`model ${id}`, kind, modelRow(id, model, status.time), panel));
 }
 
 export function modelsView(status) {

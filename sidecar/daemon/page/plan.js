@@ -54,7 +54,7 @@ export function planView(plan) {
   const { requested, planned } = plan.utilization;
   const facts = [
     planned != null && (requested == null || requested === planned ? `Value ${planned}` : `Value ${requested} → ${planned}`),
-    plan.kv_tokens != null && `about ${count(plan.kv_tokens)} KV tokens`,
+    plan.kv_tokens > 0 && `about ${count(plan.kv_tokens)} KV tokens`,
     plan.changes.guard !== "off" && `guard ${plan.changes.guard}`,
     `mode ${plan.mode}`,
   ];

@@ -85,6 +85,7 @@ function plot(samples, gpus, picked, marks, scale) {
       { viewBox: "0 0 100 100", preserveAspectRatio: "none" },
       h("path.others", { d: area(2) }),
       h("path.own", { d: area(1) }),
+      h("path.edge", { d: `M${points(1, picked)}` }),
       gpus.map((_, place) => place !== picked && h("path.line", { d: `M${points(2, place)}` })),
       h("path.picked", { d: `M${points(2, picked)}` }),
     ),
@@ -122,9 +123,10 @@ export function timelineView(detail) {
       "ul.legend",
       h("li", h("span.swatch.own"), `This launch on ${name}`),
       hasOthers && h("li", h("span.swatch.others"), `Others on ${name}`),
-      gpus.length > 1 && h("li", h("span.swatch.line"), "Its other cards"),
+      gpus.length > 1 ? h("li", h("span.swatch.line"), "Its other cards") : h("li", "Peak", h("b", size(peaks[0]))),
       scale.isSplit && h("li", "The start is drawn wider than the rest."),
     ),
-    h("div.chips", { role: "group", "aria-label": "Each GPU's peak" }, h("span.muted", "Peak"), gpus.map(chip)),
+    gpus.length > 1 &&
+      h("div.chips", { role: "group", "aria-label": "Each GPU's peak" }, h("span.muted", "Peak"), gpus.map(chip)),
   );
 }
