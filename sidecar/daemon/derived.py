@@ -16,6 +16,7 @@ from sidecar.launch.describe import describe
 from sidecar.launch.rewrite import rewrite
 from sidecar.preflight.dry_run import dry_run, resolve_model
 from sidecar.preflight.survey import survey
+from sidecar.preflight.swap_lookup import running_swap
 from sidecar.preflight.workspace import Workspace
 from sidecar.swap.config import Entry
 from sidecar.swap.deriving import Derivation, Edit, Prefix, Replacement
@@ -91,18 +92,19 @@ def _begin(workspace: Workspace, output: str | None) -> tuple[str, Derivation]:
     derivation = Derivation(source, {**os.environ, **((workspace.swap and workspace.swap.env) or {})})
     path = os.path.abspath(output or derived_path(workspace))
     _check_destination(path, source, derivation.config.files)
-    if not output and (other := origin_of(path)) and other.resolved() != source.resolved() and _exists(other):
+    if (other := origin_of(path)) and other.resolved() != source.resolved() and _is_loaded(path, other):
         raise InputError(
-            f"{printable(path)} is derived from {printable(str(other))}, not from {printable(str(source))}; "
-            "name the file to write with -o, or delete this one"
+            f"{printable(path)} is derived from {printable(str(other))}, and a running llama-swap uses it; "
+            "name another file with -o, or stop that llama-swap first"
         )
     if os.path.dirname(path) == workspace.state_dir:
         os.makedirs(workspace.state_dir, mode=0o700, exist_ok=True)
     return path, derivation
 
 
-def _exists(source: ConfigSource) -> bool:
-    return all(os.path.exists(path) for path in (source.file, source.folder) if path)
+def _is_loaded(path: str, origin: ConfigSource) -> bool:
+    swap = running_swap(origin)
+    return bool(swap and swap.source and swap.source.resolved().file == os.path.realpath(path))
 
 
 def _check_destination(path: str, source: ConfigSource, files: list[str]) -> None:

@@ -49,6 +49,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str, model: str 
         cause += f" ({error.context} that begins on line {error.context_mark.line + 1})"
     if error.problem_mark and text[error.problem_mark.index :].startswith("\t"):
         cause += "; indent with spaces, not tabs"
+    elif any("\xa0" in each for each in text.split("\n", line + 1)[max(line - 1, 0) : line + 1]):
+        cause += "; there is a no-break space on this line or the one before"
     return ConfigError(Place(file, line + 1), cause, model)
 
 

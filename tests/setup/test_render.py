@@ -86,11 +86,12 @@ def test_never_writes_over_the_source_or_another_file(source, tmp_path):
     assert (source.read_text(), (tmp_path / "notes").read_text()) == (CONFIG, "mine")
 
 
-def test_trying_another_config_does_not_replace_the_one_in_use(source, tmp_path):
-    render(source)
-    (tmp_path / "other.yaml").touch()
-    with pytest.raises(InputError, match="is derived from"):
-        render(tmp_path / "other.yaml")
+def test_trying_another_config_does_not_replace_the_one_in_use(source, tmp_path, llama_swap_binary):
+    derived, other = Path(render(source).path), tmp_path / "other.yaml"
+    other.touch()
+    with running_llama_swap(llama_swap_binary, derived), pytest.raises(InputError, match="a running llama-swap uses"):
+        render(other)
+    assert render(other).changed
 
 
 def test_state_folder_that_others_can_write_is_refused(source):

@@ -57,7 +57,7 @@ def test_macros_apply_once_each_from_last_to_first(shared, own, text):
     refers_to_itself = any(f"${{{name}}}" in value for name, value in (*shared.items(), *own.items()))
     has_leftover = any(name.replace("_", "").isalnum() for name in _references(expected))
     if refers_to_itself or has_leftover:
-        with pytest.raises(InputError, match="macro|uses"):
+        with pytest.raises(InputError, match=r"macro|uses"):
             load(document)
     else:
         assert load(document).models["b"].env == [expected]

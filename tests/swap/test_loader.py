@@ -86,6 +86,8 @@ def test_settings_and_lookup():
     ("text", "cause"),
     [
         ("models:\n\tm: x", "line 2: not valid YAML"),
+        ("a:\n\tb: x", "indent with spaces"),
+        ("a:\xa01\nb: 2", "no-break space"),
         ("- a", "must be a mapping"),
         ("a: &a [*a]", "an alias"),
         ('a: "x\\/y"', "does not accept \\/"),

@@ -9,6 +9,7 @@ from contextlib import suppress
 from sidecar.cli.setup.systemd import Manager, Unit, split_words
 from sidecar.core.errors import InputError
 from sidecar.preflight.invocation import is_llama_swap
+from sidecar.preflight.swap_lookup import RunningSwap
 from sidecar.swap.source import ConfigSource, original, read_flags, source_from_arguments
 
 
@@ -37,21 +38,32 @@ def _is_alias(unit: Unit) -> bool:
     return target != unit.name and unit.manager.read(target) is not None
 
 
-def account_of(unit: Unit | None) -> pwd.struct_passwd:
-    """The account that llama-swap runs as; with no unit, this one."""
-    if unit and unit.is_on("DynamicUser"):
+def account_of(unit: Unit) -> pwd.struct_passwd:
+    if unit.is_on("DynamicUser"):
         raise InputError(f"{unit.name} has DynamicUser=, so the sidecar cannot share its state; give it a fixed User=")
-    user = str(os.geteuid()) if not unit or unit.manager.for_user else _with_instance(unit.value("User"), unit) or "0"
+    return _account(str(os.geteuid()) if unit.manager.for_user else _with_instance(unit.value("User"), unit) or "0")
+
+
+def account_without_unit(swap: RunningSwap | None) -> pwd.struct_passwd:
+    """Root acts for whoever runs llama-swap, who must be able to read what is rendered."""
+    if os.geteuid() != 0:
+        return _account(str(os.geteuid()))
+    return _account(str(os.stat(f"/proc/{swap.pid}").st_uid) if swap else os.environ.get("SUDO_UID", "0"))
+
+
+def _account(user: str) -> pwd.struct_passwd:
     try:
         return pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
     except KeyError:
         raise InputError(f"llama-swap's user, {user}, has no account on this host") from None
 
 
-def group_of(unit: Unit | None) -> int:
-    group = _with_instance(unit.value("Group"), unit) if unit else ""
+def group_of(unit: Unit) -> grp.struct_group | None:
+    """None if the unit names none."""
+    if not (group := _with_instance(unit.value("Group"), unit)):
+        return None
     try:
-        return int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid if group else account_of(unit).pw_gid
+        return grp.getgrgid(int(group)) if group.isdecimal() else grp.getgrnam(group)
     except KeyError:
         raise InputError(f"llama-swap's group, {group}, does not exist on this host") from None
 

@@ -1,6 +1,5 @@
 """What `sidecar install` and `sidecar uninstall` do on this host."""
 
-import grp
 import os
 import pwd
 import shlex
@@ -9,12 +8,12 @@ import sys
 import sysconfig
 from functools import partial
 
-from sidecar.cli.setup.discovery import account_of, environment_of, find_unit, group_of, source_of
+from sidecar.cli.setup.discovery import account_of, account_without_unit, environment_of, find_unit, group_of, source_of
 from sidecar.cli.setup.steps import Procedure, Step, StepError
 from sidecar.cli.setup.systemd import SERVICE, Manager, Unit
 from sidecar.cli.setup.units import Site, drop_in_text, service_text
 from sidecar.core.errors import InputError
-from sidecar.core.paths import SYSTEM_STATE, state_dir
+from sidecar.core.paths import SYSTEM_STATE
 from sidecar.daemon.derived import DERIVED_NAME
 from sidecar.host.processes import command_line
 from sidecar.preflight.swap_lookup import RunningSwap, running_swap
@@ -32,14 +31,20 @@ def plan_install(workspace: Workspace, managers: list[Manager], unit_name: str |
     unit = find_unit(managers, unit_name, workspace.source) if has_systemd else None
     source = _source(workspace, unit, is_named)
     manager = unit.manager if unit else managers[0]
-    site = _site(workspace, source, unit, for_user=manager.for_user or not has_systemd)
     swap = running_swap(source)
+    account, group = (account_of(unit), group_of(unit)) if unit else (account_without_unit(swap), None)
+    if account.pw_uid == os.geteuid() and (manager.for_user or not has_systemd):
+        site = _site(workspace, source, None, None)
+    else:
+        site = _site(workspace, source, account.pw_name, group.gr_name if group else None)
     env = environment_of(unit) if unit else {}
     load_config(source, env | ((swap and swap.env) or {}))  # a broken one is reported before anything changes
     procedure = Procedure(needs_root=has_systemd and manager.root == "/" and not manager.for_user)
     if manager.root == "/" or os.environ.get("SIDECAR_STATE_DIR"):  # else the state would land outside the root
         summary = f"Render {site.derived} from {source}, which is not changed"
-        procedure.steps.append(Step(summary, partial(_render, site, env, account_of(unit), group_of(unit))))
+        procedure.steps.append(
+            Step(summary, partial(_render, site, env, account, group.gr_gid if group else account.pw_gid))
+        )
     if has_systemd:
         _add_units(procedure, manager, site, unit, source)
     if not unit:
@@ -62,16 +67,13 @@ def _source(workspace: Workspace, unit: Unit | None, is_named: bool) -> ConfigSo
     return source
 
 
-def _site(workspace: Workspace, source: ConfigSource, unit: Unit | None, *, for_user: bool) -> Site:
-    chosen = os.environ.get("SIDECAR_STATE_DIR")
-    state = state_dir() if chosen or for_user else SYSTEM_STATE
+def _site(workspace: Workspace, source: ConfigSource, user: str | None, group: str | None) -> Site:
+    """With no `user`, everything is this user's own."""
+    state = SYSTEM_STATE if user and not os.environ.get("SIDECAR_STATE_DIR") else workspace.state_dir
     options = ["--config", workspace.settings_path] if workspace.settings_path else []
     options += ["--swap-config", source.argument()]
     derived = workspace.settings.derived_config or os.path.join(state, DERIVED_NAME)
-    if for_user:
-        return Site(True, _sidecar_command(), options, state, derived)
-    group = grp.getgrgid(group_of(unit)).gr_name if unit and unit.value("Group") else None
-    return Site(False, _sidecar_command(), options, state, derived, account_of(unit).pw_name, group)
+    return Site(user is None, _sidecar_command(), options, state, derived, user, group)
 
 
 def _sidecar_command() -> list[str]:
