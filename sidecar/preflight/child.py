@@ -10,7 +10,8 @@ from collections.abc import Callable
 Send = Callable[..., None]
 
 _SIZE_BYTES = 4
-_REAPING_SECONDS = 0.25  # a child that is stuck in the driver outlives even SIGKILL
+_REAPING_SECONDS = 2.0  # a child that is stuck in the driver outlives even SIGKILL
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 class Child:
@@ -19,10 +20,11 @@ class Child:
     def __init__(self, work: Callable[[Send], None]) -> None:
         self._pipe, their_end = os.pipe()
         self._received = b""
+        parent = os.getpid()
         self.pid = os.fork()
         if self.pid == 0:
             os.close(self._pipe)
-            _run(work, their_end)
+            _run(work, their_end, parent)
         os.close(their_end)
 
     def receive(self, seconds: float) -> tuple[object, ...] | None:
@@ -46,12 +48,12 @@ class Child:
         try:
             os.kill(self.pid, signal.SIGKILL)
             while os.waitpid(self.pid, os.WNOHANG)[0] == 0 and time.monotonic() < deadline:
-                time.sleep(0.0002)
+                time.sleep(0.0005)
         except OSError:
             return
 
 
-def _run(work: Callable[[Send], None], pipe: int) -> None:
+def _run(work: Callable[[Send], None], pipe: int, parent: int) -> None:
     def send(*message: object) -> None:
         body = marshal.dumps(message)  # type: ignore[arg-type]
         with open(pipe, "wb", closefd=False) as file:
@@ -62,8 +64,18 @@ def _run(work: Callable[[Send], None], pipe: int) -> None:
         nothing = os.open(os.devnull, os.O_RDWR)
         for descriptor in {0, 1, 2} - {pipe}:
             os.dup2(nothing, descriptor)
+        _die_with(parent)
         work(send)
     except BaseException as error:
         send("fault", f"{type(error).__name__}: {error}")
     finally:
+        os._exit(0)
+
+
+def _die_with(parent: int) -> None:
+    """A wrapper that is killed must leave no child that waits on, probes, or records a launch that never was."""
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    if os.getppid() != parent:
         os._exit(0)

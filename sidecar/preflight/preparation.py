@@ -1,28 +1,29 @@
 """The wrapper's child: settles, takes its turn, probes, plans and records. It then tells its parent what to run."""
 
 import os
-import signal
 import time
+from contextlib import suppress
 from functools import cached_property
 from typing import cast, get_args
 
 from sidecar.core.clock import uptime
 from sidecar.core.errors import InputError
-from sidecar.core.launches import Command
+from sidecar.core.launches import Command, Launch
 from sidecar.core.paths import state_dir
-from sidecar.core.plans import Finding, Mode, Plan
+from sidecar.core.plans import Mode, Plan
 from sidecar.core.probes import ProbeResult
 from sidecar.core.readings import Reading
 from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import mask_text, secret_values
 from sidecar.core.settings import Settings, find_settings
+from sidecar.core.text import storable
 from sidecar.host.gpus import read_host
 from sidecar.host.processes import is_alive, read_process
 from sidecar.preflight import planning
 from sidecar.preflight.child import Send
 from sidecar.preflight.entry import Entry
 from sidecar.preflight.invocation import Invocation
-from sidecar.preflight.outcome import summary_lines, wake_plan
+from sidecar.preflight.outcome import is_wake, passthrough, summary_lines, wake_plan
 from sidecar.preflight.planning import Subject
 from sidecar.preflight.quick_settings import quick_settings
 from sidecar.preflight.settle import POLL_SECONDS, Settler
@@ -32,8 +33,9 @@ from sidecar.preflight.swap_side import SwapSide
 from sidecar.probe.turn import cancel_probes
 from sidecar.state.signals import is_enabled
 from sidecar.state.store import Store, unless_broken
+from sidecar.swap.wrapping import unwrap
 from sidecar.tenants.census import Census, take_census
-from sidecar.tenants.outlook import with_full_budgets
+from sidecar.tenants.outlook import with_full_budgets, without_holders
 
 _UNKNOWN_TIMEOUT = 120.0
 _START_TIME_FACTOR = 1.2
@@ -42,7 +44,6 @@ _SHORTEST_PROBE = 3.0
 _CANCEL_SECONDS = 3.0
 _ABANDONED_PROBE_SECONDS = 1.0
 _VERDICT_SECONDS = 3.0
-_SET_PARENT_DEATH_SIGNAL = 1
 
 
 class Preparation:
@@ -57,44 +58,65 @@ class Preparation:
         self._entry = Entry(self._store, wrapper)
 
     def run(self) -> None:
-        _die_with(self._given.pid)
-        if not is_enabled(self._state_dir) or self._is_planned_already():
-            self._send("start", self._program(), self._given.argv, {})
+        given = self._given
+        if not is_enabled(self._state_dir) or self._entry.is_planned_already():
+            self._send("start", self._program(), given.argv, {})
             return
-        if self._given.mistake or self._given.options.get("--mode", "fit") not in get_args(Mode):
-            raise InputError(self._given.mistake or "--mode takes observe, fit or max")
+        if given.mistake or given.options.get("--mode", "fit") not in get_args(Mode):
+            raise InputError(given.mistake or "--mode takes observe, fit or max")
         record, stop_watch = self._record, self._stop_watch
+        mode = self._mode(record)
+        record.launched = record.plan = None
+        if self._is_only_another_wrapper():
+            plan = passthrough(record.model, given.argv, "handed_on", "info", "The wrapper inside makes the plan.")
+            plan.mode = mode or self._settings.for_model(record.model).mode or plan.mode
+            self._entry.save_launched(record, plan, self._settings.keep_days)
+            self._send("start", self._program(), given.argv, {})
+            return
         self._entry.save(record)
-        plan = self._plan(record)
-        stop_watch.hold_if_stopped(record.model, lambda seconds: self._send("allow", seconds))
+        plan, program = self._plan(record, mode), self._program()
+        if seconds := stop_watch.seconds_to_hold(record.model):
+            self._send("allow", seconds)
+            time.sleep(seconds)
         self._entry.save_launched(record, plan, self._settings.keep_days)
         for line in summary_lines(record.plan or plan, self._entry.problem):
             self._say(line)
-        self._send("start", self._program(), plan.argv, plan.env)
+        self._send("start", program, plan.argv, plan.env)
 
-    def give_up(self, cause: str) -> str:
-        """After a fault: puts the launch on record as it will now run, and returns the line to print."""
+    def give_up(self, cause: str) -> None:
+        """After a fault: puts the launch on record as it will now run."""
         given = self._given
         cause = mask_text(cause.removeprefix("InputError: "), secret_values(given.argv, given.env))
         text = f"Running the command unchanged after a fault: {cause}"
-        cancel_probes(self._state_dir, _ABANDONED_PROBE_SECONDS)
-        record = self._entry.enclosing() or self._new_record(Settings())
-        plan = Plan(model=record.model, verdict="passthrough", argv=given.argv, original_argv=given.argv)
-        plan.findings = [Finding("fault", "warning", text)]
-        self._entry.save_launched(record, plan, Settings().keep_days)
-        return f"launch {record.id}: {text}" if record.id else text
+        try:
+            settings = self._settings
+        except Exception:  # which is then the fault that is being reported
+            settings = self._settings = Settings()
+        record = self._record
+        if record.engine == "unknown":
+            with suppress(Exception):  # this may be the very step that failed
+                _take_down(self._described(given.argv, record.model), record)
+        if record.gpus != []:
+            cancel_probes(self._state_dir, _ABANDONED_PROBE_SECONDS, record.gpus)
+        plan = passthrough(record.model, given.argv, "fault", "warning", text)
+        self._entry.save_launched(record, plan, settings.keep_days)
+        if not self._entry.daemon_listens:
+            self._surveyor.close_ended(each for each in self._surveyor.records() if not (each.wakes or each.container))
+        self._send("given up", self._numbered(text), self._program(), self._stop_watch.seconds_to_hold(record.model))
 
-    @cached_property
-    def time_allowed(self) -> float:
+    def tell_time_allowed(self) -> None:
+        self._send("allowed", self._time_allowed(self._entry.outer or self._record))
+
+    def _time_allowed(self, record: LaunchRecord) -> float:
         """How long all waits together may take, so that the start still fits in llama-swap's timeout."""
         timeout = float(self._swap.config.health_timeout if self._swap.config else _UNKNOWN_TIMEOUT)
-        history = unless_broken(lambda: self._store.history(self._record.model)) or []
-        start = next((each.seen.ready_after for each in history if each.seen.ready_after), None)
+        history = unless_broken(lambda: self._store.history(record.model)) or []
+        start = next((each.seen.ready_after for each in history if each.seen.ready_after and not is_wake(each)), None)
         return timeout / 4 if start is None else max(0.0, timeout - _START_TIME_FACTOR * start - _LAST_STEPS_SECONDS)
 
     @cached_property
     def _deadline(self) -> float:
-        deadline = self._record.began + self.time_allowed
+        deadline = self._record.began + self._time_allowed(self._record)
         self._send("allow", max(0.0, deadline - uptime()))
         return deadline
 
@@ -108,35 +130,42 @@ class Preparation:
 
     @cached_property
     def _stop_watch(self) -> StopWatch:
-        return StopWatch(self._swap, self._record.leader)
+        return StopWatch(self._swap, self._record.leader, self._given)
 
     @cached_property
-    def _outer(self) -> LaunchRecord | None:
-        return self._entry.enclosing()
-
-    def _is_planned_already(self) -> bool:
-        return self._outer is not None and self._outer.planned_by in self._entry.lineage
+    def _surveyor(self) -> Surveyor:
+        return Surveyor(self._store, self._swap.url_of, keeps_notes=True)
 
     @cached_property
     def _record(self) -> LaunchRecord:
-        """One launch has one record, however many wrappers it passes: an inner one takes over a script's."""
-        outer = self._outer
-        if outer and outer.planned_by is None and outer.seen.ready_after is None:
-            outer.launched = outer.plan = None
-            return outer
-        return self._new_record(self._settings)
+        given, model = self._given, self._given.options.get("--model")
+        if record := self._entry.take_over():
+            if model and model != record.model and not self._swap.entry(record.model):
+                record.model = storable(model)
+            return record
+        swap = self._swap.process
+        name = model or self._made_up_name()
+        return self._entry.new_record(name, given.argv, os.getcwd(), (swap and swap.env) or given.env)
 
-    def _new_record(self, settings: Settings) -> LaunchRecord:
-        given, swap = self._given, SwapSide(None, settings).process
-        model = given.options.get("--model") or self._made_up_name(settings)
-        return self._entry.new_record(model, given.argv, os.getcwd(), (swap and swap.env) or given.env)
+    def _mode(self, record: LaunchRecord) -> Mode | None:
+        """An outer wrapper's mode holds for an inner one that has no say of its own."""
+        options = self._given.options
+        if record.plan and not options.keys() & {"--mode", "--config", "--model"}:
+            return record.plan.mode
+        return cast("Mode | None", options.get("--mode"))
 
-    def _made_up_name(self, settings: Settings) -> str:
+    def _is_only_another_wrapper(self) -> bool:
+        argv, inner = self._given.argv, unwrap(self._given.argv)
+        return inner.wrapped and argv[-len(inner.argv) :] == inner.argv
+
+    def _described(self, argv: list[str], model: str) -> Launch:
         from sidecar.launch.describe import describe
 
-        command = Command(argv=self._given.argv, env=self._given.env, cwd=os.getcwd())
-        named = describe(command, settings.for_model("")).args.model or self._given.argv[0]
-        return mask_text(os.path.basename(named.rstrip("/")))
+        return describe(Command(argv=argv, env=self._given.env, cwd=os.getcwd()), self._settings.for_model(model))
+
+    def _made_up_name(self) -> str:
+        argv = _innermost(self._given.argv) or self._given.argv
+        return mask_text(os.path.basename((self._described(argv, "").args.model or argv[0]).rstrip("/")))
 
     @cached_property
     def _first_path(self) -> str | None:
@@ -144,18 +173,23 @@ class Preparation:
         given, path = self._given, self._given.swap_path()
         if given.program(path) == given.program(None):
             return path
-        if self._outer:
-            return None
-        config = self._swap.config
-        entry = self._swap.entry(given.options.get("--model", ""))
-        entries = [entry] if entry else config.models.values() if config else None
-        return path if entries is None or any(given.argv[0] in each.argv for each in entries) else None
+        if outer := self._entry.outer:
+            commands = [outer.argv]
+        elif entry := self._swap.entry(given.options.get("--model", "")):
+            commands = [entry.argv]
+        else:
+            commands = [each.argv for each in self._swap.config.models.values()] if self._swap.config else []
+        is_swaps_own = not commands or any(_innermost(argv)[:1] == _innermost(given.argv)[:1] for argv in commands)
+        return path if is_swaps_own else None
 
     def _program(self) -> str | None:
         return self._given.program(self._first_path)
 
+    def _numbered(self, line: str) -> str:
+        return f"launch {self._record.id}: {line}" if self._record.id else line
+
     def _say(self, line: str) -> None:
-        self._send("say", f"launch {self._record.id}: {line}" if self._record.id else line)
+        self._send("say", self._numbered(line))
 
     def _read(self) -> Reading:
         self._stop_watch.note()
@@ -164,20 +198,23 @@ class Preparation:
         self._send("step", "planning", float("inf"))
         return reading
 
-    def _plan(self, record: LaunchRecord) -> Plan:
-        reading = self._read()
-        subject = self._subject(record, reading)
+    def _plan(self, record: LaunchRecord, mode: Mode | None) -> Plan:
+        given = self._given
+        host = take_census(self._read(), []).snapshot
+        command = Command(argv=given.argv, env=given.env, cwd=os.getcwd(), swap_path=self._first_path)
+        subject = planning.subject_of(record.model, command, self._settings, mode, host, self._store, may_run=True)
         launch = subject.launch
-        record.engine, record.launcher, record.gpus = launch.engine, launch.launcher, launch.gpus
-        record.url, record.wakes, record.container = launch.url, launch.wakes, launch.container
+        _take_down(launch, record)
         record.planned_by = self._wrapper.id if launch.takes_value else None
         self._entry.save(record)
 
-        census, probe = self._settled(record, subject, reading)
+        census, probe = self._settled(record, subject, is_on_gpus=launch.gpus != [] and bool(host.gpus))
         if launch.wakes and (plan := wake_plan(subject, census)):
             return plan
-        starting = [tenant for tenant in census.tenants if tenant.phase == "starting"]
-        snapshot = with_full_budgets(census.snapshot, starting)
+        snapshot = census.snapshot
+        if any(gpu.unified for gpu in snapshot.gpus):  # it does come back, and a value sized around it would be tiny
+            snapshot = without_holders(snapshot, lambda holder: holder.kind == "leaving" and holder.pid is None)
+        snapshot = with_full_budgets(snapshot, [tenant for tenant in census.tenants if tenant.phase == "starting"])
         situation = planning.situation_of(subject, snapshot, self._store, probe)
         record.setup = situation.setup
         if subject.settings.mode == "max" and self._swap.config:
@@ -188,31 +225,23 @@ class Preparation:
             subject, situation, lambda: planning.guard_files_for(launch, self._settings, self._state_dir, install=True)
         )
 
-    def _subject(self, record: LaunchRecord, reading: Reading) -> Subject:
-        given = self._given
-        command = Command(argv=given.argv, env=given.env, cwd=os.getcwd(), swap_path=self._first_path)
-        mode = cast("Mode | None", given.options.get("--mode"))
-        host = take_census(reading, []).snapshot
-        return planning.subject_of(record.model, command, self._settings, mode, host, self._store, may_run=True)
-
-    def _settled(self, record: LaunchRecord, subject: Subject, reading: Reading) -> tuple[Census, ProbeResult | None]:
-        surveyor = Surveyor(self._store, self._swap.url_of, keeps_notes=True)
-        is_named = "--model" in self._given.options or record is self._outer
-        settler = Settler(record, self._swap, surveyor, is_named=is_named, lineage=self._entry.lineage)
-        if subject.launch.gpus == [] or not reading.gpus:
-            census = settler.look(reading)
-        else:
+    def _settled(
+        self, record: LaunchRecord, subject: Subject, *, is_on_gpus: bool
+    ) -> tuple[Census, ProbeResult | None]:
+        is_named = "--model" in self._given.options or record is self._entry.outer
+        settler = Settler(record, self._entry, self._swap, self._surveyor, is_named=is_named)
+        if is_on_gpus:
             cancel_probes(self._state_dir, _CANCEL_SECONDS, subject.launch.gpus)
             self._await_last_verdict(record)
-            reading = self._read()
-            is_observing = subject.settings.mode == "observe"
-            deadline = lambda: self._deadline  # noqa: E731 - reading the config is put off until there is a wait
-            census = settler.look(reading) if is_observing else settler.settle(reading, self._read, deadline, self._say)
-        for tenant in census.tenants:
-            if tenant.phase == "gone" and not self._entry.daemon_listens:
-                surveyor.close(tenant.record)
+        if is_on_gpus and subject.settings.mode != "observe":
+            census = settler.settle(self._read, lambda: self._deadline, self._say)
+        else:
+            census = settler.look(self._read())
+        if not self._entry.daemon_listens:
+            self._surveyor.close_ended(tenant.record for tenant in census.tenants if tenant.phase == "gone")
         probe = planning.known_probe(subject, census.snapshot, self._store)
-        if probe or subject.settings.mode == "observe" or not planning.wants_probe(subject, census.snapshot):
+        is_needless = subject.settings.mode == "observe" or (subject.launch.wakes and wake_plan(subject, census))
+        if probe or is_needless or not planning.wants_probe(subject, census.snapshot):
             return census, probe
         probe = self._probe(subject, census)
         return settler.look(self._read()), probe
@@ -236,10 +265,14 @@ class Preparation:
         return probe(subject.launch, census.snapshot, self._store, timeout=timeout, for_launch=True)
 
 
-def _die_with(parent: int) -> None:
-    """A wrapper that is killed must leave no child that waits on, probes, or records a launch that never was."""
-    import ctypes
+def _take_down(launch: Launch, record: LaunchRecord) -> None:
+    record.engine, record.launcher, record.gpus = launch.engine, launch.launcher, launch.gpus
+    record.container = launch.container
+    if not record.wakes:  # a wrapper behind vllm-wrapper cannot see that its engine will be put to sleep
+        record.url, record.wakes = launch.url, launch.wakes
 
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(0)
+
+def _innermost(argv: list[str]) -> list[str]:
+    while (inner := unwrap(argv)).wrapped:
+        argv = inner.argv
+    return argv

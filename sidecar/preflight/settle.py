@@ -1,13 +1,15 @@
 """Waits until the cards are as the engine will find them: leavers gone, earlier starts done, memory steady."""
 
+import os
 import time
 from collections.abc import Callable
 
 from sidecar.core.clock import uptime
-from sidecar.core.readings import ProcessId, Reading
+from sidecar.core.readings import Reading
 from sidecar.core.records import LaunchRecord
 from sidecar.core.units import MIB, size_text
 from sidecar.host.processes import is_alive, read_process
+from sidecar.preflight.entry import Entry
 from sidecar.preflight.survey import Surveyor
 from sidecar.preflight.swap_side import SwapSide
 from sidecar.tenants.census import Census, Tenant
@@ -27,64 +29,80 @@ _MAY_LET_GO = ("other", "sleeper", "orphan", "unattributed")
 
 
 class Settler:
-    def __init__(
-        self, own: LaunchRecord, swap: SwapSide, surveyor: Surveyor, *, is_named: bool, lineage: set[ProcessId]
-    ) -> None:
+    def __init__(self, own: LaunchRecord, entry: Entry, swap: SwapSide, surveyor: Surveyor, *, is_named: bool) -> None:
         """`is_named`: the model's ID was given, not made up from the command."""
         self._own = own
         self._swap = swap
         self._surveyor = surveyor
         self._is_named = is_named
-        self._lineage = lineage
+        self._entry = entry
         self._stopping: dict[int, bool] = {}
         self._last_fall: dict[int, tuple[int, float]] = {}  # by launch: what it holds, and when that last fell
         self._steady: dict[int, int] | None = None
         self._steady_at = 0.0
-        self._began = uptime()
+        self._steady_by = uptime() + LONGEST_UNSTEADY
 
-    def settle(
-        self, reading: Reading, read: Callable[[], Reading], deadline: Callable[[], float], say: Callable[[str], None]
-    ) -> Census:
-        told = False
+    def settle(self, read: Callable[[], Reading], deadline: Callable[[], float], say: Callable[[str], None]) -> Census:
+        """`deadline` is called only once there is something to wait for, since it reads llama-swap's config."""
+        began, told, hindrance = uptime(), False, None
         while True:
-            census = self.look(reading)
+            census = self.look(read())
+            hindered, hindrance = hindrance, self._hindrance(census)
+            if hindered and not hindrance:
+                # An engine may have taken more between that reading and its port's answer.
+                census = self.look(read())
+                self._watch_what_is_left(census)
             unsteady = self._unsteadiness(census)  # tracked all along, so that it adds nothing to another wait
-            hindrance = self._hindrance(census)
             if not hindrance and not unsteady:
                 return census
-            if (hindrance or uptime() - self._began > STEADY_AFTER_CHANGE) and uptime() >= deadline():
+            if (hindrance or uptime() - began > STEADY_AFTER_CHANGE) and uptime() >= deadline():
                 say(f"out of time to wait for {hindrance or unsteady}; planning with what is known")
                 return census
-            if not told and uptime() - self._began > 2 * STEADY_LOOK_SECONDS:
+            if not told and uptime() - began > 2 * STEADY_LOOK_SECONDS:
                 say(f"waiting for {hindrance or unsteady}")
                 told = True
             time.sleep(POLL_SECONDS)
-            reading = read()
 
     def look(self, reading: Reading) -> Census:
-        records = [record for record in self._surveyor.records() if record.leader not in self._lineage]
-        stopping = [record.id for record in records if self._is_stopping(record)]
-        falling = [launch for launch, (_, fell) in self._last_fall.items() if uptime() - fell < STILL_FALLING_SECONDS]
-        census = self._surveyor.census(reading, records, stopping=stopping, falling=falling)
+        records = [record for record in self._surveyor.records() if self._entry.is_neighbour(record)]
+        census = self._surveyor.census(
+            reading,
+            records,
+            stopping=[record.id for record in records if self._is_stopping(record, records)],
+            falling=[each for each, (_, fell) in self._last_fall.items() if uptime() - fell < STILL_FALLING_SECONDS],
+            elsewhere=[record.id for record in records if not self._shares_cards(record)],
+            waking=self._own.url if self._own.wakes else None,
+        )
         for tenant in census.tenants:
             held = sum(tenant.held.values())
-            before, fell = self._last_fall.get(tenant.record.id, (held, 0.0))
+            before, fell = self._last_fall.get(tenant.record.id, (held, -STILL_FALLING_SECONDS))
             self._last_fall[tenant.record.id] = (held, uptime()) if held < before - NOTICEABLE else (before, fell)
         return census
 
-    def _is_stopping(self, record: LaunchRecord) -> bool:
+    def _is_stopping(self, record: LaunchRecord, records: list[LaunchRecord]) -> bool:
         """Whether llama-swap has let go of a launch whose leader still runs, as it does in a reload."""
         if record.id > self._own.id > 0 or not self._shares_cards(record) or not is_alive(record.leader):
             return False
         if record.id not in self._stopping:
-            self._stopping[record.id] = self._is_replaced(record) or self._is_evicted(record)
+            self._stopping[record.id] = not self._is_of_our_script(record) and (
+                self._is_replaced(record) or self._is_superseded(record, records) or self._is_evicted(record)
+            )
         return self._stopping[record.id]
+
+    def _is_of_our_script(self, record: LaunchRecord) -> bool:
+        leader = read_process(record.leader.pid) if self._swap.process else None
+        return self._entry.encloses(record) or (leader is not None and leader.group == os.getpgrp())
 
     def _is_replaced(self, record: LaunchRecord) -> bool:
         own = self._own
         if record.wakes and own.wakes and record.url == own.url:
             return False
         return (self._is_named and record.model == own.model) or (own.url is not None and record.url == own.url)
+
+    def _is_superseded(self, record: LaunchRecord, records: list[LaunchRecord]) -> bool:
+        """llama-swap's state for its model is then that of the newer launch."""
+        newer = (each for each in records if each.id > record.id and each.group and is_alive(each.leader))
+        return bool(record.url) and any(each.url == record.url and not each.wakes for each in newer)
 
     def _is_evicted(self, record: LaunchRecord) -> bool:
         swap, config = self._swap.process, self._swap.config
@@ -113,7 +131,8 @@ class Settler:
     def _has_the_turn(self, tenant: Tenant, is_on_our_cards: bool) -> bool:
         record = tenant.record
         if tenant.phase == "waiting":
-            return record.id < self._own.id and uptime() - record.began < LONGEST_START
+            is_there = record.planned_by is None or is_alive(record.planned_by)  # a script may outlive its wrapper
+            return is_there and record.id < self._own.id and uptime() - record.began < LONGEST_START
         if tenant.phase != "starting":
             return False
         age = uptime() - (record.launched or record.began)
@@ -123,10 +142,20 @@ class Settler:
             return False
         return age < (LONGEST_START if self._swap.url_of(record) else LONGEST_BLIND_START)
 
+    def _may_let_go(self, census: Census) -> dict[int, int]:
+        gpus = [gpu for gpu in census.snapshot.gpus if self._own.gpus is None or gpu.index in self._own.gpus]
+        return {gpu.index: sum(each.bytes or 0 for each in gpu.holders if each.kind in _MAY_LET_GO) for gpu in gpus}
+
+    def _watch_what_is_left(self, census: Census) -> None:
+        """The last of a leaver's memory may show as nobody's, and still be falling."""
+        self._steady_by = uptime() + LONGEST_UNSTEADY
+        before = self._steady or {}
+        if any(size > before.get(gpu, 0) + 4 * NOTICEABLE for gpu, size in self._may_let_go(census).items()):
+            self._steady_at = max(self._steady_at, uptime() + STEADY_AFTER_CHANGE)
+
     def _unsteadiness(self, census: Census) -> str | None:
         """Memory that a neighbour frees during the engine's profiling aborts the start."""
-        gpus = [gpu for gpu in census.snapshot.gpus if self._own.gpus is None or gpu.index in self._own.gpus]
-        held = {gpu.index: sum(each.bytes or 0 for each in gpu.holders if each.kind in _MAY_LET_GO) for gpu in gpus}
+        held = self._may_let_go(census)
         now = uptime()
         if self._steady is None:
             is_at_risk = self._own.engine in ("vllm", "sglang") and max(held.values(), default=0) > 4 * NOTICEABLE
@@ -135,4 +164,4 @@ class Settler:
             self._steady, self._steady_at = held, now + STEADY_AFTER_CHANGE
         else:
             self._steady = {gpu: max(size, self._steady.get(gpu, 0)) for gpu, size in held.items()}
-        return "free memory to be steady" if now < min(self._steady_at, self._began + LONGEST_UNSTEADY) else None
+        return "free memory to be steady" if now < min(self._steady_at, self._steady_by) else None

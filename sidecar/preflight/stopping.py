@@ -5,26 +5,23 @@ Its API says "starting" all the while. A container started in between would outl
 command the wrapper holds still for those seconds. If it is alive after them, it was not meant, and the launch goes on.
 """
 
-import time
-from collections.abc import Callable
-
 from sidecar.core.clock import uptime
 from sidecar.core.readings import ProcessId
 from sidecar.host import processes
+from sidecar.preflight.invocation import Invocation, reaped_by
 from sidecar.preflight.swap_side import SwapSide
 
 _KILLED_WITHIN = 5.5
 _LONGEST_HOLD = 35.0  # a model that needs no health check counts as ready, and is given longer to stop
 _TOO_QUICK_TO_STOP = 0.3
-_CHILD_FAULTS_FIELD = 8
 
 
 class StopWatch:
-    def __init__(self, swap: SwapSide, leader: ProcessId) -> None:
+    def __init__(self, swap: SwapSide, leader: ProcessId, given: Invocation) -> None:
         self._swap = swap
         self._leader = leader
-        self._began = uptime()
-        self._reaped = self._reaped_so_far()
+        is_parent = swap.process is not None and swap.process.pid == given.parent
+        self._reaped = given.reaped_by_parent if is_parent else self._reaped_so_far()
         self._reaped_at: float | None = None
 
     def note(self) -> None:
@@ -32,31 +29,23 @@ class StopWatch:
         if (reaped := self._reaped_so_far()) != self._reaped:
             self._reaped, self._reaped_at = reaped, uptime()
 
-    def hold_if_stopped(self, model: str, allow: Callable[[float], None]) -> None:
-        if not self._swap.process or uptime() - self._began < _TOO_QUICK_TO_STOP:
-            return
+    def seconds_to_hold(self, model: str) -> float:
+        self.note()
+        is_quick = uptime() - self._leader.start < _TOO_QUICK_TO_STOP
+        if not self._swap.process or (is_quick and self._reaped_at is None):
+            return 0.0
         entry = self._swap.entry(model)
         if not entry or not entry.stop_command:
-            return
-        self.note()
-        if self._is_running(entry.stop_command):
-            self._reaped_at = uptime()
-        until = (self._reaped_at or -_KILLED_WITHIN) + _KILLED_WITHIN
+            return 0.0
         if (self._swap.states() or {}).get(model) == "stopping":
-            until = uptime() + _LONGEST_HOLD
-        if (seconds := until - uptime()) > 0:
-            allow(seconds)
-            time.sleep(seconds)
+            return _LONGEST_HOLD
+        if self._is_running(entry.stop_command):
+            return _KILLED_WITHIN
+        self.note()
+        return 0.0 if self._reaped_at is None else max(0.0, self._reaped_at + _KILLED_WITHIN - uptime())
 
     def _reaped_so_far(self) -> bytes | None:
-        """The page faults of llama-swap's finished children, which rise with each one, however briefly it ran."""
-        if not self._swap.process:
-            return None
-        try:
-            with open(f"/proc/{self._swap.process.pid}/stat", "rb") as file:
-                return file.read().rpartition(b")")[2].split()[_CHILD_FAULTS_FIELD]
-        except (OSError, IndexError):
-            return None
+        return reaped_by(self._swap.process.pid) if self._swap.process else None
 
     def _is_running(self, stop_command: str) -> bool:
         from sidecar.swap.splitting import split_command

@@ -1,6 +1,6 @@
 """Takes the census, finding out by itself what a daemon would otherwise have put on record."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -8,11 +8,11 @@ from msgspec import Struct, structs
 
 from sidecar.core.clock import boot_id, uptime
 from sidecar.core.readings import Reading
-from sidecar.core.records import LaunchRecord
-from sidecar.host.processes import is_alive
+from sidecar.core.records import LaunchRecord, Seen
+from sidecar.host.processes import group_is_alive, is_alive
 from sidecar.state.database import StateError
-from sidecar.state.store import Store, unless_broken
-from sidecar.tenants.census import ORPHAN_SECONDS, Census, take_census
+from sidecar.state.store import Store, note_key, unless_broken
+from sidecar.tenants.census import ORPHAN_SECONDS, PROBE_NAME, Census, take_census
 from sidecar.tenants.owners import owner_of
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ class Surveyor:
         self._sightings: dict[int, Sighting] = {}
         self._asked: dict[int, float] = {}
         self._asleep: dict[int, bool] = {}
+        self._noted: dict[int, Sighting] = {}
         self._searched: set[int] = set()
 
     def records(self) -> list[LaunchRecord]:
@@ -47,10 +48,16 @@ class Surveyor:
         if self._keeps_notes:
             for record in records:
                 if record.boot != boot_id():
-                    self.close(record)
+                    self._close(record)
         return [record for record in records if record.boot == boot_id()]
 
-    def close(self, record: LaunchRecord) -> None:
+    def close_ended(self, records: Iterable[LaunchRecord]) -> None:
+        """Spares those that have a process left, which a reading does not show when NVML is at fault."""
+        for record in records:
+            if not is_alive(record.leader) and not (record.group and group_is_alive(record.group)):
+                self._close(record)
+
+    def _close(self, record: LaunchRecord) -> None:
         with suppress(StateError):
             self._store.close_launch(record.id)
 
@@ -61,48 +68,65 @@ class Surveyor:
         *,
         stopping: Collection[int] = (),
         falling: Collection[int] = (),
+        elsewhere: Collection[int] = (),
+        waking: str | None = None,
     ) -> Census:
+        """The ports of launches `elsewhere` are not asked. `waking` is the engine that the caller is about to wake."""
         for record in records:
-            self._complete(record, reading, records)
-        return take_census(reading, records, stopping=stopping, falling=falling)
+            alive = is_alive(record.leader)
+            sighting = self._sighting(record, alive)
+            if not (record.seen.containers or sighting.containers):
+                sighting.containers = self._containers(record, reading, records)
+            if record.launched is None and _has_started(record, reading, records):
+                record.launched = record.began
+            # A port that is going down may take its time to say so.
+            if record.id not in elsewhere and (record.wakes or (alive and record.id not in stopping)):
+                self._ask(record, sighting, alive, waking)
+            self._fill_in(record.seen, sighting, self._asleep.get(record.id))
+        census = take_census(reading, records, stopping=stopping, falling=falling)
+        for tenant in census.tenants:
+            if self._keeps_notes and tenant.phase != "gone":
+                self._note(tenant.record.id)
+        return census
 
-    def _complete(self, record: LaunchRecord, reading: Reading, records: list[LaunchRecord]) -> None:
-        key = f"sighting:{record.boot}:{record.leader.pid}:{record.leader.start}"
+    def _sighting(self, record: LaunchRecord, alive: bool) -> Sighting:
         if record.id not in self._sightings:
-            noted = unless_broken(lambda: self._store.cached(key, Sighting))
-            self._sightings[record.id] = noted or Sighting()
-        before = self._sightings[record.id]
-        sighting, seen, alive = structs.replace(before), record.seen, is_alive(record.leader)
-        if not alive and seen.leader_gone is None and sighting.leader_gone is None:
+            noted = unless_broken(lambda: self._store.cached(note_key(record.id, "sighting"), Sighting)) or Sighting()
+            self._noted[record.id], self._sightings[record.id] = noted, structs.replace(noted)
+        sighting = self._sightings[record.id]
+        if not alive and record.seen.leader_gone is None and sighting.leader_gone is None:
             sighting.leader_gone = uptime() - (0 if self._keeps_notes else ORPHAN_SECONDS + 60)
-        if not (seen.containers or sighting.containers):
-            sighting.containers = self._containers(record, reading, records)
-        if uptime() - self._asked.get(record.id, 0.0) >= _ASK_EVERY and (alive or record.wakes):
-            self._asked[record.id] = uptime()
-            self._ask(record, sighting, alive)
-        self._sightings[record.id] = sighting
-        if self._keeps_notes and sighting != before:
-            with suppress(StateError):
-                self._store.remember(key, sighting)
+        return sighting
 
+    def _note(self, launch: int) -> None:
+        if (sighting := self._sightings[launch]) != self._noted[launch]:
+            self._noted[launch] = structs.replace(sighting)
+            with suppress(StateError):
+                self._store.remember(note_key(launch, "sighting"), sighting)
+
+    @staticmethod
+    def _fill_in(seen: Seen, sighting: Sighting, asleep: bool | None) -> None:
         seen.leader_gone = seen.leader_gone or sighting.leader_gone
         seen.containers = seen.containers or sighting.containers
-        seen.asleep = self._asleep.get(record.id, seen.asleep)
+        seen.asleep = seen.asleep if asleep is None else asleep
         if sighting.ready and seen.ready_after is None:
             seen.ready_after = 0.0
 
-    def _ask(self, record: LaunchRecord, sighting: Sighting, alive: bool) -> None:
-        from sidecar.preflight.asking import is_serving, is_sleeping
-
+    def _ask(self, record: LaunchRecord, sighting: Sighting, alive: bool, waking: str | None) -> None:
         is_ready = sighting.ready or record.seen.ready_after is not None
         can_sleep = record.wakes or "enable-sleep-mode" in record.setup.get("flags", "")
-        if record.launched is None or (is_ready and not can_sleep) or not (url := self._url_of(record)):
+        is_due = uptime() - self._asked.get(record.id, 0.0) >= _ASK_EVERY
+        if record.launched is None or (is_ready and not can_sleep) or not is_due or not (url := self._url_of(record)):
             return
+        from sidecar.preflight.asking import is_serving, is_sleeping
+
         sighting.ready = is_ready or is_serving(url)
         if sighting.ready and can_sleep:
             asleep = is_sleeping(url)
             # An engine that was left for a later wake, and answers, is no orphan even if it does not say so.
-            self._asleep[record.id] = (not alive and is_serving(url)) if asleep is None else asleep
+            is_kept = not alive and (asleep is None or url == waking) and is_serving(url)
+            self._asleep[record.id] = bool(asleep) or is_kept
+        self._asked[record.id] = uptime()
 
     def _containers(self, record: LaunchRecord, reading: Reading, records: list[LaunchRecord]) -> list[str]:
         if not record.container or record.launched is None:
@@ -116,6 +140,11 @@ class Surveyor:
             self._searched.add(search)
             return find_containers(record)
         return []
+
+
+def _has_started(record: LaunchRecord, reading: Reading, records: list[LaunchRecord]) -> bool:
+    """For a launch whose wrapper could not write that it had stopped waiting."""
+    return any(each.name != PROBE_NAME and owner_of(each, records) is record for each in reading.processes.values())
 
 
 def survey(workspace: "Workspace", reading: Reading | None = None) -> Census:

@@ -3,21 +3,22 @@
 This process imports only the standard library and never touches NVML or the state, so nothing can hang or crash it.
 """
 
+import errno
 import gc
 import os
 import signal
 import time
-from collections.abc import Callable
 
 from sidecar.preflight.child import Child, Send
 from sidecar.preflight.invocation import Invocation
+from sidecar.preflight.light_imports import prefer_light_imports
 
 USAGE = "usage: sidecar exec [--model ID] [--mode observe|fit|max] [--config FILE] [--swap-config FILE] -- COMMAND..."
 
 _FIRST_LIMIT = 2.0  # a launch that takes longer is worth reading llama-swap's timeout for
 _UNKNOWN_LIMIT = 30.0
 _GRACE = 3.0  # past the deadline for waiting, to plan with what is known
-_ERRAND_LIMIT = 3.0
+_ERRAND_LIMIT = 4.0  # longer than a locked database is waited for
 
 Start = tuple[str | None, list[str], dict[str, str]]  # program, arguments, env overrides
 
@@ -40,20 +41,26 @@ def main(arguments: list[str]) -> int:
         if argv != invocation.argv or overrides:
             raise _Fault(f"the planned command cannot be run ({_become(program, argv, invocation.env | overrides)})")
     except Exception as fault:
-        _fail_open(invocation, str(fault) or type(fault).__name__)
-        program = invocation.program(invocation.swap_path())
+        program = _fail_open(invocation, str(fault) or type(fault).__name__)
     error = _become(program, invocation.argv, invocation.env)
     _say(f"cannot run {invocation.argv[0]}: {error}")
     return 126 if program and os.path.exists(program) else 127
 
 
-def _prepared(invocation: Invocation) -> Start:
-    def prepare(send: Send) -> None:
+def _child(invocation: Invocation, task: str, *arguments: object) -> Child:
+    """Runs the method of `Preparation` that is called `task`."""
+
+    def work(send: Send) -> None:
+        prefer_light_imports()
         from sidecar.preflight.preparation import Preparation
 
-        Preparation(invocation, send).run()
+        getattr(Preparation(invocation, send), task)(*arguments)
 
-    child = Child(prepare)
+    return Child(work)
+
+
+def _prepared(invocation: Invocation) -> Start:
+    child = _child(invocation, "run")
     try:
         return _follow(child, invocation)
     except EOFError:
@@ -86,33 +93,28 @@ def _follow(child: Child, invocation: Invocation) -> Start:
 
 
 def _time_allowed(invocation: Invocation) -> float:
-    def look_up(send: Send) -> None:
-        from sidecar.preflight.preparation import Preparation
-
-        send("allowed", Preparation(invocation, send).time_allowed)
-
-    match _errand(look_up):
+    match _errand(invocation, "tell_time_allowed"):
         case ("allowed", float(seconds)):
             return seconds
     return _UNKNOWN_LIMIT
 
 
-def _fail_open(invocation: Invocation, cause: str) -> None:
-    def record(send: Send) -> None:
-        from sidecar.preflight.preparation import Preparation
-
-        send("line", Preparation(invocation, send).give_up(cause))
-
-    match _errand(record):
-        case ("line", str(line)):
+def _fail_open(invocation: Invocation, cause: str) -> str | None:
+    """Says why the command runs as written, and returns its program."""
+    match _errand(invocation, "give_up", cause):
+        case ("given up", str(line), str() | None as program, float(hold)):
             _say(line)
-        case _:  # without the sidecar's masking, only the kind of fault is safe to print
-            _say(f"running the command unchanged after a fault: {cause.partition(':')[0]}")
+            time.sleep(hold)
+            return program
+    # Without the sidecar's masking, only the kind of fault is safe to print.
+    kind = cause if cause.startswith("ModuleNotFoundError") else cause.partition(":")[0]
+    _say(f"Running the command unchanged after a fault: {kind}")
+    return invocation.program(invocation.swap_path())
 
 
-def _errand(work: Callable[[Send], None]) -> tuple[object, ...] | None:
+def _errand(invocation: Invocation, task: str, *arguments: object) -> tuple[object, ...] | None:
     try:
-        child = Child(work)
+        child = _child(invocation, task, *arguments)
     except OSError:
         return None
     try:
@@ -134,7 +136,17 @@ def _become(program: str | None, argv: list[str], env: dict[str, str]) -> str:
     except (OSError, ValueError) as error:
         for number, handler in previous:
             signal.signal(number, handler)
+        if getattr(error, "errno", None) == errno.ENOEXEC and _is_text(program):
+            return _become("/bin/sh", ["sh", program, *argv[1:]], env)  # it has no #! line; a shell does the same
         return getattr(error, "strerror", None) or str(error)
+
+
+def _is_text(program: str) -> bool:
+    try:
+        with open(program, "rb") as file:
+            return b"\0" not in file.readline(256)
+    except OSError:
+        return False
 
 
 def _say(line: str) -> None:

@@ -19,22 +19,26 @@ class StateError(Exception):
 
 def is_corruption(error: sqlite3.Error) -> bool:
     # Locks and full disks raise the subclass OperationalError.
-    return type(error) is sqlite3.DatabaseError
+    return type(error) is sqlite3.DatabaseError or "unsupported file format" in str(error)
 
 
-def connect(folder: str) -> sqlite3.Connection:
+def is_lock(error: BaseException | None) -> bool:
+    return "locked" in str(error)
+
+
+def connect(folder: str, patience: float) -> sqlite3.Connection:
     path = os.path.join(folder, FILE_NAME)
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)
         # Two processes that switch a new file to WAL at once fail at once, whatever the timeout.
-        with _locked(folder):
+        with _locked(folder, patience):
             try:
-                return _prepared(path)
+                return _prepared(path, patience)
             except sqlite3.Error as error:
                 if not is_corruption(error):
                     raise
                 _set_aside(path)
-                return _prepared(path)
+                return _prepared(path, patience)
     except (OSError, sqlite3.Error) as error:
         raise StateError(f"cannot use {path}: {error}") from error
 
@@ -56,15 +60,17 @@ def file_identity(folder: str) -> int | None:
 
 def discard_corrupt(folder: str, identity: int | None) -> None:
     """Sets the database aside, unless another process has done so already."""
-    with suppress(OSError), _locked(folder):
+    with suppress(OSError), _locked(folder, BUSY_SECONDS):
         if file_identity(folder) == identity:
             _set_aside(os.path.join(folder, FILE_NAME))
 
 
-def _prepared(path: str) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+def _prepared(path: str, patience: float) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, timeout=patience, isolation_level=None, check_same_thread=False)
     try:
         version = schema.version_of(connection)
+        if version < 0:
+            raise sqlite3.DatabaseError("its format number is damaged")
         if version > schema.VERSION:
             raise StateError(f"{path} is from a newer release (format {version}); upgrade the sidecar to use it")
         if version < schema.VERSION:
@@ -87,9 +93,9 @@ def _set_aside(path: str) -> None:
 
 
 @contextmanager
-def _locked(folder: str) -> Iterator[None]:
+def _locked(folder: str, patience: float) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    deadline = time.monotonic() + BUSY_SECONDS
+    deadline = time.monotonic() + patience
     try:
         while True:
             try:
@@ -99,6 +105,8 @@ def _locked(folder: str) -> Iterator[None]:
                 if time.monotonic() > deadline:
                     raise TimeoutError("another process keeps it locked") from None
                 time.sleep(0.005)
+            except OSError:  # NFS cannot lock a folder
+                break
         yield
     finally:
         os.close(descriptor)

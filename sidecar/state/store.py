@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from time import monotonic
 from time import time as now
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,6 +26,15 @@ MOST_LAUNCHES = 2000
 MOST_ALERTS = 2000
 MOST_CACHED = 2000
 
+_IMPATIENT_FOR = 20.0  # after a lock has outlasted its timeout, so that the next calls' timeouts do not add up
+_BRIEFLY = 0.02
+_DAMAGED = (msgspec.DecodeError, ValueError, TypeError)
+
+
+def note_key(launch: int, name: str) -> str:
+    """A cache key that lasts while the launch is open."""
+    return f"note:{launch}:{name}"
+
 
 def unless_broken(use: Callable[[], T]) -> T | None:
     """For what can go on without the state."""
@@ -41,6 +51,8 @@ class Store:
         self.folder = folder
         self._connection: sqlite3.Connection | None = None
         self._identity: int | None = None
+        self._patience = database.BUSY_SECONDS
+        self._locked_at = -_IMPATIENT_FOR
 
     def close(self) -> None:
         """Call this before a fork: SQLite connections must not cross one. The next call opens it again."""
@@ -56,12 +68,15 @@ class Store:
         )[1]
         return record.id
 
-    def save_launch(self, record: LaunchRecord) -> None:
-        """Writes all but `seen`, which is the daemon's."""
+    def save_launch(self, record: LaunchRecord) -> bool:
+        """Writes all but `seen`, which is the daemon's. False if the record is not in this database."""
+        if not self._run("SELECT id FROM launches WHERE id = ? AND time = ?", (record.id, record.time))[0]:
+            return False
         self._run(
             "UPDATE launches SET model = ?, record = ? WHERE id = ?",
             (storable(record.model), _planned_part(record), record.id),
         )
+        return True
 
     def save_seen(self, launch: int, seen: Seen) -> None:
         """Writes the daemon's part. A launch that has ended is no longer open."""
@@ -109,8 +124,10 @@ class Store:
         )
 
     def timeline(self, launch: int) -> list[Sample]:
-        rows = self._run("SELECT samples FROM timelines WHERE launch = ?", (launch,))[0]
-        return msgspec.msgpack.decode(rows[0][0], type=list[Sample]) if rows else []
+        for (samples,) in self._run("SELECT samples FROM timelines WHERE launch = ?", (launch,))[0]:
+            with suppress(*_DAMAGED):
+                return msgspec.msgpack.decode(samples, type=list[Sample])
+        return []
 
     def save_alert(self, alert: "Alert") -> None:
         self._run(
@@ -126,12 +143,13 @@ class Store:
 
     def cached(self, key: str, kind: type[T]) -> T | None:
         for (value,) in self._run("SELECT value FROM cache WHERE key = ?", (storable(key),))[0]:
-            with suppress(msgspec.DecodeError):
+            with suppress(*_DAMAGED):
                 return json.decode(value, type=kind)
         return None
 
-    def remember(self, key: str, value: object) -> None:
-        self._run("INSERT OR REPLACE INTO cache VALUES (?, ?, ?)", (storable(key), now(), json.encode(value)))
+    def remember(self, key: str, value: object, *, keep_first: bool = False) -> None:
+        verb = "IGNORE" if keep_first else "REPLACE"
+        self._run(f"INSERT OR {verb} INTO cache VALUES (?, ?, ?)", (storable(key), now(), json.encode(value)))
 
     def prune(self, keep_days: float) -> None:
         """Bounds the database by count and by age. Age spares what plans learn from, so a clock jump costs nothing."""
@@ -149,7 +167,12 @@ class Store:
             (cutoff, MOST_ALERTS),
         )
         self._run(
-            "DELETE FROM cache WHERE key IN (SELECT key FROM cache ORDER BY time DESC LIMIT -1 OFFSET ?)",
+            """DELETE FROM cache WHERE key GLOB 'note:*'
+                AND CAST(substr(key, 6) AS INTEGER) NOT IN (SELECT id FROM launches WHERE open)""",
+            (),
+        )
+        self._run(
+            "DELETE FROM cache WHERE key IN (SELECT key FROM cache ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
             (MOST_CACHED,),
         )
         self._run("PRAGMA incremental_vacuum", ())
@@ -157,7 +180,7 @@ class Store:
     def _launches(self, clause: str, parameters: Sequence[object]) -> list[LaunchRecord]:
         records = []
         for launch, planned, seen in self._run(f"SELECT id, record, seen FROM launches {clause}", parameters)[0]:
-            with suppress(msgspec.DecodeError):  # one damaged row must not hide the rest
+            with suppress(*_DAMAGED):  # one damaged row must not hide the rest
                 record = json.decode(planned, type=LaunchRecord)
                 record.id, record.seen = launch, json.decode(seen, type=Seen) if seen else Seen()
                 records.append(record)
@@ -166,25 +189,38 @@ class Store:
     def _alerts(self, condition: str, parameters: Sequence[object]) -> "list[Alert]":
         from sidecar.core.status import Alert  # the wrapper never needs it
 
-        rows = self._run(f"SELECT alert FROM alerts WHERE {condition} ORDER BY opened", parameters)[0]
-        return [json.decode(alert, type=Alert) for (alert,) in rows]
+        alerts = []
+        for (alert,) in self._run(f"SELECT alert FROM alerts WHERE {condition} ORDER BY opened", parameters)[0]:
+            with suppress(*_DAMAGED):
+                alerts.append(json.decode(alert, type=Alert))
+        return alerts
 
     def _run(self, statement: str, parameters: Sequence[object], *, retry: bool = True) -> tuple[list[Any], int]:
         """The rows, and the ID of the last insert."""
         try:
             cursor = self._connected().execute(statement, parameters)
             return cursor.fetchall(), cursor.lastrowid or 0
+        except StateError as error:
+            self._note_failure(error.__cause__)
+            raise
         except sqlite3.Error as error:
             if self.folder and retry and database.is_corruption(error):
                 database.discard_corrupt(self.folder, self._identity)
                 return self._run(statement, parameters, retry=False)
+            self._note_failure(error)
             raise StateError(f"cannot use the state in {self.folder}: {error}") from error
 
+    def _note_failure(self, error: BaseException | None) -> None:
+        if database.is_lock(error) and self._patience > _BRIEFLY:
+            self._locked_at = monotonic()
+
     def _connected(self) -> sqlite3.Connection:
-        if self.folder and database.file_identity(self.folder) != self._identity:
+        patience = _BRIEFLY if monotonic() - self._locked_at < _IMPATIENT_FOR else database.BUSY_SECONDS
+        if self.folder and (patience != self._patience or database.file_identity(self.folder) != self._identity):
             self.close()
+        self._patience = patience
         if not self._connection:
-            self._connection = database.connect(self.folder) if self.folder else database.connect_in_memory()
+            self._connection = database.connect(self.folder, patience) if self.folder else database.connect_in_memory()
             self._identity = database.file_identity(self.folder) if self.folder else None
         return self._connection
 

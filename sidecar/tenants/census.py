@@ -91,7 +91,10 @@ def _phase(record: LaunchRecord, living: Sequence[LaunchRecord], now: float, sto
 
 
 def _held_gpu(gpu: GpuReading, reading: Reading, tenant_of: dict[int, Tenant], tenants: list[Tenant]) -> HeldGpu:
-    holders = [_holder(use, gpu.index, reading, tenant_of.get(use.pid)) for use in gpu.uses]
+    holders = [
+        _holder(use, gpu.index, reading, tenant_of.get(use.pid) or _ending_tenant(use, gpu.index, reading, tenants))
+        for use in gpu.uses
+    ]
     unexplained = gpu.total - gpu.free - sum(holder.bytes or 0 for holder in holders)
     is_blind = gpu.unified or reading.wsl or any(use.bytes is None for use in gpu.uses)
     if reading.foreign_pids:
@@ -106,6 +109,18 @@ def _held_gpu(gpu: GpuReading, reading: Reading, tenant_of: dict[int, Tenant], t
         holders.append(Holder(pid=None, name="unattributed", bytes=unexplained, kind="unattributed"))
     holders.sort(key=lambda holder: -(holder.bytes or 0))
     return HeldGpu(**{name: getattr(gpu, name) for name in Gpu.__struct_fields__}, holders=holders)
+
+
+def _ending_tenant(use: GpuUse, gpu: int, reading: Reading, tenants: list[Tenant]) -> Tenant | None:
+    """The driver lists a process until its memory is back, which is after /proc has lost it."""
+    if use.pid in reading.processes or use.graphics or reading.foreign_pids:
+        return None
+    for tenant in reversed(tenants):
+        plan = tenant.record.plan
+        planned = [each for each in (plan.gpus if plan else ()) if each.index == gpu]
+        if tenant.phase == "leaving" and planned and all(holder.pid != use.pid for holder in planned[0].holders):
+            return tenant
+    return None
 
 
 def _holder(use: GpuUse, gpu: int, reading: Reading, tenant: Tenant | None) -> Holder:

@@ -10,7 +10,7 @@ def owner_of(process: Process, records: Sequence[LaunchRecord]) -> LaunchRecord 
     """Among records of this boot, oldest first. The nearest leader wins; weaker ties count only without one."""
     for relative in (process.id, *process.ancestors):
         for record in reversed(records):
-            if record.leader == relative:
+            if relative in (record.leader, record.planned_by):
                 return record
     return next((record for record in reversed(records) if _is_left_behind_by(process, record)), None)
 

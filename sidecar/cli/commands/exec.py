@@ -1,4 +1,4 @@
-"""`sidecar exec`, for its help and for options given before it. Launches normally go straight to the wrapper."""
+"""`sidecar exec`, for its help. Launches normally go straight to the wrapper."""
 
 import argparse
 from typing import get_args
