@@ -119,12 +119,15 @@ class Service:
         self._notifier.stopping()
         self._board.close()
         await asyncio.gather(self._tasks.close(), self._link_task.close())
-        closers = [self._link, self._errands, self._sampler, self._prober, *([self._desk] if self._is_started else [])]
-        endings = asyncio.gather(self._runner.cleanup(), *(part.close() for part in closers), return_exceptions=True)
+        closing = [self._link.close(), self._errands.close(), self._sampler.close(), self._prober.close()]
+        if self._is_started:  # else the state may be another daemon's
+            closing.append(self._desk.close())
+        endings = asyncio.gather(self._runner.cleanup(), *closing, return_exceptions=True)
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(endings, STOPPING_SECONDS)
-        for part in (self._queries, self._loader, self._folder):
-            part.close()
+        self._queries.close()
+        self._loader.close()
+        self._folder.close()
 
     async def _listen(self) -> None:
         await self._runner.setup()

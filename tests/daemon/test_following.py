@@ -17,6 +17,10 @@ def until_state(daemon, model, state):
     daemon.until(lambda: daemon.model(model)["state"] == state, f"{model} to be {state}")
 
 
+def seen(daemon, model):
+    return (daemon.model(model)["launch"] or {}).get("seen", {})
+
+
 def probed(daemon, model):
     return {gpu["overhead"]["source"] for gpu in daemon.get(f"/plan/{model}")["gpus"]} == {"measured"}
 
@@ -82,7 +86,7 @@ def test_the_cause_is_found_after_30_mb_of_log_and_a_reload_in_mid_start(site):
     engine.wait()
     swap.set_state("org/m", "stopped")
     assert size > 29 * 2**20
-    daemon.until(lambda: daemon.model("org/m")["launch"]["seen"]["cause"] == "refused", "the cause")
+    daemon.until(lambda: seen(daemon, "org/m").get("cause") == "refused", "the cause")
     daemon.until(lambda: daemon.alerts("launch_failed"), "the alert")
     assert set(swap.paths) == {"/api/events", "/logs/stream/org/m"}
 
@@ -119,14 +123,14 @@ def test_under_real_llama_swap_it_finds_the_address_and_key_and_follows_swaps(si
         return request(f"{swap.url}/v1/completions", body, {"Authorization": "Bearer swap-word"})[0]
 
     assert ask("org/a") == 200
-    daemon.until(lambda: daemon.model("org/a")["launch"]["seen"]["weights"], "the weights, from the log")
+    daemon.until(lambda: seen(daemon, "org/a").get("weights"), "the weights, from the log")
     daemon.until(lambda: daemon.model("org/a")["kv_tokens"], "the KV tokens")
     swap.process.send_signal(signal.SIGHUP)
     until_state(daemon, "org/a", "stopped")
-    daemon.until(lambda: daemon.model("org/a")["launch"]["seen"]["outcome"] == "stopped", "the outcome")
+    daemon.until(lambda: seen(daemon, "org/a").get("outcome") == "stopped", "the outcome")
     assert not daemon.alerts()
     assert ask("b") >= 500
-    daemon.until(lambda: daemon.model("b")["launch"]["seen"]["cause"] == "bad_flag", "the cause")
+    daemon.until(lambda: seen(daemon, "b").get("cause") == "bad_flag", "the cause")
     assert len(daemon.get("/launches?model=org/a")["launches"]) == 1
 
 
