@@ -1,0 +1,1 @@
+"""`sidecar doctor`: checks of the set-up. None of them changes anything."""

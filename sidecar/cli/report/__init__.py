@@ -1,0 +1,1 @@
+"""`sidecar report`: a launch as Markdown for a bug report."""

@@ -1,0 +1,1 @@
+"""`sidecar why`: a launch explained from its record."""
