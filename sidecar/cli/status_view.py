@@ -112,7 +112,7 @@ def _share_notes(gpu: GpuStatus) -> list[str]:
 def _holder_notes(gpu: GpuStatus) -> list[str]:
     notes = []
     for holder in sorted(gpu.holders, key=lambda holder: -(holder.bytes or 0)):
-        about = ", ".join(filter(None, (holder.model, holder.pid and f"pid {holder.pid}")))
+        about = ", ".join(filter(None, (holder.model, f"pid {holder.pid}" if holder.pid else None)))
         notes.append(f"{size_text(holder.bytes)} {holder.name}" + (f" ({about})" if about else ""))
     return notes
 

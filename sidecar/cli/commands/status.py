@@ -16,6 +16,7 @@ from sidecar.cli.daemon_client import NoDaemon, fetch_status, local_url
 from sidecar.cli.status_view import status_view
 from sidecar.core.readings import HeldGpu
 from sidecar.core.status import GpuStatus, Share, ShareKind, Status
+from sidecar.daemon.access import Address, token_for
 from sidecar.host.nvml import MODULE_VARIABLE
 from sidecar.preflight.survey import survey
 from sidecar.preflight.workspace import Workspace, open_workspace
@@ -56,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _looks(workspace: Workspace, url: str, repeats: bool) -> Iterator[Look]:
-    token = (workspace.settings.token or os.environ.get("SIDECAR_TOKEN") or "").strip() or None
+    token = token_for(Address("localhost", 0), workspace.settings)  # as on loopback, where there need be none
     while True:
         try:
             yield fetch_status(url, token), None

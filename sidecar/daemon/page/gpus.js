@@ -134,7 +134,8 @@ export function gpusView({ gpus, sample_age: age }) {
     bar(gpu, largest, models.size > 1),
     !gpu.error && h("span.gpu-used", gib(gpu.total - gpu.free), h("span.muted", ` / ${gib(gpu.total)} GiB`)),
   ];
-  const item = (gpu) => h("li", { key: gpu.index }, disclosure(`gpu ${gpu.index}`, "gpu", row(gpu), () => details(gpu)));
+  const item = (gpu) =>
+    h("li", { key: gpu.index }, disclosure(`gpu ${gpu.index}`, "gpu", row(gpu), () => details(gpu)));
   return h(
     "section.card",
     { key: "gpus", "aria-label": "GPU memory" },

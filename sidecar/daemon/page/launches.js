@@ -50,11 +50,12 @@ function facts({ plan, seen }) {
 
 function launchView(detail, planIsShown) {
   const { id, time, plan, seen } = detail.launch;
+  const offersPlan = !planIsShown && plan?.findings.length > 0;
   return [
     h("div.launch-head", h("h3", `Launch ${id}`, h("span.muted", date(time))), facts(detail.launch)),
     seen.cause && h("div.failure", h("strong", CAUSES[seen.cause]), seen.detail && h("pre", seen.detail)),
     timelineView(detail),
-    !planIsShown && plan?.findings.length > 0 && more(`plan of ${id}`, "The plan that it got", () => findingsView(plan)),
+    offersPlan && more(`plan of ${id}`, "The plan that it got", () => findingsView(plan)),
     seen.lines.length > 0 && more(`log of ${id}`, "What the engine logged", () => h("pre", seen.lines.join("\n"))),
   ];
 }

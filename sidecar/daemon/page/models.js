@@ -7,10 +7,18 @@ import { answerOf, choose, chosen } from "./memory.js";
 import { badge, disclosure, icon, loaded, prose } from "./parts.js";
 import { planView, valuesOf } from "./plan.js";
 
-const TONES = { ready: "good", waiting: "busy", starting: "busy", stopping: "busy", orphaned: "warning", failed: "bad" };
+const TONES = {
+  ready: "good",
+  waiting: "busy",
+  starting: "busy",
+  stopping: "busy",
+  orphaned: "warning",
+  failed: "bad",
+};
 const NOT_RUNNING = new Set(["stopped", "failed", "orphaned"]);
 const ENGINES = { vllm: "vLLM", sglang: "SGLang", "llama.cpp": "llama.cpp" };
 const COLUMNS = ["State", "Asked", "Applied", "KV tokens", "Last launch"];
+const NO_MODELS = "No models yet. They come from llama-swap's config, and from launches through `sidecar exec`.";
 const SHORT_LIST = 10;
 const DRY_RUN_MS = 10000;
 
@@ -32,7 +40,8 @@ function planOf(id, model) {
     model.launch?.wrapped === false
       ? "It was not started through `sidecar exec`, so it runs as written."
       : "This launch has no plan on record.";
-  return [h("h3", "The plan that it got"), model.launch?.plan ? planView(model.launch.plan) : h("p.muted", prose(none))];
+  const plan = model.launch?.plan;
+  return [h("h3", "The plan that it got"), plan ? planView(plan) : h("p.muted", prose(none))];
 }
 
 function modelRow(id, model, now) {
@@ -62,6 +71,7 @@ export function modelsView(status) {
   const short = all.length > SHORT_LIST && all.some(isKnown) ? all.filter(isKnown) : all.slice(0, SHORT_LIST);
   const showsAll = chosen("all models", false);
   const toggle = showsAll ? "Show fewer" : `Show ${plural(all.length - short.length, "more model")}`;
+  const onClick = () => choose("all models", !showsAll);
   const isConnected = status.swap === "connected";
   return h(
     "section.card",
@@ -72,9 +82,9 @@ export function modelsView(status) {
           h("div.model.headings", { "aria-hidden": true }, ["Model", ...COLUMNS].map((name) => h("span", name))),
           h("ul.models", (showsAll ? all : short).map(([id, model]) => modelItem(id, model, status))),
         ]
-      : h("p.empty", prose("No models yet. They come from llama-swap's config, and from launches through `sidecar exec`.")),
+      : h("p.empty", prose(NO_MODELS)),
     short.length < all.length &&
-      h("footer", h("button.link", { "aria-expanded": showsAll, onClick: () => choose("all models", !showsAll) }, toggle)),
+      h("footer", h("button.link", { "aria-expanded": showsAll, onClick }, toggle)),
     !isConnected && h("p.notice", prose(`llama-swap: ${sentence(status.swap)}`)),
   );
 }

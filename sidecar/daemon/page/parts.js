@@ -36,10 +36,11 @@ export function more(name, label, panel) {
 /** The first `textColumns` hold text, and the rest figures. */
 export function table(label, headings, rows, textColumns = 1) {
   const cell = (tag) => (content, column) => h(column < textColumns ? tag : `${tag}.figure`, content);
+  const line = (tag) => (cells) => h("tr", cells.map(cell(tag)));
   return h(
     "div.scroller",
     { tabindex: 0, role: "group", "aria-label": label },
-    h("table", h("thead", h("tr", headings.map(cell("th")))), h("tbody", rows.map((row) => h("tr", row.map(cell("td")))))),
+    h("table", h("thead", line("th")(headings)), h("tbody", rows.map(line("td")))),
   );
 }
 

@@ -52,8 +52,9 @@ function commandView(plan) {
 
 export function planView(plan) {
   const { requested, planned } = plan.utilization;
+  const before = requested == null || requested === planned ? "" : `${requested} → `;
   const facts = [
-    planned != null && (requested == null || requested === planned ? `Value ${planned}` : `Value ${requested} → ${planned}`),
+    planned != null && `Value ${before}${planned}`,
     plan.kv_tokens > 0 && `about ${count(plan.kv_tokens)} KV tokens`,
     plan.changes.guard !== "off" && `guard ${plan.changes.guard}`,
     `mode ${plan.mode}`,

@@ -50,14 +50,16 @@ export function verdictOf({ link, problem, status }) {
     return ["warning", "These figures are out of date", `The GPUs have not answered ${age}. ${cause}`];
   }
   if (status.error) return ["bad", "The GPUs cannot be read", `${sentence(status.error)} Try \`sidecar doctor\`.`];
-  if (status.alerts.length) return [toneOf(status.alerts), plural(status.alerts.length, "open alert"), overview(status)];
+  const { alerts } = status;
+  if (alerts.length) return [toneOf(alerts), plural(alerts.length, "open alert"), overview(status)];
   if (status.sample_age == null) return ["waiting", "Reading the GPUs", ""];
   if (!status.gpus.length) return ["warning", "No GPU can be seen", "Try `sidecar doctor`."];
   return ["good", "All is well", overview(status)];
 }
 
 function alertView(alert, status) {
-  const about = [!alert.message.startsWith(alert.model) && alert.model, alert.gpu != null && `GPU ${alert.gpu}`, ago(alert.opened, status.time)];
+  const model = !alert.message.startsWith(alert.model) && alert.model;
+  const about = [model, alert.gpu != null && `GPU ${alert.gpu}`, ago(alert.opened, status.time)];
   const canShow = alert.launch != null && Object.hasOwn(status.models, alert.model);
   return h(
     `li.alert.${toneOf([alert])}`,
