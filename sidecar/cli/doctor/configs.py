@@ -61,14 +61,15 @@ def check_entries(setup: Setup) -> Iterator[Check]:
 
 
 def _only_watched(models: dict[str, Understood]) -> Iterator[Check]:
-    groups: dict[tuple[bool, str | None, str | None], list[str]] = {}
+    groups: dict[tuple[bool, str, str | None], list[str]] = {}
     for model, each in models.items():
         if each.handling == "watched only":
-            groups.setdefault((each.wrapped, each.obstacle, each.remedy), []).append(model)
+            obstacle = each.obstacle or "only vLLM and SGLang take a memory fraction"
+            groups.setdefault((each.wrapped, obstacle, each.remedy), []).append(model)
     for (is_wrapped, obstacle, remedy), names in groups.items():
         state = "Wrapped, but" if is_wrapped else "Not wrapped, and"
-        text = f"{state} cannot be corrected: {listed(names)}{f' ({obstacle})' if obstacle else ''}."
-        yield Check("entries", "note", text, remedy)
+        text = f"{state} cannot be corrected: {listed(names)} ({obstacle})."
+        yield Check("entries", "note", text, remedy and f"To improve: {sentence(remedy)}")
 
 
 def _broken_wrappers(setup: Setup) -> Iterator[Check]:

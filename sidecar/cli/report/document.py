@@ -72,6 +72,10 @@ def _verdict(page: Markdown, moments: dict[str, Cards], record: LaunchRecord | N
         return
     if record.seen.watched_start:
         page.add("The start was not seen to finish, so the ranks' own memory cannot be compared.")
+    elif not record.seen.gpus and record.seen.outcome in ("failed_start", "cancelled"):
+        page.add("It ended before it was seen to hold any GPU memory.")
+    elif record.seen.ready_after is not None:
+        page.add("It was watched, but not from the start or not by process, so the steps of its start are not known.")
     else:
         page.add(f"Nobody watched this start, so what the engine itself did in it is not known. {_WATCH_ONE}")
 

@@ -28,7 +28,7 @@ class Ending(Struct):
 
 def with_verdict(record: LaunchRecord, store: Store) -> LaunchRecord:
     """People ask right after a failure, when a daemon may still be reading the last lines of the log."""
-    if record.seen.outcome or _is_running(record) or not (store.folder and ring_bell(store.folder)):
+    if record.seen.outcome or _running_pid(record) or not (store.folder and ring_bell(store.folder)):
         return record
     is_followed = any(each.id == record.id for each in store.open_launches())
     until = time.monotonic() + _VERDICT_SECONDS
@@ -48,8 +48,8 @@ def ending_of(record: LaunchRecord) -> Ending:
         lasted = f" after {seen.leader_gone - record.began:.0f} s" if seen.leader_gone else ""
         cure = "Raise `healthCheckTimeout` in llama-swap's config, and see in the model's log where the time goes."
         return Ending("cancelled", f"It timed out{lasted}, before it was ready.", cure, "timeout")
-    if not seen.outcome and _is_running(record):
-        return Ending("running", _running_text(record))
+    if not seen.outcome and (pid := _running_pid(record)):
+        return Ending("running", _running_text(record, pid))
     if record.launched is None and seen.ready_after is None:
         return Ending("cancelled", "It was stopped while the wrapper waited or planned; no engine start is on record.")
     if seen.outcome == "cancelled":
@@ -73,12 +73,15 @@ def _failed(record: LaunchRecord) -> Ending:
     return Ending(record.seen.outcome or "unseen", text[:1].upper() + text[1:], cure, record.seen.cause)
 
 
-def _is_running(record: LaunchRecord) -> bool:
-    return record.boot == boot_id() and is_alive(record.leader)
+def _running_pid(record: LaunchRecord) -> int | None:
+    """A sleeping engine outlives the command that started it."""
+    servers = [member.id for member in record.seen.members if record.wakes and member.role == "api_server"]
+    processes = [record.leader, *servers] if record.boot == boot_id() else []
+    return next((process.pid for process in processes if is_alive(process)), None)
 
 
-def _running_text(record: LaunchRecord) -> str:
-    seen, pid = record.seen, record.leader.pid
+def _running_text(record: LaunchRecord, pid: int) -> str:
+    seen = record.seen
     if seen.ready_after is not None:
         return f"{_start_text(record)} It is {'asleep' if seen.asleep else 'still running'} (pid {pid})."
     if record.launched is None:
