@@ -96,8 +96,13 @@ class Entry:
 
     def save(self, record: LaunchRecord) -> None:
         try:
-            if not (record.id and self._store.save_launch(record)):  # the database may have been set aside since
-                record.id = 0
+            if record.id and not self._store.save_launch(record):
+                # The database has been set aside since. A daemon may have put the launch into the new one.
+                same = (each for each in self._store.open_launches() if each.time == record.time)
+                record.id = next((each.id for each in same if each.leader == record.leader), 0)
+                if record.id:
+                    self._store.save_launch(record)
+            if not record.id:
                 self._store.add_launch(record)
             self.problem = None
         except StateError as error:

@@ -14,7 +14,7 @@ from sidecar.core.plans import Mode, Plan
 from sidecar.core.probes import ProbeResult
 from sidecar.core.readings import Reading
 from sidecar.core.records import LaunchRecord
-from sidecar.core.secrets import mask_text, secret_values
+from sidecar.core.secrets import mask_argv, mask_text, secret_values
 from sidecar.core.settings import Settings, find_settings
 from sidecar.core.text import storable
 from sidecar.host.gpus import read_host
@@ -43,7 +43,7 @@ _LAST_STEPS_SECONDS = 3.0  # planning after the wait, and llama-swap's next heal
 _SHORTEST_PROBE = 3.0
 _CANCEL_SECONDS = 3.0
 _ABANDONED_PROBE_SECONDS = 1.0
-_VERDICT_SECONDS = 3.0
+_VERDICT_SECONDS = 2.0
 
 
 class Preparation:
@@ -79,8 +79,9 @@ class Preparation:
             self._send("allow", seconds)
             time.sleep(seconds)
         self._entry.save_launched(record, plan, self._settings.keep_days)
-        for line in summary_lines(record.plan or plan, self._entry.problem):
-            self._say(line)
+        if record.container or is_wake(record) or not unwrap(given.argv).wrapped:  # or the wrapper inside will tell
+            for line in summary_lines(record.plan or plan, self._entry.problem):
+                self._say(line)
         self._send("start", program, plan.argv, plan.env)
 
     def give_up(self, cause: str) -> None:
@@ -173,7 +174,7 @@ class Preparation:
         given, path = self._given, self._given.swap_path()
         if given.program(path) == given.program(None):
             return path
-        if outer := self._entry.outer:
+        if (outer := self._entry.outer) and outer.argv != mask_argv(given.argv):
             commands = [outer.argv]
         elif entry := self._swap.entry(given.options.get("--model", "")):
             commands = [entry.argv]

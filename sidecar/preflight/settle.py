@@ -85,7 +85,7 @@ class Settler:
             return False
         if record.id not in self._stopping:
             self._stopping[record.id] = not self._is_of_our_script(record) and (
-                self._is_replaced(record) or self._is_superseded(record, records) or self._is_evicted(record)
+                self._is_replaced(record) or self._is_superseded(record, records) or self._is_evicted(record, records)
             )
         return self._stopping[record.id]
 
@@ -104,15 +104,20 @@ class Settler:
         newer = (each for each in records if each.id > record.id and each.group and is_alive(each.leader))
         return bool(record.url) and any(each.url == record.url and not each.wakes for each in newer)
 
-    def _is_evicted(self, record: LaunchRecord) -> bool:
-        swap, config = self._swap.process, self._swap.config
-        if not config or record.model not in config.models:
-            return False
-        leader = read_process(record.leader.pid)
+    def _is_evicted(self, record: LaunchRecord, records: list[LaunchRecord]) -> bool:
+        swap, config, leader = self._swap.process, self._swap.config, read_process(record.leader.pid)
+        known = config.models if config else {}
         is_sibling = swap and leader and [parent.pid for parent in leader.ancestors[:1]] == [swap.pid]
         if is_sibling and (states := self._swap.states()) is not None:
-            return states.get(record.model) not in ("starting", "ready")
-        return self._own.model in config.models and bool(config.routing.evicted(self._own.model, [record.model]))
+            running = {model for model, state in states.items() if state in ("starting", "ready")}
+            if record.model in known or record.model in running:
+                return record.model not in running
+            # Its entry has been removed, or its name was made up. Then some running model has no launch to its name.
+            unmatched = running - {self._own.model, *(each.model for each in records if is_alive(each.leader))}
+            return len(unmatched) <= (self._own.model not in running)
+        if not config or record.model not in known or self._own.model not in known:
+            return False
+        return bool(config.routing.evicted(self._own.model, [record.model]))
 
     def _shares_cards(self, record: LaunchRecord) -> bool:
         ours, theirs = self._own.gpus, record.gpus

@@ -79,8 +79,8 @@ class Surveyor:
                 sighting.containers = self._containers(record, reading, records)
             if record.launched is None and _has_started(record, reading, records):
                 record.launched = record.began
-            # A port that is going down may take its time to say so.
-            if record.id not in elsewhere and (record.wakes or (alive and record.id not in stopping)):
+            is_going = record.id in stopping and not _can_sleep(record)  # its port may take its time to say so
+            if record.id not in elsewhere and not is_going and (alive or record.wakes):
                 self._ask(record, sighting, alive, waking)
             self._fill_in(record.seen, sighting, self._asleep.get(record.id))
         census = take_census(reading, records, stopping=stopping, falling=falling)
@@ -114,7 +114,7 @@ class Surveyor:
 
     def _ask(self, record: LaunchRecord, sighting: Sighting, alive: bool, waking: str | None) -> None:
         is_ready = sighting.ready or record.seen.ready_after is not None
-        can_sleep = record.wakes or "enable-sleep-mode" in record.setup.get("flags", "")
+        can_sleep = _can_sleep(record)
         is_due = uptime() - self._asked.get(record.id, 0.0) >= _ASK_EVERY
         if record.launched is None or (is_ready and not can_sleep) or not is_due or not (url := self._url_of(record)):
             return
@@ -140,6 +140,10 @@ class Surveyor:
             self._searched.add(search)
             return find_containers(record)
         return []
+
+
+def _can_sleep(record: LaunchRecord) -> bool:
+    return record.wakes or "enable-sleep-mode" in record.setup.get("flags", "")
 
 
 def _has_started(record: LaunchRecord, reading: Reading, records: list[LaunchRecord]) -> bool:

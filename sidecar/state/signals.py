@@ -26,6 +26,8 @@ def set_enabled(folder: str, enabled: bool) -> None:
 def open_bell(folder: str) -> int:
     """A descriptor that becomes readable whenever a launch's record changes, so that the daemon need not poll."""
     path = os.path.join(folder, BELL_FILE)
+    if os.path.isfile(path):  # as a backup may restore it
+        os.unlink(path)
     with suppress(FileExistsError):
         os.mkfifo(path, 0o600)
     return os.open(path, os.O_RDWR | os.O_NONBLOCK)  # also a writer, or it would read as closed between rings
@@ -37,8 +39,9 @@ def ring_bell(folder: str) -> bool:
         descriptor = os.open(os.path.join(folder, BELL_FILE), os.O_WRONLY | os.O_NONBLOCK)
     except OSError:
         return False
-    with suppress(OSError):
-        if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+    is_bell = stat.S_ISFIFO(os.fstat(descriptor).st_mode)
+    if is_bell:
+        with suppress(OSError):
             os.write(descriptor, b"\n")
     os.close(descriptor)
-    return True
+    return is_bell

@@ -175,7 +175,8 @@ class Store:
             "DELETE FROM cache WHERE key IN (SELECT key FROM cache ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
             (MOST_CACHED,),
         )
-        self._run("PRAGMA incremental_vacuum", ())
+        with suppress(sqlite3.Error):  # as a script, since `execute` would stop after the first page
+            self._connected().executescript("PRAGMA incremental_vacuum")
 
     def _launches(self, clause: str, parameters: Sequence[object]) -> list[LaunchRecord]:
         records = []
