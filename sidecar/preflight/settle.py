@@ -7,9 +7,10 @@ from collections.abc import Callable
 from sidecar.core.clock import uptime
 from sidecar.core.readings import Reading
 from sidecar.core.records import LaunchRecord
-from sidecar.core.units import MIB, size_text
+from sidecar.core.units import size_text
 from sidecar.host.processes import is_alive, read_process
 from sidecar.preflight.entry import Entry
+from sidecar.preflight.steadiness import AFTER_CHANGE, NOTICEABLE, Steadiness
 from sidecar.preflight.survey import Surveyor
 from sidecar.preflight.swap_side import SwapSide
 from sidecar.tenants.census import Census, Tenant
@@ -20,10 +21,7 @@ NO_GPU_SECONDS = 10.0  # the same for a program that may never take any
 LONGEST_START = 900.0
 LONGEST_BLIND_START = 120.0  # where there is no port to ask
 STILL_FALLING_SECONDS = 5.0
-STEADY_LOOK_SECONDS = 0.25
-STEADY_AFTER_CHANGE = 1.5
-LONGEST_UNSTEADY = 15.0  # a training job never holds still
-NOTICEABLE = 64 * MIB
+QUIET_SECONDS = 0.5  # a shorter wait is not worth a line
 
 _MAY_LET_GO = ("other", "sleeper", "orphan", "unattributed")
 
@@ -38,30 +36,29 @@ class Settler:
         self._entry = entry
         self._stopping: dict[int, bool] = {}
         self._last_fall: dict[int, tuple[int, float]] = {}  # by launch: what it holds, and when that last fell
-        self._steady: dict[int, int] | None = None
-        self._steady_at = 0.0
-        self._steady_by = uptime() + LONGEST_UNSTEADY
 
     def settle(self, read: Callable[[], Reading], deadline: Callable[[], float], say: Callable[[str], None]) -> Census:
         """`deadline` is called only once there is something to wait for, since it reads llama-swap's config."""
+        census = self.look(read())
         began, told, hindrance = uptime(), False, None
+        steadiness = Steadiness(self._may_let_go(census), began, is_profiled=self._own.engine in ("vllm", "sglang"))
         while True:
-            census = self.look(read())
             hindered, hindrance = hindrance, self._hindrance(census)
             if hindered and not hindrance:
-                # An engine may have taken more between that reading and its port's answer.
-                census = self.look(read())
-                self._watch_what_is_left(census)
-            unsteady = self._unsteadiness(census)  # tracked all along, so that it adds nothing to another wait
-            if not hindrance and not unsteady:
+                census = self.look(read())  # an engine may have taken more between the reading and its port's answer
+                steadiness.after_a_wait(uptime())
+            is_steady = steadiness.is_steady(self._may_let_go(census), uptime())  # all along, so waits do not add up
+            if is_steady and not hindrance:
                 return census
-            if (hindrance or uptime() - began > STEADY_AFTER_CHANGE) and uptime() >= deadline():
-                say(f"out of time to wait for {hindrance or unsteady}; planning with what is known")
+            awaited = hindrance or "free memory to be steady"
+            if (hindrance or uptime() - began > AFTER_CHANGE) and uptime() >= deadline():
+                say(f"out of time to wait for {awaited}; planning with what is known")
                 return census
-            if not told and uptime() - began > 2 * STEADY_LOOK_SECONDS:
-                say(f"waiting for {hindrance or unsteady}")
+            if not told and uptime() - began > QUIET_SECONDS:
+                say(f"waiting for {awaited}")
                 told = True
             time.sleep(POLL_SECONDS)
+            census = self.look(read())
 
     def look(self, reading: Reading) -> Census:
         records = [record for record in self._surveyor.records() if self._entry.is_neighbour(record)]
@@ -85,7 +82,7 @@ class Settler:
             return False
         if record.id not in self._stopping:
             self._stopping[record.id] = not self._is_of_our_script(record) and (
-                self._is_replaced(record) or self._is_superseded(record, records) or self._is_evicted(record, records)
+                self._is_replaced(record) or self._is_evicted(record, records)
             )
         return self._stopping[record.id]
 
@@ -98,11 +95,6 @@ class Settler:
         if record.wakes and own.wakes and record.url == own.url:
             return False
         return (self._is_named and record.model == own.model) or (own.url is not None and record.url == own.url)
-
-    def _is_superseded(self, record: LaunchRecord, records: list[LaunchRecord]) -> bool:
-        """llama-swap's state for its model is then that of the newer launch."""
-        newer = (each for each in records if each.id > record.id and each.group and is_alive(each.leader))
-        return bool(record.url) and any(each.url == record.url and not each.wakes for each in newer)
 
     def _is_evicted(self, record: LaunchRecord, records: list[LaunchRecord]) -> bool:
         swap, config, leader = self._swap.process, self._swap.config, read_process(record.leader.pid)
@@ -150,23 +142,3 @@ class Settler:
     def _may_let_go(self, census: Census) -> dict[int, int]:
         gpus = [gpu for gpu in census.snapshot.gpus if self._own.gpus is None or gpu.index in self._own.gpus]
         return {gpu.index: sum(each.bytes or 0 for each in gpu.holders if each.kind in _MAY_LET_GO) for gpu in gpus}
-
-    def _watch_what_is_left(self, census: Census) -> None:
-        """The last of a leaver's memory may show as nobody's, and still be falling."""
-        self._steady_by = uptime() + LONGEST_UNSTEADY
-        before = self._steady or {}
-        if any(size > before.get(gpu, 0) + 4 * NOTICEABLE for gpu, size in self._may_let_go(census).items()):
-            self._steady_at = max(self._steady_at, uptime() + STEADY_AFTER_CHANGE)
-
-    def _unsteadiness(self, census: Census) -> str | None:
-        """Memory that a neighbour frees during the engine's profiling aborts the start."""
-        held = self._may_let_go(census)
-        now = uptime()
-        if self._steady is None:
-            is_at_risk = self._own.engine in ("vllm", "sglang") and max(held.values(), default=0) > 4 * NOTICEABLE
-            self._steady, self._steady_at = held, now + (STEADY_LOOK_SECONDS if is_at_risk else 0)
-        elif any(size < self._steady.get(gpu, 0) - NOTICEABLE for gpu, size in held.items()):
-            self._steady, self._steady_at = held, now + STEADY_AFTER_CHANGE
-        else:
-            self._steady = {gpu: max(size, self._steady.get(gpu, 0)) for gpu, size in held.items()}
-        return "free memory to be steady" if now < min(self._steady_at, self._steady_by) else None

@@ -1,5 +1,6 @@
-import multiprocessing
 import sqlite3
+import subprocess
+import sys
 import time
 from contextlib import closing
 
@@ -65,15 +66,29 @@ def test_only_the_first_claim_is_kept(store):
     assert store.cached("key", int) is None
 
 
-def add_several(folder):
-    with closing(Store(folder)) as store:
-        return [add(store).id for _ in range(5)]
+ADDING = """\
+import sys
+from sidecar.core.readings import ProcessId
+from sidecar.core.records import LaunchRecord
+from sidecar.state.store import Store
+store = Store(sys.argv[1])
+print(flush=True)
+sys.stdin.read()
+for _ in range(5):
+    store.add_launch(LaunchRecord(model="m", time=1, boot="b", began=1, leader=ProcessId(1, 1)))
+"""
 
 
 def test_many_processes_make_one_database(store):
-    with multiprocessing.get_context("fork").Pool(8) as pool:
-        launches = [launch for each in pool.map(add_several, [store.folder] * 16, 1) for launch in each]
-    assert sorted(launches) == [record.id for record in store.open_launches()] == list(range(1, 81))
+    command = [sys.executable, "-c", ADDING, store.folder]
+    processes = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(16)]
+    for process in processes:
+        with process.stdout:
+            process.stdout.readline()
+    for process in processes:
+        process.stdin.close()
+    assert [process.wait() for process in processes] == [0] * 16
+    assert [record.id for record in store.open_launches()] == list(range(1, 81))
 
 
 @pytest.mark.parametrize("rubbish", [b"{", b'{"model": "\xff"}', 7, "text"])

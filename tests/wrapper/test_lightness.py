@@ -9,6 +9,8 @@ HEAVY = {
     *("yaml", "subprocess", "pathlib", "dataclasses", "argparse", "rich", "aiohttp", "asyncio", "logging", "json"),
     *("shutil", "tempfile", "socket", "hashlib", "inspect", "importlib.metadata", "shlex", "glob"),
 }
+if sys.version_info < (3, 11):
+    HEAVY.remove("subprocess")  # msgspec needs `uuid`, which there imports it
 # Notes each import of the wrapper and of its children, whose output goes nowhere.
 NOTING = """\
 import os, sys

@@ -49,13 +49,17 @@ def test_the_engine_has_the_pid_the_input_and_the_exit_status(site):
     assert site.store.launches()[0].leader.pid == process.pid
 
 
+def usual_signals():
+    """Having this keeps Python from using `posix_spawn`, which changes two of the C library's own signals."""
+
+
 def unusual_signals():
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 
 
-@pytest.mark.parametrize("set_up", [None, unusual_signals])
+@pytest.mark.parametrize("set_up", [usual_signals, unusual_signals])
 @pytest.mark.parametrize("options", [[], ["--no-such-option"]])
 def test_signal_dispositions_and_mask_are_kept(site, set_up, options):
     command = ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]

@@ -13,14 +13,14 @@ from sidecar.preflight.invocation import reaped_by
 from tests.support.http import complete, request
 from tests.support.llama_swap import running_llama_swap
 from tests.support.processes import free_port, wait_for
-from tests.support.wrapped import EXEC, children_of, shell_words, write_program
+from tests.support.wrapped import EXEC, children_of, shell_words, url_of, write_program
 
 PREFIX = shell_words(EXEC) + " --model ${MODEL_ID} -- "
 
 
 def entry(site, fraction, **rest):
     command = site.vllm(fraction)
-    return {"cmd": PREFIX + shell_words(command), "proxy": f"http://127.0.0.1:{command[-1]}", **rest}
+    return {"cmd": PREFIX + shell_words(command), "proxy": url_of(command), **rest}
 
 
 @pytest.fixture
@@ -79,6 +79,13 @@ def test_models_that_start_together_keep_their_values(site, serve, pool, option)
     assert [*map(fraction_of, pool.map(lambda name: complete(swap.url, name), models))] == [0.4, 0.4]
     later = max(site.store.launches(), key=lambda record: record.launched)
     assert {holder.kind for holder in later.plan.gpus[0].holders} == {"model"}
+
+
+def test_engines_of_one_entry_do_not_take_each_other_for_leavers(site, serve):
+    commands = [site.vllm(0.4), site.vllm(0.4)]
+    script = site.script(*(f"{shell_words([*EXEC, '--model', 'm', '--', *each])} &" for each in commands), "wait")
+    assert fraction_of(complete(serve({"m": {"cmd": str(script), "proxy": url_of(commands[0])}}).url)) == 0.4
+    assert wait_for(lambda: request(f"{url_of(commands[1])}/health")[0] == 200)
 
 
 @pytest.mark.parametrize("old_entry", ["kept", "removed"])
