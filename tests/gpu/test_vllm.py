@@ -81,7 +81,7 @@ def test_a_launch_that_overhead_stops_serves_through_the_wrapper(machine, llama_
     command = machine.command("${PORT}", "--gpu-memory-utilization", "0.9")
     write_config(machine, unaided=command, m=[*SIDECAR, "exec", "--model", "${MODEL_ID}", "--", *command])
     machine.env["SIM_LOAD_MIB"] = "100"
-    held = machine.gpu().total * 15 // 100 // GIB * 1024 + 1024
+    held = (machine.gpu().total * 15 // 100 // GIB + 1) * 1024  # 12 GiB on an H100
     with (
         machine.holding(held) as holder,
         running_llama_swap(llama_swap_binary, machine.config, env=machine.env) as swap,
@@ -155,7 +155,7 @@ def test_the_daemon_follows_a_launch_and_the_next_one_profits(machine, llama_swa
     write_config(machine, m=machine.command("${PORT}", "--gpu-memory-utilization", "0.8"))
     with under_the_daemon(machine, llama_swap_binary) as (swap, daemon):
         assert complete(swap.url)[0] == 200
-        assert machine.load(swap.url) == {200}
+        assert machine.load(daemon.model("m")["launch"]["url"]) == {200}
         daemon.until(lambda: daemon.model("m")["launch"]["seen"]["served"], "the load to be noticed")
         holders = [each for each in daemon.status()["gpus"][0]["holders"] if each["pid"]]
         assert [(each["name"], each["model"]) for each in holders] == [("VLLM::EngineCore", "m")]  # and not the daemon
@@ -170,7 +170,7 @@ def test_the_daemon_follows_a_launch_and_the_next_one_profits(machine, llama_swa
 
         machine.settings.write_text("mode: max\n")
         assert complete(swap.url)[0] == 200
-        assert machine.load(swap.url) == {200}
+        assert machine.load(daemon.model("m")["launch"]["url"]) == {200}
         gpu = machine.gpu()
         daemon.until(lambda: daemon.model("m")["kv_tokens"], "the KV tokens")
         second = daemon.model("m")
