@@ -6,6 +6,8 @@ from enum import IntEnum
 from sidecar.core.records import Cause
 from sidecar.core.units import GIB, KIB, MIB
 
+CANNOT_RUN = "sidecar: cannot run "  # the wrapper's last line, where the command's program is missing
+
 # Every line that can show a failure holds one of these, which is far quicker to search for than the patterns.
 FAILURE_SIGNS = (
     "rror",
@@ -15,6 +17,7 @@ FAILURE_SIGNS = (
     "lready in use",
     "couldn't bind",
     "lready allocated",
+    CANNOT_RUN,
 )
 
 _CAUSES: tuple[tuple[Cause, str], ...] = (
@@ -77,6 +80,8 @@ class Evidence(IntEnum):
 
 
 def read_failure(message: str) -> tuple[Evidence, Cause | None]:
+    if message.startswith(CANNOT_RUN):
+        return Evidence.CERTAIN, "bad_flag"
     for cause, pattern in _PATTERNS:
         if pattern.search(message):
             vague = cause != "out_of_memory" and _VAGUE.search(message)

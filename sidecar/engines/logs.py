@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from sidecar.core.secrets import mask_text
 from sidecar.core.text import printable
-from sidecar.engines.failures import FAILURE_SIGNS, Evidence, failed_allocation, read_failure
+from sidecar.engines.failures import CANNOT_RUN, FAILURE_SIGNS, Evidence, failed_allocation, read_failure
 from sidecar.engines.log_facts import RULES, LogFacts
 from sidecar.engines.roles import role_of
 
@@ -43,7 +43,7 @@ class LogReader:
         if not lines:
             return
         text = b"\n".join([line[:_LONGEST_LINE] for line in lines]).decode(errors="replace") + "\n"
-        text = _without_lines(_FOREIGN_SIGNS, _COLOUR.sub("", text))
+        text = _without_foreign_lines(_COLOUR.sub("", text))
         pids = self.facts.pids
         for name, number in dict.fromkeys(_SPEAKER.findall(text)):
             if (pid := int(number)) in pids or len(pids) < _MOST_PIDS:
@@ -113,9 +113,10 @@ def _lines_with(signs: Iterable[str], text: str) -> list[tuple[int, int]]:
     return sorted(spans)
 
 
-def _without_lines(signs: Iterable[str], text: str) -> str:
+def _without_foreign_lines(text: str) -> str:
     pieces, done = [], 0
-    for start, end in _lines_with(signs, text):
-        pieces.append(text[done:start])
-        done = end
+    for start, end in _lines_with(_FOREIGN_SIGNS, text):
+        if not text.startswith(CANNOT_RUN, start):
+            pieces.append(text[done:start])
+            done = end
     return "".join(pieces) + text[done:]

@@ -23,7 +23,7 @@ rest as orphans.
     GET  /sim/leak?rank=0&mib_per_second=10     0 stops it
     GET  /sim/stray?rank=1&device=0&mib=330     a late context on a visible device; without `rank`, the API server's
 
-    SIM_STEP_SECONDS      a pause before each of four steps: contexts, weights, profiling, KV
+    SIM_STEP_SECONDS      a pause before each of five steps: contexts, the start check, weights, profiling, KV
     SIM_STOP_SECONDS      from SIGTERM to the API server's exit
     SIM_LINGER_SECONDS    how long the engine core and workers outlive it
     SIM_LOAD_MIB          the first completion's allocations on each rank ("200,200,100")
@@ -53,6 +53,8 @@ H100 = Card("NVIDIA H100 80GB HBM3", 85_017_493_504, 480 * MIB, capability=(9, 0
 FAULTS = (
     *("no-driver", "mismatch", "old-driver", "hang", "hang-on-load", "crash", "lost"),
     *("unified", "no-process-memory", "mig", "foreign-pids"),
+    *("probe-missing", "probe-hang", "probe-crash", "probe-rubbish", "probe-stray"),
+    *("p2p-hang", "p2p-wrong", "roomy-nccl"),
 )
 _IDLE = "import sys; from sidecar.sim.titles import idle_as; idle_as(sys.argv[1])"
 _CLOSING_SECONDS = 10
@@ -150,7 +152,7 @@ class SimHost:
         return holder
 
     def fault(self, name: str, on: bool = True) -> None:
-        """One of `FAULTS`, in NVML alone: engines are spared. `lost` takes GPU 0, and `lost-N` another."""
+        """One of `FAULTS`, in NVML or the probe: engines are spared. `lost` takes GPU 0, and `lost-N` another."""
         if name not in FAULTS and not name.removeprefix("lost-").isdigit():
             raise ValueError(f"there is no fault {name!r}; there are {', '.join(FAULTS)}")
         self.ledger.set_fault(name, on)

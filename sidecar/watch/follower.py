@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from sidecar.core.plans import Plan
 from sidecar.core.records import LaunchRecord
-from sidecar.core.secrets import secret_values
+from sidecar.core.secrets import MASK, secret_values
 from sidecar.core.units import MIB
 from sidecar.engines.metrics import EngineReport
 from sidecar.swap.config import Entry
@@ -60,6 +60,12 @@ class Follower:
         self._error: str | None = None
         self._first_requests: int | None = None
         self._requests_since_error: int | None = None
+
+    @property
+    def url(self) -> str | None:
+        """The entry's proxy stands in where the command shows no port, or the record has its password masked."""
+        url = self.record.url
+        return self.entry.proxy if self.entry and (not url or MASK in url) else url
 
     @property
     def has_gone(self) -> bool:
@@ -273,7 +279,7 @@ class Follower:
         if outcome == "failed_start":
             seen.ready_after = None
         elif was_ready and seen.ready_after is None:
-            seen.ready_after = max(self._elapsed(), 0.01) if self._is_timed else 0.0
+            seen.ready_after = max(round(self._elapsed() - (self.now - gone), 2), 0.01) if self._is_timed else 0.0
         if outcome in FAILURES:
             seen.detail, seen.failed_allocation = facts.detail, facts.failed_allocation
         if cause == "refused":

@@ -66,7 +66,7 @@ class Polls:
 
 
 def _engine_url(follower: Follower) -> str | None:
-    url = follower.record.url or ""
+    url = follower.url or ""
     try:
         parts = urlsplit(url)
     except ValueError:
@@ -87,8 +87,8 @@ def _port_is_taken(follower: Follower, others: Sequence[Follower]) -> bool:
     record = follower.record
     if record.wakes or record.seen.ready_after is not None:
         return False
-    earlier = (other.record for other in others if other.leader_alive and other.record.began < record.began)
-    return any(other.url == record.url for other in earlier)
+    earlier = (other for other in others if other.leader_alive and other.record.began < record.began)
+    return any(other.url == follower.url for other in earlier)
 
 
 def _could_get_more(follower: Follower) -> bool:

@@ -182,6 +182,17 @@ class Roster:
             if found[launch].seen.ended is None and found[launch].leader not in waiting:
                 self._follow(found[launch])
         self._newest = max(newest, *found, 0)
+        self._drop_forgotten()
+
+    def _drop_forgotten(self) -> None:
+        """`sidecar forget` deletes the launches that have ended."""
+        for model, record in list(self.latest.items()):
+            if (
+                record.id > 0
+                and (record.seen.ended or record.id not in self.followers)
+                and not self._store.launch(record.id)
+            ):
+                del self.latest[model]
 
     def _refresh(self, follower: Follower, stored: LaunchRecord) -> None:
         """Takes the wrapper's part into the record that all of the follower's parts hold."""

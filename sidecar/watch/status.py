@@ -79,13 +79,18 @@ def _parts(follower: Follower, gpu: int, holders: list[Holder]) -> list[Share]:
 
 
 def _idle(frame: Frame, followers: Mapping[int, Follower]) -> dict[int, Share]:
-    """All ranks get one size, so what a card has free beyond the model's tightest card is of no use to that model."""
+    """All ranks get one size, so what a card has free beyond the model's tightest card is of no use to that model.
+
+    What a rank has gained since the start did not set that size, so it makes no card the tightest.
+    """
     idle: dict[int, Share] = {}
     for launch, follower in followers.items():
         record = follower.record
         if frame.phases.get(launch) != "serving" or record.engine not in ("vllm", "sglang"):
             continue
-        free = {gpu: frame.gpus[gpu].free for gpu, own in follower.footprint.own.items() if own and gpu in frame.gpus}
+        cards = [gpu for gpu, own in follower.footprint.own.items() if own and gpu in frame.gpus]
+        gains = follower.footprint.gains()
+        free = {gpu: frame.gpus[gpu].free + gains.get(gpu, 0) for gpu in cards}
         tightest = min(free.values(), default=0)
         for gpu, size in free.items():
             if size - tightest >= SMALLEST_IDLE:

@@ -5,10 +5,8 @@ from collections.abc import Mapping
 
 from sidecar.core.readings import Holder
 from sidecar.core.records import LaunchRecord, Role, Stray
-from sidecar.core.units import GIB
 from sidecar.engines.roles import rank_of
-
-LOADED = 4 * GIB  # no bare context is this large
+from sidecar.watch.casting import LOADED, Places, guess_roles
 
 
 class StrayFinder:
@@ -19,16 +17,20 @@ class StrayFinder:
         self._record = record
         self._known = {(stray.gpu, stray.pid): stray for stray in record.seen.strays}
         self._homes: dict[int, int] = {}
+        self._guesses: dict[int, Role] = {}
         self._alone: dict[tuple[int, int], Holder] = {}  # the last contexts seen before any rank was
 
     def update(self, held: Mapping[int, list[Holder]], roles: Mapping[int, Role], *, late: bool) -> None:
         if self._record.engine == "llama.cpp":  # one process computes on all its cards
             return
-        ranks: Role = "worker" if "worker" in roles.values() else "engine_core"
         places: dict[int, dict[int, Holder]] = {}
         for gpu, holders in held.items():
             for holder in holders:
                 places.setdefault(holder.pid or 0, {})[gpu] = holder
+        if not late:
+            self._guess(places, roles)
+        roles = {**self._guesses, **{pid: role for pid, role in roles.items() if role != "other"}}
+        ranks: Role = "worker" if "worker" in roles.values() else "engine_core"
         has_ranks = ranks in roles.values()
         computing = {pid: cards for pid, cards in places.items() if roles.get(pid) == ranks}
         crowding = Counter(gpu for cards in computing.values() for gpu in cards)
@@ -56,6 +58,17 @@ class StrayFinder:
             if (role == "api_server" or (role == "engine_core" and has_workers)) and (gpu, pid) not in self._known:
                 self._found(gpu, holder, role, late=False)
         self._publish()
+
+    def _guess(self, places: Places, roles: Mapping[int, Role]) -> None:
+        """A start can be over before its processes have titles. Their strays must not pass for a rank's overhead."""
+        record = self._record
+        is_breaking_up = not self._guesses.keys() <= places.keys()
+        if record.engine != "vllm" or not record.gpus or is_breaking_up:
+            return
+        if (guesses := guess_roles(record.gpus, places, roles)) is not None:
+            revised = {pid for pid, role in self._guesses.items() if guesses.get(pid) != role}
+            self._known = {place: stray for place, stray in self._known.items() if stray.pid not in revised}
+            self._guesses = guesses
 
     def _note_contexts(self, places: dict[int, dict[int, Holder]]) -> None:
         """One that the guard released is forgotten when the next process shows up without it."""

@@ -51,7 +51,7 @@ def figures(pattern, text):
 
 
 def test_the_story_ends_with_the_memory_given_back(env):
-    result = run_sidecar("demo", env=env | {"LC_ALL": "C", "PYTHONUTF8": "0"})
+    result = run_sidecar("demo", env=env | {"LC_ALL": "C"})
     assert (result.returncode, result.stderr) == (0, "")
     text = " ".join(result.stdout.split())
     assert text.startswith("Simulated")
@@ -87,9 +87,9 @@ def test_serve_goes_on_to_a_leak_and_stays_up(env, tmp_path):
         status = get_json(f"{url}/status")
         assert status["simulated"]
         assert status["models"]["big-model"]["state"] == "ready"
-        assert {(alert["kind"] in ("low_headroom", "imbalance"), alert["gpu"]) for alert in status["alerts"]} == {
-            (True, 3)
-        }
+        alerts = {alert["kind"]: alert["gpu"] for alert in status["alerts"]}
+        assert alerts | {"low_headroom": 3} == {"growth": 3, "imbalance": 3, "low_headroom": 3}
+        assert "idle" not in {share["kind"] for gpu in status["gpus"] for share in gpu["shares"]}
         outcomes = [launch["seen"]["outcome"] for launch in get_json(f"{url}/launches")["launches"]]
         assert outcomes == [None, "stopped", "failed_start"]
         process.send_signal(signal.SIGINT)

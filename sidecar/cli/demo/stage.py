@@ -27,6 +27,7 @@ CARDS = 8
 VALUE = 0.9
 WEIGHTS_MIB_A_RANK = 15626
 CONTEXT = 131072
+WARM_UP_MIB = 100  # small, so that the leak has room to show its pace
 
 POLL_SECONDS = 0.1
 PATIENCE_SECONDS = 120.0
@@ -35,26 +36,6 @@ LOG_LINES_SHOWN = 12
 
 # What would lead a process to the user's own settings, state, GPUs or service manager.
 _USERS_OWN = ("SIDECAR_", "SIM_", "CUDA_", "NCCL_", "VLLM_", "NOTIFY_SOCKET", "WATCHDOG_")
-
-# The stream is what leaves a stray. The pause stands for NCCL's start, which takes real vLLM seconds: without it, a
-# refused start would end before any sample had shown the workers on their own cards.
-_PLUGIN = """
-import os, time, torch
-
-streams = []
-mem_get_info = torch.cuda.mem_get_info
-
-
-def after_a_pause(device):
-    torch.cuda.mem_get_info = mem_get_info
-    time.sleep(float(os.environ["SIM_STEP_SECONDS"]))
-    return mem_get_info(device)
-
-
-def register():
-    streams.append(torch.cuda.Stream())
-    torch.cuda.mem_get_info = after_a_pause
-"""
 
 
 class Interrupted(Exception):
@@ -88,8 +69,9 @@ class Stage:
             "SIDECAR_CONFIG": str(host.folder / "settings.yaml"),
             "SIDECAR_SWAP_CONFIG": str(host.folder / "llama-swap.yaml"),
             "SIDECAR_TOKEN": token or "",
+            "SIM_LOAD_MIB": str(WARM_UP_MIB),
         }
-        host.plugin("patcher", source=_PLUGIN)
+        host.plugin("patcher")
         host.model(MODEL, CARDS * WEIGHTS_MIB_A_RANK, context=CONTEXT)
         (host.folder / "llama-swap.yaml").write_text(
             f"models:\n  {MODEL}:\n    cmd: {self.command}\n    proxy: http://127.0.0.1:{self._port}\n"

@@ -1,6 +1,7 @@
 """The demo's story. Each figure that it tells comes from the daemon's status or from the engine's log."""
 
 import math
+import time
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,9 +18,9 @@ from sidecar.core.units import MIB, size_text
 
 INDENT = 3
 LEAKING_RANK = 3
-LEAK_STEP = 24 * MIB
+LEAK_MIB_A_SECOND = 23
 LEAK_STEP_SECONDS = 0.25
-LEFT_BY_THE_LEAK = 200 * MIB  # it stops short of ending the engine
+LEFT_BY_THE_LEAK = 32 * MIB  # it stops short of ending the engine
 REFUSED_STEP_SECONDS = 1.5  # so that even on a busy machine the daemon sees every stray before the refusal
 
 
@@ -67,12 +68,22 @@ class Story:
     def leak(self) -> None:
         stage = self._stage
         self._scene("5. A leak")
-        self._say(f"The worker on GPU {LEAKING_RANK} now takes more and more memory.")
-        while stage.host.ledger.free(LEAKING_RANK) - LEAK_STEP >= LEFT_BY_THE_LEAK:
-            stage.ask_engine(f"/sim/grow?rank={LEAKING_RANK}&mib={LEAK_STEP // MIB}")
+        self._say(
+            f"The worker on GPU {LEAKING_RANK} now takes {LEAK_MIB_A_SECOND} MiB a second. It takes the daemon about a "
+            "minute to tell that from a warm-up."
+        )
+        began, taken = time.monotonic(), 0
+
+        def leak_until_reported(status: Status) -> bool:
+            nonlocal taken
             stage.pause(LEAK_STEP_SECONDS)
-        status = stage.status_when(lambda now: any(alert.gpu == LEAKING_RANK for alert in now.alerts), "its alert")
-        self._show(alerts_view(status.alerts))
+            spare = (stage.host.ledger.free(LEAKING_RANK) - LEFT_BY_THE_LEAK) // MIB
+            step = min(int((time.monotonic() - began) * LEAK_MIB_A_SECOND) - taken, spare)
+            stage.ask_engine(f"/sim/grow?rank={LEAKING_RANK}&mib={step}")
+            taken += step
+            return any(alert.kind == "growth" for alert in status.alerts)
+
+        self._show(alerts_view(stage.status_when(leak_until_reported, "the leak's alert").alerts))
 
     def stay(self) -> None:
         """Until a signal, which is then the normal end."""

@@ -9,10 +9,9 @@ from sidecar.core.clock import boot_id
 from sidecar.core.records import Cause, LaunchRecord, Outcome
 from sidecar.core.text import printable
 from sidecar.host.processes import is_alive
-from sidecar.planner.blame import _unexplained_failure, changes_of
 from sidecar.state.signals import ring_bell
 from sidecar.state.store import Store
-from sidecar.watch.detectors.launches import _failure
+from sidecar.watch.detectors.launches import failure_alert
 from sidecar.watch.outcome import FAILURES
 
 _VERDICT_SECONDS = 4.0
@@ -62,15 +61,9 @@ def ending_of(record: LaunchRecord) -> Ending:
 
 
 def _failed(record: LaunchRecord) -> Ending:
-    alert, plan = _failure(record), record.plan
-    text, cure = alert.message.removeprefix(printable(f"{record.model}: ")), alert.cure
-    if plan and plan.mode == "observe" and record.seen.cause in ("refused", "out_of_memory"):
-        cure = "Set `mode: fit`, or lower the value yourself: in `observe` mode the sidecar corrects nothing."
-    elif record.seen.cause in (None, "unknown"):  # the alert's cure leads here
-        cure = "Read the model's log in llama-swap."
-    if plan and _unexplained_failure(record.seen) and set(changes_of(plan)) - set(plan.lessons.blame.cleared):
-        cure += " The next launch goes without the guard, overrides or a raised value, to show whether they were why."
-    return Ending(record.seen.outcome or "unseen", text[:1].upper() + text[1:], cure, record.seen.cause)
+    alert = failure_alert(record)
+    text = alert.message.removeprefix(printable(f"{record.model}: "))
+    return Ending(record.seen.outcome or "unseen", text[:1].upper() + text[1:], alert.cure, record.seen.cause)
 
 
 def _running_pid(record: LaunchRecord) -> int | None:

@@ -54,7 +54,7 @@ class Core:
         model = self._config.model_config
         self.on_ranks("join")
         self._step("init_device")
-        self.on_ranks("take_snapshot")
+        self._step("take_snapshot")
         self._step("load_model")
         available = min(self._step("profile"))
         tokens = available // model.token_bytes // BLOCK_TOKENS * BLOCK_TOKENS

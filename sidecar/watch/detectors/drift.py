@@ -6,6 +6,7 @@ from statistics import median
 from sidecar.core.readings import HeldGpu, ProcessId
 from sidecar.core.status import Alert
 from sidecar.core.units import MIB, size_text
+from sidecar.watch.detectors.cures import promise_or_advice
 from sidecar.watch.detectors.scene import Patience, Scene, about, key_of, process_text
 from sidecar.watch.follower import Follower
 from sidecar.watch.frame import size_of
@@ -34,7 +35,7 @@ class Growth:
             held = frame.held_by(record.id)
             trends = {gpu: before.get((record.leader, gpu)) or Trend() for gpu in held}
             for gpu, trend in trends.items():
-                trend.add(frame.now, size_of(held[gpu]))
+                trend.add(frame.now, size_of(held[gpu]), frame.gpus[gpu].free)
                 self._trends[record.leader, gpu] = trend
             if leaks := [
                 (frame.gpus[gpu].free / each.rate, gpu, each.rate) for gpu, each in trends.items() if each.rate
@@ -88,7 +89,8 @@ class Imbalance:
                     "imbalance",
                     f"{process_text(held[gpu][0])} on GPU {gpu} has grown by {size_text(lead)} more than the other "
                     "ranks since the model was ready.",
-                    "The fullest card runs out first. Reload the model if it goes on; the next plan allows for it.",
+                    "The fullest card runs out first. Reload the model if it goes on. "
+                    + promise_or_advice(record, "The next plan allows for it."),
                     part=gpu,
                     gpu=gpu,
                     pid=held[gpu][0].pid,

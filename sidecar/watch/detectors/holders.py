@@ -9,6 +9,7 @@ from sidecar.core.records import LaunchRecord, Stray
 from sidecar.core.status import Alert
 from sidecar.core.text import printable
 from sidecar.core.units import MIB, size_text
+from sidecar.watch.detectors.cures import promise_or_advice
 from sidecar.watch.detectors.scene import Patience, Scene, about, key_of, listed, process_text, processes_text
 from sidecar.watch.frame import Frame
 
@@ -128,16 +129,18 @@ def _stray_alert(record: LaunchRecord, part: str, strays: list[Stray]) -> Alert:
     first, size = strays[0], sum(stray.bytes for stray in strays)
     if first.late:
         problem = f"{process_text(first)} now holds {size_text(size)} on GPU {first.gpu}, where it does not compute."
-        cure = "The next plan leaves room for it. A reload gives the memory back until it happens again."
+        room = promise_or_advice(record, "The next plan leaves room for it.")
+        cure = f"A reload gives the memory back until it happens again. {room}"
     else:
         problem = (
             f"{size_text(size)} on GPU {first.gpu} is held by its processes that do not compute there: "
             f"{processes_text(strays)}."
         )
-        cure = (
+        promise = (
             f"Reload the model: the next plan removes them if the guard can, or else leaves room. `sidecar plan "
-            f"{printable(record.model)}` says which. A plugin that uses CUDA as it loads is the usual cause."
+            f"{printable(record.model)}` says which."
         )
+        cure = f"{promise_or_advice(record, promise)} A plugin that uses CUDA as it loads is the usual cause."
         if record.plan and any(gpu.index == first.gpu and gpu.strays.bytes >= size / 2 for gpu in record.plan.gpus):
             cure = (
                 "The plan left room for them, which can cost KV cache on every card. Remove what uses CUDA as the "

@@ -8,11 +8,13 @@ from sidecar.core.plans import Plan
 from sidecar.core.records import Cause, LaunchRecord
 from sidecar.core.status import Alert
 from sidecar.core.units import size_text
+from sidecar.engines.failures import CANNOT_RUN
+from sidecar.planner.blame import _unexplained_failure, changes_of
+from sidecar.watch.detectors.cures import PASS_THE_VALUE_ON, lost_its_correction, promise_or_advice
 from sidecar.watch.detectors.scene import Scene, about, key_of
 from sidecar.watch.follower import Follower
 
 FAILURE_SECONDS = 3600.0
-SAME_VALUE = 0.0015  # values are written with three decimals
 WORTH_A_RELOAD = 1.10
 STILL_WORTH_A_RELOAD = 1.05
 
@@ -28,7 +30,9 @@ _CAUSES: dict[Cause, tuple[str, str]] = {
     "port_in_use": ("its port is in use", "Stop what holds the port, or give the model another."),
     "cuda_error": ("CUDA reported an error", "Read the model's log, and look for Xid errors in the kernel's."),
 }
-_UNKNOWN = ("the cause is not known", "Read the model's log in llama-swap; `sidecar why` shows what was changed.")
+_UNKNOWN = ("the cause is not known", "Read the model's log in llama-swap.")
+_NO_PROGRAM = ("its program cannot be run", "Install it, or correct its path in llama-swap's config.")
+_ON_TRIAL = "The next launch goes without the guard, overrides or a raised value, to show whether they were why."
 
 
 def failures(scene: Scene) -> Iterator[Alert]:
@@ -39,16 +43,27 @@ def failures(scene: Scene) -> Iterator[Alert]:
         if seen.outcome in ("failed_start", "crashed"):
             failed = record.time + (seen.leader_gone or record.began) - record.began
             if now - failed < FAILURE_SECONDS:
-                yield structs.replace(_failure(record), key=key)
+                yield structs.replace(failure_alert(record), key=key)
         elif seen.outcome is None and seen.ready_after is None and key in scene.open:
             yield scene.open[key]  # a retry is under way
 
 
-def _failure(record: LaunchRecord) -> Alert:
-    seen = record.seen
+def _reason_and_cure(record: LaunchRecord) -> tuple[str, str]:
+    seen, plan = record.seen, record.plan
+    if (seen.detail or "").startswith(CANNOT_RUN):
+        return _NO_PROGRAM
     why, cure = _CAUSES.get(seen.cause or "unknown", _UNKNOWN)
-    if not record.wrapped and cure == _NEXT_PLAN:
-        cure = "Lower its memory fraction, or start it through `sidecar exec`, which does that."
+    if cure == _NEXT_PLAN:
+        return why, promise_or_advice(record, cure)
+    if plan and _unexplained_failure(seen) and set(changes_of(plan)) - set(plan.lessons.blame.cleared):
+        return why, f"{cure} {_ON_TRIAL}"
+    return why, cure
+
+
+def failure_alert(record: LaunchRecord) -> Alert:
+    """Of a launch that failed. `sidecar why` uses the same words."""
+    seen = record.seen
+    why, cure = _reason_and_cure(record)
     text = f"{'it crashed' if seen.outcome == 'crashed' else 'the start failed'} (pid {record.leader.pid}): {why}."
     tightest = min(seen.gpus, key=lambda gpu: gpu.free_at_peak, default=None)
     gpu = tightest.index if tightest else record.plan.limiting_gpu if record.plan else None
@@ -76,15 +91,13 @@ def degradations(scene: Scene) -> Iterator[Alert]:
 
 def _lost_correction(record: LaunchRecord) -> Iterator[Alert]:
     plan, reported = record.plan, record.seen.utilization
-    if not plan or plan.mode == "observe" or plan.changes.utilization is None or reported is None:
-        return
-    if abs(plan.changes.utilization - reported) > SAME_VALUE:
+    if plan and plan.mode != "observe" and lost_its_correction(record):
         yield about(
             record,
             "degraded",
             f"the plan set the memory fraction to {plan.changes.utilization:g}, but the engine (pid "
             f"{record.leader.pid}) runs with {reported:g}. The correction did not arrive.",
-            "Let the script or image pass the value on: see `value_env` and `value_flag` in the settings.",
+            PASS_THE_VALUE_ON,
             part="correction",
             gpu=plan.limiting_gpu,
             pid=record.leader.pid,
