@@ -1,5 +1,6 @@
 """A stacked bar that can be read without colour, and without Unicode."""
 
+import locale
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,8 +14,14 @@ class Look(NamedTuple):
     style: str
 
     def mark(self, cells: int = 1) -> Text:
-        is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
-        return Text((self.glyph if is_unicode else self.plain) * cells, self.style)
+        return Text((self.glyph if _shows_unicode() else self.plain) * cells, self.style)
+
+
+def _shows_unicode() -> bool:
+    """Under the C locale Python writes UTF-8 regardless, so the locale is asked as well."""
+    return all(
+        name.lower().startswith("utf") for name in (sys.stdout.encoding or "", locale.nl_langinfo(locale.CODESET))
+    )
 
 
 LOOKS = {

@@ -36,7 +36,9 @@ COMMANDS = {
 
 def _add_common_options(parser: argparse.ArgumentParser, default: str | None) -> None:
     parser.add_argument("--config", metavar="FILE", default=default, help="the sidecar's settings")
-    parser.add_argument("--swap-config", metavar="FILE", default=default, help="llama-swap's config file or folder")
+    parser.add_argument(
+        "--swap-config", metavar="FILE", default=default, help="llama-swap's config: a file, a folder, or FILE:FOLDER"
+    )
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:

@@ -83,6 +83,7 @@ class Plan(Struct, kw_only=True):
     utilization: Utilization = field(default_factory=Utilization)
     limiting_gpu: int | None = None
     gpus: list[GpuPlan] = []
+    probed: float | None = None  # when the probe behind the measured figures ran
     wanted_room: Figure | None = None
     weights: Figure | None = None
     non_kv: Figure | None = None

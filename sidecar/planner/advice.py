@@ -102,13 +102,13 @@ def ways_back(situation: Situation, sizing: Sizing, value: float) -> Iterator[Fi
     movable = [
         holder for holder in tightest.holders if holder.kind != "orphan" and (holder.bytes or 0) >= _WORTH_MOVING
     ]
-    if movable:
-        size = size_text(sum(holder.bytes or 0 for holder in movable))
+    size = situation.launch.size
+    if movable and not (size and size.non_kv_low > tightest.total):
+        held = size_text(sum(holder.bytes or 0 for holder in movable))
         names = ", ".join(dict.fromkeys(holder.model or holder.name for holder in movable))
-        text = f"No fraction gives that memory back. Freeing GPU{tightest.index} of {size} ({names}) would."
+        text = f"No fraction gives that memory back. Freeing GPU{tightest.index} of {held} ({names}) would."
         yield Finding("free_the_card", "advice", text)
     largest = max(sizing.cards, key=lambda card: card.available)
-    size = situation.launch.size
     is_lopsided = largest.available > 2 * tightest.available
     if size and is_lopsided and size.non_kv + size.weights * (len(ours) - 1) < largest.available:
         text = f"GPU{largest.index} alone, with no tensor parallelism, has room for the weights."

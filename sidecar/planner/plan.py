@@ -128,6 +128,7 @@ def _fill_in(plan: Plan, situation: Situation) -> None:
         *(advice.ways_back(situation, question.sizing, choice.value) if is_short else ()),
     ]
     plan.omitted = overrides.omitted
+    plan.probed = situation.probe.time if situation.probe and situation.probe.ranks else None
     plan.lessons = Lessons(
         least_room=room.least,
         ran_out=room.ran_out,

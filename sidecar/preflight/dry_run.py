@@ -16,7 +16,7 @@ from sidecar.swap.wrapping import unwrap
 from sidecar.tenants.census import Census
 from sidecar.tenants.outlook import with_full_budgets, without_holders
 
-Probing = Literal["run", "cache", "none"]
+Probing = Literal["run", "cache"]
 
 
 def resolve_model(workspace: Workspace, model: str, snapshot: Snapshot, *, may_run: bool = True) -> Launch:
@@ -44,7 +44,7 @@ def dry_run(
     """Counts as free what llama-swap would stop first. The plan is not masked."""
     config, store = workspace.swap_config(), workspace.store
     subject = subject_in(workspace, model, census.snapshot, mode, may_run=probing == "run")
-    probe = planning.known_probe(subject, census.snapshot, store) if probing != "none" else None
+    probe = planning.known_probe(subject, census.snapshot, store)
     if not probe and probing == "run" and planning.wants_probe(subject, census.snapshot):
         from sidecar.probe.service import probe as run_probe
 

@@ -159,7 +159,7 @@ def test_colour_on_a_terminal(sim, env, is_coloured):
 def test_bars_are_ascii_under_the_c_locale(sim):
     host = sim()
     host.hold(0, 6144, name="café")
-    text = status_text(host.env | {"LC_ALL": "C", "PYTHONUTF8": "0"})
+    text = status_text(host.env | {"LC_ALL": "C"})
     assert text.isascii()
     assert re.search(r"GPU0 +x+\.+ .*caf", text)
 
