@@ -53,9 +53,9 @@ class Watcher:
         self._roster.configure(config)
         self._adopter.configure(settings, config)
 
-    def config_error(self, source: str, error: str | None) -> None:
-        """Why `source` (a path, or a name such as "settings") cannot be used, or None when it is sound."""
-        self._panel.config_errors.report(source, error)
+    def config_error(self, source: str, error: str | None, cure: str | None = None) -> None:
+        """Why `source` cannot be used, or None when it is sound. The default cure is for a file that the user edits."""
+        self._panel.config_errors.report(source, error, cure)
 
     def swap_process(self, pid: int | None) -> None:
         """llama-swap's process, if it is known. Its children are models even if they never use a GPU."""

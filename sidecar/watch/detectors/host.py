@@ -55,7 +55,7 @@ class ConfigErrors:
     def __init__(self) -> None:
         self._alerts: dict[str, Alert] = {}
 
-    def report(self, source: str, error: str | None) -> None:
+    def report(self, source: str, error: str | None, cure: str | None) -> None:
         key = f"config_invalid:{printable(source)}"
         if error is None:
             self._alerts.pop(key, None)
@@ -64,7 +64,7 @@ class ConfigErrors:
             key=key,
             kind="config_invalid",
             message=printable(mask_text(error if source in error else f"{source}: {error}")),
-            cure="Correct the file and save it. Until then the last good one stays in force.",
+            cure=cure or "Correct the file and save it. Until then the last good one stays in force.",
         )
 
     def detect(self) -> Iterator[Alert]:
