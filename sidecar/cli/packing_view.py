@@ -29,8 +29,6 @@ def show_packing(console: Console, packing: Packing) -> None:
         lines.append("`sidecar plan --matrix` prints the combinations that do fit.")
     if packing.unknown:
         lines.append(f"Not checked until a launch has been watched: {', '.join(packing.unknown)}.")
-    if not packing.complete:
-        lines.append("The config allows too many combinations to check them all.")
     if lines:
         console.print(Text("\nRunning together", "bold"))
         console.print("\n".join(map(printable, lines)))

@@ -135,7 +135,9 @@ def _sum(plan: Plan) -> RenderableType | None:
         ),
         ("=", gpu.budget, "budget", f"at {value:g}" if value else "the engine's own choice"),
     ]
-    if plan.non_kv:
+    if gpu.room < 0:
+        rows[5:] = [("-", gpu.budget, "budget", f"at {value:g}" if value else ""), ("=", gpu.room, "short", "")]
+    elif plan.non_kv:
         rows.append(("-", plan.non_kv.bytes, "weights and activations", plan.non_kv.source))
         tokens = f"{plan.kv_tokens:,} tokens" if plan.kv_tokens else ""
         context = f"the context is {plan.context:,}" if plan.context else ""

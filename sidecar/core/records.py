@@ -80,6 +80,7 @@ class Seen(Struct, kw_only=True):
     kv_tokens: int | None = None
     context: int | None = None
     context_bytes: int | None = None  # the KV cache that its context needs, from a start that had too little
+    intruded: int = 0  # the most that others had gained on one of its cards, from its being ready to its crash
     failed_allocation: int | None = None
     phases: dict[str, float] = {}  # "context", "weights", "kv_cache", "ready", "ended": seconds from the exec
     holders: dict[str, dict[int, list[Holder]]] = {}  # by GPU, at "before_load", "after_weights" and "after_kv_cache"

@@ -7,24 +7,38 @@ from sidecar.core.text import storable
 
 MASK = "***"
 
-_SECRET_WORDS = frozenset(
-    ("key", "keys", "apikey", "token", "secret", "secrets", "auth", "authorization", "credential", "credentials", "pat")
-)
-_SECRET_PARTS = ("password", "passwd", "passphrase", "secret", "apikey", "accesskey")
+_SECRET_WORDS = frozenset(("key", "keys", "token", "auth", "authorization", "pat", "pass", "pwd", "signature", "sig"))
+_SECRET_PARTS = ("password", "passwd", "passphrase", "secret", "apikey", "accesskey", "credential")
+_HARMLESS = ("PWD", "OLDPWD", "SSH_AUTH_SOCK", "XAUTHORITY")
+_SHORT_FLAGS = ("-hft", "--api-k", "--api-ke", "--hf-t", "--hf-to", "--hf-tok", "--hf-toke")
+_NAME_SIGNS = (*_SECRET_WORDS, *_SECRET_PARTS, *_SHORT_FLAGS)
 _SHORTEST_SECRET = 6  # replacing a shorter value everywhere would garble unrelated text
 
-# Compiled on first use, so that the wrapper pays only for the patterns that its command calls for.
-_URL_CREDENTIALS = r"(?<=://)[^/\s@]{1,512}(?=@)"
-_KNOWN_FORMS = r"(?<![\w/.-])(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{16,}|gh[pousr]_\w{20,})|(?<=Bearer )[^\s\"']+"
-_NAME = r"""(?<![\w.-])(?:(--[\w.-]{1,80})\s{1,8}(?!-)|([\w.-]{1,80})\\?["']?(?:=|:\s?))"""
-_VALUE = r"""\[[^\]]{0,2000}\]|\\?"[^"]{0,2000}"|'[^']{0,2000}'|[^\s"',&}]+"""
+# Each is (text without which it cannot match, pattern). They are compiled on first use, so that the wrapper pays only
+# for those that its command calls for. A pattern's first group is public, and the rest of the match is masked.
+_FORMS = (
+    (("@",), r"(://)(?:[^/\s@:]{1,200}:(?!\d{1,5}/)\S{1,512}|[^/\s@]{1,512})(?=@)"),
+    (("hf_", "sk-", "ghp_", "gho_", "ghs_"), r"()(?<![\w/.-])(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{16,}|gh[pos]_\w{20,})"),
+    (("bearer ", "basic "), r"(?i)(\bbearer |authorization: ?basic )[^\s\"']+"),
+    (("-u ", "--user "), r"((?<!\S)(?:-u|--user) [\"']?(?!\d+:|\$|root:)[^\s:]{1,200}:)[^\s\"']+"),
+    (("sshpass",), r"(\bsshpass -p ?)\S+"),
+)
+_NAME = r"""(?<![\w.-])(?:(--?[\w.-]{1,80})\s{1,8}(?!--)|([\w.-]{1,80})\\?["']?(?:=|:\s?))"""
+_VALUE = r"""\[[^\]]{0,2000}\]|\\?"[^"]{0,2000}"|'[^']{0,2000}'|[^\s"',&}]+(?:,[^\s"',&}=]+(?![^\s"',&}]))*"""
+_MORE_KEYS = r"""(?: +(?:"[^"]{0,2000}"|'[^']{0,2000}'|[^\s"';&|<>-][^\s"';&|<>]*))*"""
 
 
 def is_secret_name(name: str) -> bool:
-    """True for `HF_TOKEN` and `--api-key`, but not for `--max-num-batched-tokens` or `--tokenizer`."""
+    """True for `HF_TOKEN_2` and `--api-key`, but not for `--max-num-batched-tokens` or `--tokenizer`."""
     lowered = name.lower().replace("_", "-").replace(".", "-")
-    words = lowered.strip("-").split("-")
-    return words[-1] in _SECRET_WORDS or words[-1] == "pass" or any(part in lowered for part in _SECRET_PARTS)
+    words = [word.rstrip("0123456789") for word in lowered.strip("-").split("-")]
+    if name in _HARMLESS:
+        return False
+    is_variable = name.isupper() and not name.startswith(("VLLM_", "SGLANG_"))  # engines have switches about tokens
+    has_word = not _SECRET_WORDS.isdisjoint(words if is_variable else words[-1:]) or "api-key" in lowered
+    return (
+        has_word or lowered in _SHORT_FLAGS or words[-1].endswith("token") or any(p in lowered for p in _SECRET_PARTS)
+    )
 
 
 def mask_text(text: str, known: Iterable[str] = ()) -> str:
@@ -32,12 +46,11 @@ def mask_text(text: str, known: Iterable[str] = ()) -> str:
     for secret in known:
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, MASK)
-    if "://" in text and "@" in text:
-        text = re.sub(_URL_CREDENTIALS, MASK, text)
-    if any(prefix in text for prefix in ("hf_", "sk-", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "Bearer ")):
-        text = re.sub(_KNOWN_FORMS, MASK, text)
     lowered = text.lower()
-    if any(sign in text for sign in "=: \n\t") and any(word in lowered for word in (*_SECRET_WORDS, "pass")):
+    for signs, pattern in _FORMS:
+        if any(sign in lowered for sign in signs):
+            text = re.sub(pattern, rf"\1{MASK}", text)
+    if any(sign in text for sign in "=: \n\t") and any(word in lowered for word in _NAME_SIGNS):
         text = _mask_named_values(text)
     return storable(text)
 
@@ -47,7 +60,8 @@ def _mask_named_values(text: str) -> str:
     for name in re.finditer(_NAME, text):
         if name.start() < done or not is_secret_name(name[1] or name[2]):
             continue
-        if value := re.compile(_VALUE).match(text, name.end()):
+        takes_several = (name[1] or "").startswith("--api")
+        if value := re.compile(f"(?:{_VALUE}){_MORE_KEYS if takes_several else ''}").match(text, name.end()):
             pieces += [text[done : name.end()], MASK]
             done = value.end()
     return "".join(pieces) + text[done:]
@@ -55,16 +69,20 @@ def _mask_named_values(text: str) -> str:
 
 def _split_secrets(argv: Sequence[str]) -> Iterable[tuple[str, str]]:
     """Each word as (its public start, its secret rest)."""
-    hiding = False
-    for word in argv:
+    hidden: int | None = None  # how many words have followed a secret's flag; vLLM's --api-key takes several
+    for at, word in enumerate(argv):
         name, equals, value = word.partition("=")
-        if hiding and not word.startswith("-"):
-            yield "", word  # vLLM's --api-key takes several values
+        if hidden is not None and not word.startswith("-" if hidden else "--"):
+            hidden += 1
+            yield "", word
         elif equals and " " not in name and is_secret_name(name):
-            hiding = word.startswith("--")
+            hidden = 1 if word.startswith("--api") else None
             yield name + equals, value
+        elif at > 1 and argv[at - 1] == "-p" and argv[at - 2].endswith("sshpass"):
+            yield "", word
         else:
-            hiding = word.startswith("--") and not equals and " " not in word and is_secret_name(word)
+            is_flag = word.startswith("-") and not equals and " " not in word
+            hidden = 0 if is_flag and is_secret_name(word) else None
             yield word, ""
 
 

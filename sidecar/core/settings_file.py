@@ -90,7 +90,7 @@ class _Reader:
         return Settings(**self._fields(root, "", Settings.__struct_fields__))
 
     def _error(self, node: yaml.Node, name: str, problem: str) -> InputError:
-        return InputError(f"{self._path}:{node.start_mark.line + 1}: {f'{name}: ' if name else ''}{problem}")
+        return InputError(f"{self._path}:{node.start_mark.line + 1}: {f'in {name}, ' if name else ''}{problem}")
 
     def _count(self, node: yaml.Node) -> None:
         self._values += 1
@@ -101,7 +101,7 @@ class _Reader:
         """A mapping's entries, those merged in with `<<` first, so that its own win."""
         self._count(node)
         if not isinstance(node, yaml.MappingNode) or depth > DEEPEST_NESTING:
-            raise self._error(node, name, "expected `key: value` lines")
+            raise self._error(node, name, "expected a mapping of keys to values")
         for merged in (value for key, value in node.value if key.tag == _MERGE):
             for source in reversed(merged.value) if isinstance(merged, yaml.SequenceNode) else [merged]:
                 yield from self._pairs(source, name, depth + 1)

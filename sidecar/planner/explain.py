@@ -76,7 +76,7 @@ def _headline(question: Question, choice: Choice) -> Finding:
             text = (
                 f"{lowers}: it would leave {room} on {gpu}, and since running out of memory on {when} it gets {need}."
             )
-        case "reserved":
+        case "reserved" | "neighbours":
             text = f"{lowers}, to keep {size_text(card.reserve)} on {gpu} for others."
         case "raised":
             text = f"Raises {requested:g} to {value:g}, the highest value that leaves {need} of room on {gpu}."
@@ -176,7 +176,7 @@ def _no_value(question: Question) -> Iterator[Finding]:
         text = f"No KV cache is left: {value:g} gives {budget}, and a rank needs {size_text(kv.non_kv)} ({kv.source})."
     else:
         text = f"No fraction helps: {has}."
-    yield Finding("will_not_fit", "warning", f"{text} {holders_text(card)} The command is left as written.")
+    yield Finding("will_not_fit", "warning", f"{text} {holders_text(card)} The value is left as written.")
     if kv and not fixed:
         holding = sizing.value_spending(kv.non_kv_high + (kv.context_bytes or 0))
         if question.requested < holding <= safe:

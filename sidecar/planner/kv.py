@@ -105,10 +105,10 @@ def _from_launches(
     if logged := next((seen.context_bytes for seen, _ in usable if seen.context_bytes), None):
         needed = logged
         per_token = per_token or (logged / context if context else None)
-    if not situation.launch.args.auto_length:
-        # A cache that it has started with is enough, whatever the sums say.
-        enough = [max(0, budget - non_kv) for seen, budget, _ in caches if seen.ready_after is not None]
-        needed = min([*enough, *([] if needed is None else [needed])], default=None)
+    # A budget that has held this context is enough, whatever the sums say.
+    held = (budget for seen, budget, _ in caches if seen.ready_after is not None and seen.context in (None, context))
+    enough = [max(0, budget - non_kv - _LOGGED_DOUBT) for budget in held]
+    needed = min([*enough, *([] if needed is None else [needed])], default=None)
     weights = next((Figure(seen.weights, "learned") for seen, _ in usable if seen.weights), None)
     return KvModel(
         source="learned",

@@ -97,10 +97,6 @@ def _fill_in(plan: Plan, situation: Situation) -> None:
     room = room_evidence(situation, {index: figure.bytes for index, figure in overheads.items()})
     overrides = choose_overrides(situation, strays, blame)
     no_raise = held_back(blame, RAISE, situation.model) or _risk_of_raising(situation, room)
-    if no_raise and plan.mode == "max":
-        overrides.omitted.append(RAISE)
-        overrides.findings.append(no_raise)
-
     question = Question(
         situation=situation,
         sizing=_sizing(situation, overheads, strays, overrides),
@@ -110,6 +106,15 @@ def _fill_in(plan: Plan, situation: Situation) -> None:
         highest=plan.mode == "max" and not no_raise,
     )
     choice = choose_value(question)
+    if situation.beside and not no_raise and (choice.squeezed or choice.why not in ("raised", "neighbours", "fine")):
+        no_raise = _not_raised("no value is known to hold it and leave room for the models that may run beside it")
+    if no_raise and plan.mode == "max":  # it is then planned as in `fit`
+        overrides.omitted.append(RAISE)
+        overrides.findings.append(no_raise)
+        situation = structs.replace(situation, beside={})
+        sizing = _sizing(situation, overheads, strays, overrides)
+        question = structs.replace(question, situation=situation, sizing=sizing, highest=False)
+        choice = choose_value(question)
     if is_short := choice.why not in ("fine", "raised"):
         add_tuned_setting(overrides, situation, blame)
         question.sizing = _sizing(situation, overheads, strays, overrides)
@@ -153,6 +158,10 @@ def _risk_of_raising(situation: Situation, room: RoomEvidence) -> Finding | None
         cause = "a model that may run beside it has no known size until it has been watched"
     else:
         return None
+    return _not_raised(cause)
+
+
+def _not_raised(cause: str) -> Finding:
     return Finding("not_raised", "info", f"The value is not raised: {cause}.")
 
 
@@ -191,11 +200,10 @@ def _decide(plan: Plan, question: Question, choice: Choice, overrides: Overrides
             *(_not_applied(finding) if finding.code == choice.why else finding for finding in plan.findings),
         ]
         value = None
-    if choice.why == "no_value" or plan.mode == "observe":
-        plan.findings = [_not_applied(finding) for finding in plan.findings]
-    else:
+    if plan.mode != "observe":  # even where no value works: the guard may well be the cure
         plan.changes = Changes(utilization=value, env=overrides.env, guard=overrides.guard)
-    if plan.mode == "observe":
+    else:
+        plan.findings = [_not_applied(finding) for finding in plan.findings]
         plan.findings.insert(0, Finding("observing", "info", "The mode is `observe`, so nothing is changed."))
     if choice.why == "no_value" or any(finding.code == "unbalanced" for finding in plan.findings):
         plan.verdict = "will_not_fit"
@@ -226,7 +234,7 @@ def _fill_in_figures(plan: Plan, question: Question) -> None:
     if not kv:
         return
     plan.weights, plan.non_kv, plan.context = kv.weights, Figure(kv.non_kv, kv.source), kv.context or None
-    plan.kv_tokens = kv.tokens(sizing.spendable(value))
+    plan.kv_tokens = kv.tokens(sizing.spendable(value)) if sizing.passes(value) else None
     plan.kv_tokens_requested = kv.tokens(sizing.spendable(question.requested))
     if args.kv_cache_bytes:
         plan.kv_tokens = plan.kv_tokens_requested = kv.tokens_in(args.kv_cache_bytes)

@@ -12,6 +12,7 @@ ESTIMATED_SGLANG_ROOM = 2 * GIB  # its fraction leaves out activations and graph
 MARGIN = 256 * MIB  # beyond the growth that was seen
 LEAST_FITTED_ROOM = 820 * MIB  # a light first load says little about the next; only `max` goes closer
 AFTER_RUNNING_OUT = 512 * MIB
+_CROWDING = 128 * MIB
 
 
 class RoomEvidence(Struct, kw_only=True):
@@ -53,7 +54,11 @@ def room_evidence(situation: Situation, overheads: dict[int, int]) -> RoomEviden
             continue
         grown = [gpu.peak - overheads[gpu.index] - budgets[gpu.index] for gpu in used]
         room = max(0, min(growth + gpu.free_at_peak for growth, gpu in zip(grown, used, strict=True)))
-        if _ran_out_beyond_its_budget(seen):
+        demand = max(grown) + (seen.failed_allocation or 0)
+        was_crowded_out = seen.intruded >= _CROWDING and demand <= min(gpu.room for gpu in plan.gpus)
+        if _ran_out_beyond_its_budget(seen) and was_crowded_out:
+            evidence.estimate = max(evidence.estimate, demand + MARGIN)  # the shortage itself was someone else's
+        elif _ran_out_beyond_its_budget(seen):
             # The crash cut the peak short, so the true need is unknown.
             needed = max(2 * room, room + (seen.failed_allocation or 0) + AFTER_RUNNING_OUT)
             _note_failure(evidence, needed, record.time)

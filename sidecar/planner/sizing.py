@@ -23,10 +23,6 @@ def round_down(value: float) -> float:
     return math.floor(value * STEPS + 1e-9) / STEPS
 
 
-def round_up(value: float) -> float:
-    return math.ceil(value * STEPS - 1e-9) / STEPS
-
-
 class Sizing(Struct):
     rule: Rule
     cards: list[GpuPlan]
@@ -59,8 +55,8 @@ class Sizing(Struct):
         return round_down((card.available - card.reserve - room + self._charged(card)) / self.base(card))
 
     def value_spending(self, size: int) -> float:
-        """The lowest value that gives every rank a budget of `size`."""
-        return max(round_up((size + self._charged(card)) / self.base(card)) for card in self.cards)
+        """The lowest value that gives every rank a budget of `size`, given that budgets are rounded up."""
+        return max((size - 1 + self._charged(card)) * STEPS // self.base(card) + 1 for card in self.cards) / STEPS
 
     def limit(self, margin: int = 0) -> float:
         """The highest value that passes the start check with `margin` to spare."""

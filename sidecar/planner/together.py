@@ -1,6 +1,6 @@
 """Which models fit on the cards together."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -70,14 +70,30 @@ def shortfall(footprints: Sequence[Footprint], capacity: Mapping[int, int]) -> S
 
 
 def shortfalls(
-    combinations: Iterable[Iterable[str]], footprints: Mapping[str, Footprint], capacity: Mapping[int, int]
+    footprints: Mapping[str, Footprint],
+    capacity: Mapping[int, int],
+    heaviest: Callable[[Mapping[str, int], str | None], set[str]],
+    model: str | None = None,
 ) -> list[Shortfall]:
-    """Worst first, each set of rivals once."""
-    found = {}
-    for combination in combinations:
-        if short := shortfall([footprints[model] for model in sorted(combination) if model in footprints], capacity):
-            found[tuple(short.models), short.gpu] = short
-    return sorted(found.values(), key=lambda short: -short.bytes)
+    """Worst first: on each card, each model's fullest combination if it does not fit. Or only those of `model`.
+
+    `heaviest` gives the allowed combination that weighs most, beside a given model or among all.
+    """
+    found = []
+    for gpu, size in capacity.items():
+        weights = {name: each.takes[gpu] for name, each in footprints.items() if gpu in each.takes}
+        named: set[str] = set()
+        for first in [model] if model else [None, *weights]:
+            if first in named or (first and first not in weights):
+                continue
+            together = heaviest(weights, first) | ({first} if first else set())
+            if short := shortfall([footprints[name] for name in sorted(together)], {gpu: size}):
+                found.append(short)
+                named |= together
+            elif first is None and sum(weights[name] for name in together) <= size:
+                break
+    worst = {tuple(short.models): short for short in sorted(found, key=lambda short: (short.bytes, -short.gpu))}
+    return sorted(worst.values(), key=lambda short: -short.bytes)
 
 
 def independent_parts(footprints: Iterable[Footprint]) -> list[list[Footprint]]:

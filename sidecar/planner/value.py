@@ -16,7 +16,8 @@ Why = Literal[
     "refused",  # the start check would fail
     "thin",  # it would pass, with too little room
     "ran_out",  # this much room has failed before
-    "reserved",
+    "reserved",  # for the `reserve` setting, or for a stray that comes late
+    "neighbours",  # `max` mode leaves room for the models that may run beside it
     "raised",
     "kept_for_context",
     "kept_for_leavers",
@@ -26,6 +27,7 @@ Why = Literal[
 CLEAN_BELOW = 64 * MIB
 _SMALLEST_BUDGET = GIB  # for a model of unknown size
 _SMALLEST_CACHE = 64 * MIB
+_ROOM_KEPT_IN_DOUBT = 640 * MIB
 _WORTH_A_CHANGE = 128 * MIB
 _SAME_CARDS_WITHIN = 128 * MIB
 _CHECK_MARGIN = {"estimated": 128 * MIB, "measured": 48 * MIB, "learned": 24 * MIB}
@@ -75,7 +77,7 @@ def _by_room(question: Question) -> Choice:
         if best > requested:
             return Choice(best, "raised")
         if best < requested and question.situation.beside:
-            return Choice(best, "reserved")
+            return Choice(best, "neighbours")
     wanted = question.room.wanted().bytes
     if not sizing.passes(requested):
         return Choice(min(requested, *(sizing.value_leaving(card, wanted) for card in sizing.cards)), "refused")
@@ -84,8 +86,15 @@ def _by_room(question: Question) -> Choice:
         expected = 0 if is_clean(card) else min(wanted, sizing.clean_room(card, requested))
         needed = max(expected, question.room.least)
         if sizing.room(card, requested) < needed and (value := sizing.value_leaving(card, needed)) < choice.value:
-            choice = Choice(value, "ran_out" if sizing.room(card, requested) < question.room.least else "thin")
+            choice = Choice(value, _why_too_thin(question, card, expected))
     return choice
+
+
+def _why_too_thin(question: Question, card: GpuPlan, expected: int) -> Why:
+    unreserved = question.sizing.room(card, question.requested) + card.reserve
+    if unreserved < question.room.least:
+        return "ran_out"
+    return "thin" if unreserved < expected else "reserved"
 
 
 def _for_self_sizing(question: Question) -> Choice:
@@ -93,41 +102,50 @@ def _for_self_sizing(question: Question) -> Choice:
     sizing, requested = question.sizing, question.requested
     ceiling = min((sizing.value_leaving(card, 0) for card in sizing.cards if card.reserve), default=1.0)
     if ceiling < requested:
-        return Choice(ceiling, "reserved")
-    return Choice(ceiling, "raised") if question.highest and ceiling > requested else Choice(requested, "fine")
+        return Choice(ceiling, "neighbours" if question.situation.beside else "reserved")
+    gains = question.highest and sizing.spendable(ceiling) > sizing.spendable(requested)
+    return Choice(ceiling, "raised") if gains else Choice(requested, "fine")
 
 
 def _mind_the_context(question: Question, choice: Choice) -> Choice:
     """The context outranks the margin: a lower value is no use if the engine then lacks the KV cache to start."""
-    sizing, requested, kv = question.sizing, question.requested, question.kv
-    launch = question.situation.launch
-    if launch.args.kv_cache_bytes:
+    sizing, requested, kv, args = question.sizing, question.requested, question.kv, question.situation.launch.args
+    if args.kv_cache_bytes:
         return choice
-    must_change = choice.why in ("refused", "ran_out")
-    shortens_itself = launch.args.auto_length
     if kv is None or kv.context_bytes is None:
-        failed = too_small_budget(question.situation)
-        if sizing.spendable(choice.value) > failed and (must_change or shortens_itself or choice.why == "reserved"):
+        may_change = choice.why in ("refused", "ran_out") or args.auto_length
+        if may_change and sizing.spendable(choice.value) > too_small_budget(question.situation):
             return choice
-        holding = 1.0
+        surely = likely = 1.0
     else:
-        is_sure = kv.source == "learned" or not must_change
-        holding = sizing.value_spending((kv.non_kv_high if is_sure else kv.non_kv) + kv.context_bytes)
-    if choice.value >= holding:
+        surely = sizing.value_spending(kv.non_kv_high + kv.context_bytes)
+        likely = surely if kv.source == "learned" else sizing.value_spending(kv.non_kv + kv.context_bytes)
+    if choice.value >= surely or (args.auto_length and not _can_spare_room(question, choice, surely)):
         return choice
     if choice.why == "refused":
-        margin = max(_CHECK_MARGIN[card.overhead.source] for card in sizing.cards)
-        if shortens_itself and holding > sizing.limit(margin):
-            return choice
-        holds_at_the_limit = kv is not None and kv.source == "learned" and holding <= sizing.limit()
-        value = holding if holds_at_the_limit else max(choice.value, min(holding, sizing.limit(margin)))
-        return Choice(value, "refused", squeezed=True)
-    if shortens_itself and choice.why in ("ran_out", "reserved"):  # a shorter context beats another crash
-        return choice
-    is_in_vain = choice.why == "reserved" and question.highest  # part of a neighbour's room does not start it
-    if not is_in_vain and (requested - holding) * sizing.base(sizing.cards[0]) >= _WORTH_A_CHANGE:
-        return Choice(holding, choice.why, squeezed=True)
+        return _squeezed_past_the_check(question, choice, surely, likely)
+    holding = max(choice.value, likely) if choice.why == "ran_out" else surely
+    if (requested - holding) * sizing.base(sizing.cards[0]) >= _WORTH_A_CHANGE or holding == choice.value:
+        return Choice(holding, choice.why, squeezed=holding > choice.value)
     return Choice(requested, "kept_for_context")
+
+
+def _can_spare_room(question: Question, choice: Choice, holding: float) -> bool:
+    """For an automatic length, which is held where that is safe: a shorter context beats a crash."""
+    sizing, room, value = question.sizing, question.room, min(holding, question.requested)
+    needed = max(room.least, (room.growth or room.estimate // 2) + CLEAN_BELOW)
+    return choice.why in ("refused", "thin") and sizing.room(sizing.tightest(value), value) >= needed
+
+
+def _squeezed_past_the_check(question: Question, choice: Choice, surely: float, likely: float) -> Choice:
+    """Part of the room goes to the doubt in the model's size, and the rest only to what it is likely to need."""
+    sizing, kv = question.sizing, question.kv
+    kept = max(_ROOM_KEPT_IN_DOUBT, question.room.least)
+    doubting = min(surely, *(sizing.value_leaving(card, kept) for card in sizing.cards))
+    is_certain = kv is not None and kv.source == "learned" and likely <= sizing.limit()
+    highest = sizing.limit(0 if is_certain else max(_CHECK_MARGIN[card.overhead.source] for card in sizing.cards))
+    value = max(choice.value, doubting, min(likely, highest))
+    return Choice(value, "refused", squeezed=value > choice.value)
 
 
 def _is_hopeless(question: Question, value: float) -> bool:

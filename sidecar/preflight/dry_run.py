@@ -8,7 +8,7 @@ from sidecar.core.plans import Finding, Mode, Plan
 from sidecar.core.readings import Holder, Snapshot
 from sidecar.core.units import size_text
 from sidecar.preflight import planning
-from sidecar.preflight.neighbours import room_for_neighbours
+from sidecar.preflight.neighbours import Neighbours
 from sidecar.preflight.planning import Subject
 from sidecar.preflight.workspace import Workspace
 from sidecar.swap.routing import Routing
@@ -40,6 +40,7 @@ def dry_run(
     mode: Mode | None = None,
     probing: Probing = "run",
     progress: Callable[[str], None] | None = None,
+    neighbours: Neighbours | None = None,
 ) -> Plan:
     """Counts as free what llama-swap would stop first. The plan is not masked."""
     config, store = workspace.swap_config(), workspace.store
@@ -57,7 +58,8 @@ def dry_run(
     snapshot = with_full_budgets(without_holders(census.snapshot, will_go), staying)
     situation = planning.situation_of(subject, snapshot, store, probe)
     if subject.settings.mode == "max":
-        situation.beside = room_for_neighbours(subject, snapshot, config, workspace.settings, store)
+        neighbours = neighbours or Neighbours(config, workspace.settings, store)
+        situation.beside = neighbours.room_beside(subject, snapshot)
     plan = planning.finished_plan(
         subject,
         situation,

@@ -1,7 +1,6 @@
 """The footprints of a config's models, and the room to leave for those that may run beside a launch."""
 
 import os
-from itertools import islice
 
 from msgspec import structs
 
@@ -19,7 +18,6 @@ from sidecar.swap.config import Entry, SwapConfig
 from sidecar.swap.wrapping import unwrap
 from sidecar.tenants.outlook import without_holders
 
-MOST_COMBINATIONS = 5000
 _LLAMA_CPP_EXTRA = 1.15  # its KV cache and buffers, as a share of the file
 
 
@@ -50,38 +48,39 @@ def _from_model_file(subject: Subject, host: Snapshot) -> Footprint | None:
     return Footprint(model=subject.model, takes=takes, needs=takes, source="estimated")
 
 
-def room_for_neighbours(
-    subject: Subject, snapshot: Snapshot, config: SwapConfig, settings: Settings, store: Store
-) -> dict[int, int] | None:
-    """By GPU, the most that any allowed combination has yet to take. None if a neighbour's size is unknown."""
-    others = [entry for entry in config.models.values() if config.routing.may_overlap(subject.model, entry.id)]
-    if subject.model not in config.models or not others:
-        return {}
-    to_come = {}
-    for entry in others:
-        if (sizes := _to_come(entry, subject, snapshot, settings, store)) is None:
-            return None
-        to_come[entry.id] = sizes
-    combinations = list(islice(config.routing.combinations(), MOST_COMBINATIONS))
-    beside = [each & to_come.keys() for each in combinations if subject.model in each]
-    if len(combinations) == MOST_COMBINATIONS:
-        beside.append(frozenset(to_come))
-    room = {
-        gpu.index: max((sum(to_come[m].get(gpu.index, 0) for m in each) for each in beside), default=0)
-        for gpu in snapshot.gpus
-    }
-    return {gpu: size for gpu, size in room.items() if size}
+class Neighbours:
+    """Keeps the footprints that it works out, for the plans of one moment."""
 
+    def __init__(self, config: SwapConfig, settings: Settings, store: Store) -> None:
+        self._config, self._settings, self._store = config, settings, store
+        self._known: dict[str, tuple[list[int] | None, Footprint | None]] = {}
 
-def _to_come(
-    entry: Entry, beside: Subject, snapshot: Snapshot, settings: Settings, store: Store
-) -> dict[int, int] | None:
-    own = beside.command
-    env = {name: value for name, value in own.env.items() if name != "CUDA_VISIBLE_DEVICES"} | entry_env(entry.env)
-    command = Command(argv=unwrap(entry.argv).argv, env=env, cwd=own.cwd, swap_path=own.swap_path)
-    subject = planning.subject_of(entry.id, command, settings, None, snapshot, store, may_run=False)
-    held = {gpu.index: sum(each.bytes or 0 for each in gpu.holders if each.model == entry.id) for gpu in snapshot.gpus}
-    if footprint := footprint_of(subject, snapshot, store):
-        return {gpu: max(0, size - held.get(gpu, 0)) for gpu, size in footprint.needs.items()}
-    is_elsewhere = subject.launch.gpus is not None and set(subject.launch.gpus).isdisjoint(beside.launch.gpus or ())
-    return {} if is_elsewhere or any(held.values()) else None
+    def room_beside(self, subject: Subject, snapshot: Snapshot) -> dict[int, int] | None:
+        """By GPU, the most that any allowed combination has yet to take. None if a neighbour's size is unknown."""
+        routing, ours = self._config.routing, subject.launch.gpus or []
+        if subject.model not in self._config.models:
+            return {}
+        to_come: dict[int, dict[str, int]] = {gpu: {} for gpu in ours}
+        for entry in self._config.models.values():
+            if not routing.may_overlap(subject.model, entry.id):
+                continue
+            gpus, footprint = self._footprint(entry, subject.command, snapshot)
+            held = {gpu.index: sum(h.bytes or 0 for h in gpu.holders if h.model == entry.id) for gpu in snapshot.gpus}
+            if not footprint and not any(held.values()) and (gpus is None or set(gpus) & set(ours)):
+                return None
+            for gpu, sizes in to_come.items():
+                if footprint and (size := footprint.needs.get(gpu, 0) - held.get(gpu, 0)) > 0:
+                    sizes[entry.id] = size
+        return {
+            gpu: sum(sizes[name] for name in routing.heaviest(sizes, subject.model))
+            for gpu, sizes in to_come.items()
+            if sizes
+        }
+
+    def _footprint(self, entry: Entry, like: Command, host: Snapshot) -> tuple[list[int] | None, Footprint | None]:
+        if entry.id not in self._known:
+            inherited = {name: value for name, value in like.env.items() if name != "CUDA_VISIBLE_DEVICES"}
+            command = structs.replace(like, argv=unwrap(entry.argv).argv, env=inherited | entry_env(entry.env))
+            subject = planning.subject_of(entry.id, command, self._settings, None, host, self._store, may_run=False)
+            self._known[entry.id] = subject.launch.gpus, footprint_of(subject, host, self._store)
+        return self._known[entry.id]

@@ -1,13 +1,11 @@
 """Checks what llama-swap's config lets run together against the cards."""
 
-from itertools import islice
-
 from msgspec import Struct
 
 from sidecar.core.readings import Snapshot
 from sidecar.planner.together import Footprint, Shortfall, fitting_sets, independent_parts, shortfalls
 from sidecar.preflight.dry_run import subject_in
-from sidecar.preflight.neighbours import MOST_COMBINATIONS, footprint_of
+from sidecar.preflight.neighbours import footprint_of
 from sidecar.preflight.workspace import Workspace
 from sidecar.tenants.outlook import without_holders
 
@@ -17,21 +15,18 @@ MOST_SETS = 200  # in each independent part of a printed matrix
 class Packing(Struct, kw_only=True):
     shortfalls: list[Shortfall] = []
     unknown: list[str] = []  # models that may run beside another, and have no footprint yet
-    complete: bool = True  # False: there were too many combinations to check them all
 
 
 def check_packing(workspace: Workspace, snapshot: Snapshot, model: str | None = None) -> Packing:
     """Of all allowed combinations, or of those with `model`."""
-    routing = workspace.swap_config().routing
-    allowed = list(islice(routing.combinations(), MOST_COMBINATIONS))
-    shared = [each for each in allowed if len(each) > 1 and model in (None, *each)]
-    models = sorted({name for each in shared for name in each} & workspace.swap_config().models.keys())
+    config = workspace.swap_config()
+    partners = [model] if model else config.models
+    models = [name for name in config.models if any(config.routing.may_overlap(name, other) for other in partners)]
+    models += [model] if model and models else []
     footprints = _footprints(workspace, snapshot, models)
-    found = shortfalls(shared, footprints, _capacity(workspace, snapshot))
     return Packing(
-        shortfalls=[short for short in found if model in (None, *short.models)],
+        shortfalls=shortfalls(footprints, _capacity(workspace, snapshot), config.routing.heaviest, model),
         unknown=[name for name in models if name not in footprints],
-        complete=len(allowed) < MOST_COMBINATIONS,
     )
 
 

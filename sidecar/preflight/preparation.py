@@ -219,9 +219,9 @@ class Preparation:
         situation = planning.situation_of(subject, snapshot, self._store, probe)
         record.setup = situation.setup
         if subject.settings.mode == "max" and self._swap.config:
-            from sidecar.preflight.neighbours import room_for_neighbours
+            from sidecar.preflight.neighbours import Neighbours
 
-            situation.beside = room_for_neighbours(subject, snapshot, self._swap.config, self._settings, self._store)
+            situation.beside = Neighbours(self._swap.config, self._settings, self._store).room_beside(subject, snapshot)
         return planning.finished_plan(
             subject, situation, lambda: planning.guard_files_for(launch, self._settings, self._state_dir, install=True)
         )

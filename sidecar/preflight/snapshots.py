@@ -9,6 +9,7 @@ from sidecar.core.readings import SNAPSHOT_FORMAT, Snapshot
 from sidecar.core.units import MIB
 
 LARGEST_FILE = 16 * MIB
+_ABSURD = 2**56
 
 
 class _Head(msgspec.Struct):
@@ -31,6 +32,8 @@ def load_snapshot(path: str) -> Snapshot:
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InputError(f"{path} is not a snapshot that `sidecar snapshot` wrote: {error}") from error
     for gpu in snapshot.gpus:
+        if not all(0 <= (size or 0) < _ABSURD for size in (gpu.total, *(holder.bytes for holder in gpu.holders))):
+            raise InputError(f"{path}: GPU{gpu.index} has a size that no card has")
         if not gpu.error and not 0 <= gpu.free <= gpu.total > 0:
             raise InputError(f"{path}: GPU{gpu.index} has {gpu.free} bytes free of {gpu.total}")
     return snapshot

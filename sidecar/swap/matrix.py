@@ -10,11 +10,6 @@ from sidecar.swap.routing import Routing
 
 # The search keeps this many rival outcomes for each term. It is exact unless more than six models are running.
 _OUTCOMES = 40
-# Listing leaves a set after this many steps that found no new combination, and ends after a few such sets.
-_FRUITLESS_STEPS = 50_000
-_ABANDONED_SETS = 4
-
-_Pending = tuple[int, "_Pending"] | None
 
 
 class MatrixRouting(Routing):
@@ -87,51 +82,14 @@ class MatrixRouting(Routing):
         holding = (outcome for root in self._roots for outcome in outcomes[root] if outcome & required == required)
         return max(holding, key=rank, default=required)
 
-    def combinations(self) -> Iterator[frozenset[str]]:
-        models = list(self._bits)
-        yield from (frozenset([model]) for model in models if model not in self._companions)
-        seen: set[int] = set()
-        fruitless = abandoned = 0
-        for root in self._roots:
-            for chosen in self._walk(root):
-                fruitless += 1
-                if chosen and chosen not in seen:
-                    fruitless += len(self._terms)
-                    if (largest := self._grown(chosen, models)) not in seen:
-                        fruitless = 0
-                        yield frozenset(models[bit.bit_length() - 1] for bit in _bits_of(largest))
-                    seen |= {chosen, largest}
-                if fruitless > _FRUITLESS_STEPS + 8 * len(self._terms):
-                    fruitless, abandoned = 0, abandoned + 1
-                    break
-            if abandoned == _ABANDONED_SETS:
-                return
-
-    def _walk(self, root: int) -> Iterator[int]:
-        """Each combination of a set, and a 0 for every step in between, so that the caller can give up."""
-        stack: list[tuple[_Pending, int]] = [((root, None), 0)]
-        while stack:
-            pending, chosen = stack.pop()
-            yield 0 if pending else chosen
-            if not pending:
-                continue
-            index, rest = pending
-            term = self._terms[index]
-            if term.model is not None or not self._mentions[index] & ~chosen:
-                stack.append((rest, chosen | self._mentions[index]))
-            elif term.together:
-                for part in reversed(term.parts):
-                    rest = (part, rest)
-                stack.append((rest, chosen))
-            else:
-                stack += [((part, rest), chosen) for part in reversed(term.parts)]
-
-    def _grown(self, chosen: int, models: Sequence[str]) -> int:
-        """A largest combination that holds `chosen`."""
-        others = ~chosen
-        for bit in _bits_of(chosen):
-            others &= self._companions[models[bit.bit_length() - 1]]
-        return self._best(chosen, dict.fromkeys(_bits_of(others), 1)) if others else chosen
+    def heaviest(self, weights: Mapping[str, int], beside: str | None = None) -> set[str]:
+        worth = {
+            self._bits[model]: weight
+            for model, weight in weights.items()
+            if model in self._companions and (beside is None or self.may_overlap(beside, model))
+        }
+        best = self._best(self._bits[beside] if beside else 0, worth) if worth else 0
+        return {model for model in weights if best & self._bits.get(model, 0) and model != beside}
 
 
 def _bits_of(mask: int) -> Iterator[int]:

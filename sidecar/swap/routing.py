@@ -1,8 +1,7 @@
 """Which models llama-swap lets run together, and which it stops to start another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
-from itertools import product
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -19,8 +18,8 @@ class Routing(ABC):
         """The running models that a request stops. Never the requested one."""
 
     @abstractmethod
-    def combinations(self) -> Iterator[frozenset[str]]:
-        """The largest sets that may run together. There can be astronomically many: take only as many as needed."""
+    def heaviest(self, weights: Mapping[str, int], beside: str | None = None) -> set[str]:
+        """Of the weighted models, those that weigh most among all that may run together, and beside that model."""
 
 
 class Group(Struct, kw_only=True, eq=False):
@@ -49,11 +48,12 @@ class GroupRouting(Routing):
     def evicted(self, requested: str, running: Collection[str]) -> set[str]:
         return {model for model in running if model != requested and self._stops(requested, model)}
 
-    def combinations(self) -> Iterator[frozenset[str]]:
+    def heaviest(self, weights: Mapping[str, int], beside: str | None = None) -> set[str]:
         # Persistent groups can start first and non-exclusive ones last. Of the rest, one is in at a time.
         rivals = [group for group in self._groups if group.exclusive and not group.persistent]
         slots = [group.choices() for group in self._groups if group.persistent or not group.exclusive]
-        if rivals:
-            slots.append([choice for group in rivals for choice in group.choices()])
-        for picked in product(*slots) if slots else ():
-            yield frozenset(model for choice in picked for model in choice)
+        slots.append([choice for group in rivals for choice in group.choices()])
+        chosen = set()
+        for choices in filter(None, slots):
+            chosen |= set(max(choices, key=lambda choice: (beside in choice, sum(weights.get(m, 0) for m in choice))))
+        return {model for model in chosen if model in weights and model != beside}

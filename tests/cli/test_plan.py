@@ -121,6 +121,7 @@ def test_a_snapshot_plans_the_same_on_a_machine_with_no_gpu(site, tmp_path):
     [
         ("{}", "missing required field `gpus`"),
         ("", "not a snapshot"),
+        (json.dumps({"gpus": [{"index": 0, "uuid": "", "name": "", "total": 10**400, "free": 2}]}), "that no card has"),
         ('{"format": 99}', "newer release"),
         ('{"gpus": [{"index": 0, "uuid": "", "name": "", "total": 1, "free": 2}]}', "2 bytes free of 1"),
     ],

@@ -22,12 +22,25 @@ from sidecar.core.text import printable
         ["https://models.example/m?token=hunter2&a=1"],
         ["-H", "Authorization: Bearer hunter2"],
         ["hf_hunter2hunter2hunter2hunter2"],
+        *([flag, "hunter2"] for flag in ("-hft", "--api-k", "--hf-tok")),
+        ["--api-key", "-hunter2"],
+        *(
+            ["-e", f"{name}=hunter2"]
+            for name in ("HF_TOKEN_RO", "API_KEY_1", "HFTOKEN", "TOKEN2", "DB_PWD", "AWS_ACCESS_KEY_ID")
+        ),
+        ["bash", "-c", "vllm serve m --api-key first,hunter2 --port 1"],
+        ["bash", "-c", "vllm serve m --api-key first hunter2 --port 1"],
+        ["bash", "-c", "curl -H 'Authorization: Basic hunter2' -H 'x: bearer hunter2' -u me:hunter2 u"],
+        ['{"accessToken": "hunter2"}'],
+        ["https://me:a@b/hunter2@models.example/m"],
+        ["https://models.example/m?X-Amz-Signature=hunter2"],
+        ["sshpass", "-p", "hunter2", "ssh", "box"],
     ],
     ids=" ".join,
 )
 def test_secrets_are_masked_however_they_are_written(words):
     assert "hunter2" not in " ".join(mask_argv(words))
-    assert "hunter2" not in mask_text(" ".join(words).replace("one ", "").replace("'hunter2 too'", "hunter2"))
+    assert "hunter2" not in mask_text(" ".join(words))
 
 
 def test_all_else_stays():
@@ -45,6 +58,8 @@ def test_all_else_stays():
         "1",
     ]
     assert mask_argv(words) == [*words[:8], "***", *words[9:]]
+    for text in ("docker run -u 1000:1000 img@sha256:ab", "http://host:80/a@b", "PWD=/srv", "KV cache size: 5 tokens"):
+        assert mask_text(text) == text
     assert mask_env({"HF_HOME": "/hf", "HF_TOKEN": "t", "TOKENIZERS_PARALLELISM": "false"}) == {
         "HF_HOME": "/hf",
         "HF_TOKEN": "***",

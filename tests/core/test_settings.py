@@ -61,9 +61,9 @@ def test_anchors_merge_and_paths_start_at_the_file(load, tmp_path):
     [
         ("\nmdoe: fit", ":2: unknown key 'mdoe'; did you mean 'mode'?"),
         ("endOrphans: true", "did you mean 'end_orphans'?"),
-        ("mode: fitt", ":1: mode: 'fitt' is not allowed; did you mean 'fit'?"),
+        ("mode: fitt", ":1: in mode, 'fitt' is not allowed; did you mean 'fit'?"),
         ("guard: false", "did you mean 'off'?"),
-        ("models:\n  a:\n    gaurd: pin", ":3: models.a: unknown key 'gaurd'; did you mean 'guard'?"),
+        ("models:\n  a:\n    gaurd: pin", ":3: in models.a, unknown key 'gaurd'; did you mean 'guard'?"),
         ("models: {a: {listen: x}}", "it belongs at the top level"),
         ("gpus: [0]", "it belongs under a model"),
         ("models: {a: {gpus: [0, 0]}}", "a GPU is listed twice"),
@@ -75,12 +75,12 @@ def test_anchors_merge_and_paths_start_at_the_file(load, tmp_path):
         ("probe_timeout: nan", "is not a number from 1 to 3600"),
         ("listen: 9477", "is not HOST:PORT"),
         ("mode: fit\nmode: max", ":2: 'mode' is given twice"),
-        ("- mode", "expected `key: value` lines"),
+        ("- mode", "expected a mapping"),
         ("mode: [", "not valid YAML"),
         (b"mode: \xe9", "is not UTF-8"),
         ("[" * 100 + "]" * 100, "nested more than 16 levels"),
         ("#" * (MIB + 1), "larger than the 1 MiB"),
-        ("models: &m {<<: *m}", "expected `key: value` lines"),
+        ("models: &m {<<: *m}", "expected a mapping"),
         (
             "models:\n  a0: &a0 {}\n"
             + "".join(f"  a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12)),

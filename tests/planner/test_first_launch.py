@@ -238,3 +238,31 @@ def test_a_freer_set_of_cards_is_advised():
         make_plan(situation(cards(4, 3 * GIB), uses=[0, 1]))
     )
     assert "better_gpus" not in codes(make_plan(situation(cards(2, 3 * GIB))))
+
+
+def test_a_reserve_gives_way_to_the_context_like_any_margin():
+    tight = size(0.9 * RTX_3090 - 4.5 * GIB, 4 * GIB / 8192)
+    assert value_of(cards(1), model_size=tight, reserve={0: 4 * GIB}) == 0.9
+    assert value_of(cards(1), 0.8, model_size=False, reserve={0: 8 * GIB}) == 0.8
+    assert codes(make_plan(situation(cards(1), reserve={0: GIB // 2})))[0] == "fine"
+    assert codes(make_plan(situation(cards(1), reserve={0: 4 * GIB})))[0] == "reserved"
+
+
+def test_max_falls_back_on_fit_where_the_neighbours_cannot_be_given_room():
+    plan = make_plan(situation(cards(1, 3 * GIB), model_size=size(16 * GIB), mode="max", beside={0: 7 * GIB}))
+    assert (plan.utilization.planned, "not_raised" in codes(plan)) == (0.817, True)
+    assert value_of(cards(1), 0.8, model_size=False, mode="max", beside={0: 15 * GIB}) == 0.8
+
+
+def test_doubt_about_the_context_gets_part_of_the_room():
+    model = size(0.817 * RTX_3090 - 2 * GIB - 50 * MIB, 2 * GIB / 8192)
+    assert 640 * MIB <= make_plan(situation(cards(1, 3 * GIB), model_size=model)).gpus[0].room < 670 * MIB
+
+
+def test_a_value_that_will_be_refused_promises_no_kv_tokens():
+    assert make_plan(situation(cards(1, 21 * GIB))).kv_tokens is None
+
+
+def test_max_leaves_a_self_sizing_engine_alone_where_nothing_is_gained():
+    assert value_of(cards(1, 3 * GIB), regime="D", mode="max") == 0.9
+    assert value_of(cards(1), 0.5, regime="D", mode="max") == 1

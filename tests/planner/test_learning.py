@@ -224,3 +224,32 @@ def test_sglang_gets_one_device_a_process_where_its_workers_strayed():
     given = situation(cards(2), 0.8, engine="sglang", regime=None)
     plan = make_plan(after(given, Seen(strays=[Stray(0, 7, "sglang::scheduler", "worker", 400 * MIB)], ready_after=9)))
     assert (plan.changes.env, "one_device" in codes(plan)) == ({"SGLANG_ONE_VISIBLE_DEVICE_PER_PROCESS": "1"}, True)
+
+
+@pytest.mark.parametrize("load", [300, 900, 1200])
+def test_an_automatic_length_does_not_make_the_value_creep(load):
+    given = situation(cards(1, 3 * GIB), auto_length=True, model_size=size(length=10**6))
+    results, _ = Engine(overhead=300 * MIB, load=[load * MIB]).runs(given, 12)
+    assert {*results[1:]} == {(results[1][0], None)}
+    assert results[1][0] <= results[0][0]
+
+
+def test_what_auto_last_gave_is_held_while_the_room_allows():
+    given = situation(cards(1, 3 * GIB), auto_length=True, model_size=size(length=10**6))
+    first, _, given = Engine(overhead=300 * MIB).run(given)
+    assert make_plan(on(given, cards(1, 3 * GIB + 400 * MIB))).utilization.planned == first.utilization.planned
+    assert make_plan(on(given, cards(1, 3 * GIB + 800 * MIB))).utilization.planned < first.utilization.planned
+
+
+def test_a_crash_that_an_intruder_caused_is_not_learned():
+    plan, seen, _ = Engine(overhead=300 * MIB).run(given := situation(cards(1), 0.8))
+    seen.outcome, seen.cause, seen.failed_allocation = "crashed", "out_of_memory", 500 * MIB
+    assert make_plan(after(given, seen, plan)).verdict == "corrected"
+    seen.intruded = 4 * GIB
+    assert make_plan(after(given, seen, plan)).verdict == "unchanged"
+
+
+def test_the_guard_is_tried_where_no_value_works():
+    engine = Engine(stray=1500 * MIB)
+    results, _ = engine.runs(situation(cards(2), max_model_len=180_000), 3)
+    assert results == [(0.9, "refused"), (0.9, None), (0.9, None)]

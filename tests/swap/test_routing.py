@@ -1,5 +1,5 @@
 import json
-from itertools import combinations, islice, product
+from itertools import combinations, product
 
 import pytest
 from hypothesis import given
@@ -16,7 +16,7 @@ def routing(models="abcdef", **keys):
 def test_by_default_one_model_runs():
     alone = routing("ab")
     assert (alone.may_overlap("a", "b"), alone.evicted("a", ["a", "b"])) == (False, {"b"})
-    assert set(alone.combinations()) == {frozenset("a"), frozenset("b")}
+    assert (alone.heaviest({"a": 1, "b": 2}), alone.heaviest({"a": 1, "b": 2}, "a")) == ({"b"}, set())
 
 
 def test_groups():
@@ -29,7 +29,8 @@ def test_groups():
         assert found.evicted("d", "abcef") == set("bcef")
         assert found.evicted("b", "acd") == set()
         assert found.may_overlap("d", "b") and not found.may_overlap("d", "f")
-        assert set(found.combinations()) == {frozenset(f"abc{last}") for last in "def"}
+        weights = {model: weight for weight, model in enumerate("abcdef", 1)}
+        assert (found.heaviest(weights), found.heaviest(weights, "d")) == (set("abcf"), set("abc"))
 
 
 def joined(parts, together):
@@ -50,9 +51,11 @@ EXPRESSIONS = st.recursive(
 def test_matrix_agrees_with_multiplying_it_out(sets, running):
     found = routing(matrix={"sets": {f"s{n}": text for n, (text, _) in enumerate(sets)}, "evict_costs": {"b": 3}})
     allowed = set().union(*(choices for _, choices in sets), map(frozenset, "abcdef"))
-    assert sorted(map(sorted, found.combinations())) == sorted(
-        sorted(each) for each in allowed if not any(each < other for other in allowed)
-    )
+    weights = {model: 2**power for power, model in enumerate("fbdace")}
+    in_sets = set().union(*(choices for _, choices in sets))
+    assert found.heaviest(weights) == max(in_sets, key=lambda each: sum(map(weights.get, each)))
+    with_a = (each - {"a"} for each in allowed if "a" in each)
+    assert found.heaviest(weights, "a") == max(with_a, key=lambda each: sum(map(weights.get, each)))
     for pair in combinations("abcdef", 2):
         assert found.may_overlap(*pair) == any(set(pair) <= each for each in allowed)
 
@@ -75,14 +78,14 @@ def test_astronomically_many_combinations():
     assert found.may_overlap("m0", "m199") and not found.may_overlap("m0", "m1")
     assert found.evicted("m0", models[1::2]) == {"m1"}
     assert len(found.evicted("m0", models[1:])) == 100
-    assert {len(each) for each in islice(found.combinations(), 50)} == {100}
+    assert found.heaviest({model: index for index, model in enumerate(models, 1)}) == set(models[1::2])
 
 
 def test_long_chain_of_sets_that_double():
     sets = {"s0": "a|b|c"} | {f"s{index + 1}": f"+s{index} & +s{index}" for index in range(3000)}
     found = routing("abc", matrix={"sets": sets})
     assert found.evicted("a", "bc") == set()
-    assert list(found.combinations()) == [frozenset("abc")]
+    assert found.heaviest(dict.fromkeys("abc", 1)) == set("abc")
 
 
 @pytest.mark.parametrize(

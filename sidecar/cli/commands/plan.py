@@ -12,6 +12,7 @@ from sidecar.core.plans import Mode, Plan
 from sidecar.core.text import printable
 from sidecar.preflight.dry_run import Probing, dry_run
 from sidecar.preflight.masking import masked_plan, storable_plan
+from sidecar.preflight.neighbours import Neighbours
 from sidecar.preflight.packing import check_packing, fitting_combinations
 from sidecar.preflight.snapshots import load_snapshot
 from sidecar.preflight.survey import survey
@@ -42,8 +43,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     probing: Probing = "cache" if arguments.snapshot or arguments.no_probe else "run"
     progress = (lambda step: warn(f"probe: {step}")) if sys.stderr.isatty() else None
+    neighbours = Neighbours(config, workspace.settings, workspace.store)
     plans = [
-        dry_run(workspace, model, census, mode=arguments.mode, probing=probing, progress=progress)
+        dry_run(
+            workspace, model, census, mode=arguments.mode, probing=probing, progress=progress, neighbours=neighbours
+        )
         for model in ([chosen] if chosen else config.models)
     ]
     if arguments.json and chosen:
@@ -70,6 +74,9 @@ def _show(workspace: Workspace, plans: list[Plan]) -> None:
 
 
 def _print_matrix(workspace: Workspace, census: Census) -> int:
+    if census.snapshot.error:
+        warn(f"cannot read the GPUs: {census.snapshot.error}")
+        return 1
     parts, unknown = fitting_combinations(workspace, census.snapshot)
     if not parts:
         warn("no model's size is known yet; it is learned from a launch that `sidecar serve` watches")
