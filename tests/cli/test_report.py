@@ -12,11 +12,11 @@ from sidecar.core.readings import Holder, ProcessId
 from sidecar.core.records import GpuSeen, LaunchRecord, Seen, Stray
 from sidecar.core.units import MIB
 from sidecar.state.store import Store
-from tests.daemon import conftest as daemon_fixtures
+from tests.support import site as site_support
 from tests.support.http import request
 from tests.support.processes import run_sidecar, wait_for
 
-site = daemon_fixtures.site
+site = site_support.site
 PARSER = MarkdownIt("commonmark").enable("table")
 PATCHER = """
 def register():

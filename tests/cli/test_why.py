@@ -13,12 +13,12 @@ from sidecar.core.readings import ProcessId
 from sidecar.core.records import LaunchRecord, Member, Seen
 from sidecar.host.processes import identify
 from sidecar.state.store import Store
-from tests.daemon import conftest as daemon_fixtures
+from tests.support import site as site_support
 from tests.support.http import complete, request
 from tests.support.llama_swap import running_llama_swap
 from tests.support.processes import run_sidecar, wait_for
 
-site = daemon_fixtures.site
+site = site_support.site
 
 
 def why(*arguments):
