@@ -48,7 +48,7 @@ def launcher_path(state_dir: str) -> str:
 def install_launcher(state_dir: str) -> list[str]:
     """Writes the launcher for this installation, and returns the words that start it."""
     path = launcher_path(state_dir)
-    folders = _package_folders()
+    folders = package_folders()
     for trusted in (state_dir, sys.executable, os.path.dirname(os.__file__), *folders, *_own_folders()):
         if part := writable_by_others(trusted):
             raise InputError(
@@ -80,7 +80,7 @@ def launcher_text(state_dir: str, python: str, folders: list[str]) -> str:
     return template.replace("@SETTINGS@", "\n".join([*lines, f"python_is_whole() {{ {checks}; }}"]))
 
 
-def _package_folders() -> list[str]:
+def package_folders() -> list[str]:
     folders = []
     for spec in filter(None, map(find_spec, _PACKAGES)):
         folder = os.path.dirname(spec.origin or "")

@@ -13,13 +13,13 @@ import pytest
 from sidecar.core.readings import ProcessId
 from sidecar.core.records import LaunchRecord, Seen
 from sidecar.state.store import Store
-from tests.daemon import conftest as daemon_fixtures
+from tests.support import site as site_support
 from tests.support.http import complete, get_json
 from tests.support.llama_swap import running_llama_swap
 from tests.support.mock_servers import MockServer, MockSwap
 from tests.support.processes import free_port, run_sidecar, wait_for
 
-site = daemon_fixtures.site
+site = site_support.site
 WRAPPER = f"{sys.executable} -m sidecar exec --model ${{MODEL_ID}} -- "
 
 
@@ -183,6 +183,23 @@ def test_llama_swap_runs_on_the_source_instead_of_the_derived_config(site, llama
     assert found.failed == {"derived"}
     assert f"-config {site.state}/llama-swap.yaml" in found.says("derived", "failed")
     assert "not wrapped: m" in found.says("entries", "note")
+
+
+@pytest.mark.parametrize("place", ["macro", "script"])
+def test_who_wraps_by_hand_needs_no_derived_config(site, llama_swap_binary, tmp_path, place):
+    site.add_model("m")
+    site.add_model("bare")
+    command, script = site.models["m"]["cmd"], tmp_path / "start.sh"
+    script.write_text(f"exec {WRAPPER.replace('${MODEL_ID}', 'm')}{command}\n")
+    site.models["m"]["cmd"] = f"${{fit}} {command}" if place == "macro" else f"sh {script}"
+    site.write_config(macros={"fit": WRAPPER})
+    swap = site.enter(running_llama_swap(llama_swap_binary, site.config_file, env=site.host.env))
+    site.serve()
+    assert (site.state / "llama-swap.yaml").exists()
+    assert complete(swap.url)[0] == 200
+    found = Examination(site)
+    assert not found.failed
+    assert "not needed" in found.says("derived", "note")
 
 
 def test_the_wrapper_and_the_daemon_keep_their_state_elsewhere(site, llama_swap_binary, tmp_path):

@@ -14,7 +14,7 @@ from sidecar.cli.doctor.swap import reload_text
 from sidecar.core.clock import date_text, uptime
 from sidecar.core.paths import writable_by_others
 from sidecar.daemon.derived import STATIC_NOTE, derived_path
-from sidecar.daemon.launcher import _package_folders, launcher_text
+from sidecar.daemon.launcher import launcher_text, package_folders
 from sidecar.host.processes import command_line, identify
 from sidecar.preflight.swap_lookup import RunningSwap
 from sidecar.swap.deriving import Derivation, Prefix
@@ -27,7 +27,10 @@ def check_derived(setup: Setup) -> Iterator[Check]:
         yield Check("derived", "note", "There is no derived config. Entries that are wrapped by hand need none.")
         return
     if not setup.loaded_derived and setup.is_wrapped_by_hand:
-        yield Check("derived", "note", f"{path} is not in use: your own config has the wrapper in it.")
+        yield Check("derived", "note", f"{path} is not in use, and not needed: you start the wrapper yourself.")
+        return
+    if not setup.loaded_derived and not setup.config:
+        yield Check("derived", "note", f"{path} is not in use, and cannot be checked until its source loads.")
         return
     yield from _currency(setup, path)
     if _is_ours(path) and (part := writable_by_others(path)):
@@ -115,7 +118,7 @@ def _launcher(path: str, render: str) -> Check:
     if os.path.dirname(python) != os.path.dirname(sys.executable):
         text = f"{path} runs another installation of the sidecar, in {python}."
         return Check("launcher", "note", text, f"To use this one, run {render}.")
-    if text != launcher_text(os.path.dirname(path), python, _package_folders()):
+    if text != launcher_text(os.path.dirname(path), python, package_folders()):
         return Check("launcher", "failed", f"{path} is not what this release writes.", fix)
     if not os.stat(path).st_mode & 0o100:
         return Check("launcher", "failed", f"{path} is not executable.", fix)

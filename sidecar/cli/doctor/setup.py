@@ -5,15 +5,17 @@ from contextlib import suppress
 from functools import cached_property
 
 from sidecar.cli.doctor.state_copy import copy_state
+from sidecar.core.clock import boot_id
 from sidecar.core.errors import InputError
 from sidecar.core.readings import Reading
 from sidecar.core.settings import Settings, find_settings
 from sidecar.core.settings_file import load_settings
 from sidecar.daemon.derived import derived_path
 from sidecar.host.isolated import read_host_safely
+from sidecar.host.processes import identify
 from sidecar.preflight.survey import READING_SECONDS
 from sidecar.preflight.workspace import Workspace
-from sidecar.state.store import Store
+from sidecar.state.store import Store, unless_broken
 from sidecar.swap.config import Entry, SwapConfig, load_config
 from sidecar.swap.source import ConfigSource, origin_of, original
 from sidecar.swap.wrapping import LAUNCHER_NAME, is_wrapped
@@ -71,7 +73,14 @@ class Setup:
 
     @cached_property
     def is_wrapped_by_hand(self) -> bool:
-        return any(is_wrapped(entry.argv) for entry in self.config.models.values()) if self.config else False
+        """In the config, or inside a script, where only a launch shows it. The daemon renders for such users too."""
+        if self.config and any(is_wrapped(entry.argv) for entry in self.config.models.values()):
+            return True
+        swap = self.workspace.swap
+        if self.loaded_derived or not (swap and (process := identify(swap.pid))):
+            return False
+        launches = (each for each in unless_broken(self.store.latest_launches) or [] if each.boot == boot_id())
+        return any(each.wrapped and each.began >= process.start for each in launches)
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
