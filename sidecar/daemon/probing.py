@@ -14,6 +14,7 @@ from sidecar.preflight.dry_run import subject_in
 from sidecar.preflight.planning import known_probe, wants_probe
 from sidecar.preflight.survey import survey
 from sidecar.preflight.workspace import Workspace
+from sidecar.probe.cache import failed_ahead
 from sidecar.probe.service import probe, unsafe_because
 from sidecar.state.database import StateError
 
@@ -77,9 +78,10 @@ def _probe(workspace: Workspace, model: str, snapshot: Snapshot, idle: frozenset
     launch = subject.launch
     if not wants_probe(subject, snapshot) or known_probe(subject, snapshot, workspace.store):
         return
-    if stop.is_set() or unsafe_because(launch, snapshot):
+    if stop.is_set() or unsafe_because(launch, snapshot) or failed_ahead(launch, snapshot, workspace.store):
         return
-    result = probe(launch, snapshot, workspace.store, timeout=workspace.settings.probe_timeout, cancelled=stop.is_set)
+    timeout = workspace.settings.probe_timeout
+    result = probe(launch, snapshot, workspace.store, timeout=timeout, cancelled=stop.is_set, ahead=True)
     if result.error:
         log.info("The probe ahead for %s gave no result: %s", model, result.error)
     else:

@@ -40,6 +40,7 @@ def probe(
     progress: Progress | None = None,
     cancelled: Cancelled | None = None,
     for_launch: bool = False,
+    ahead: bool = False,
     remember: bool = True,
 ) -> ProbeResult:
     """Runs the probe and caches its result, failures too. One that was cancelled or unsafe is not cached."""
@@ -51,7 +52,7 @@ def probe(
                 return known  # from the probe that this one waited for
             result = _outcome(_measure_minding_p2p, run, layout_of(launch, snapshot))
             if remember:
-                cache.remember(result, launch, snapshot, store)
+                cache.remember(result, launch, snapshot, store, ahead=ahead)
             return result
     except NotNowError as reason:
         return _failure(reason)

@@ -171,3 +171,18 @@ def test_a_launch_wins_over_a_probe_that_hangs(site):
     until_state(daemon, "m", "ready")
     assert rank["pid"] not in [holder["pid"] for holder in daemon.status()["gpus"][0]["holders"]]
     assert daemon.model("m")["launch"]["plan"]["verdict"] == "unchanged"
+
+
+def test_a_failed_probe_ahead_is_not_repeated_and_leaves_the_launch_its_own(site):
+    site.add_model("m", env=["CUDA_VISIBLE_DEVICES=0"])
+    site.write_settings(probe=True)
+    site.host.ledger.set_fault("probe-missing", True)
+    daemon = site.serve()
+    daemon.until(lambda: "ahead for m gave no result" in daemon.output(), "the probe to fail")
+    site.host.ledger.set_fault("probe-missing", False)
+    site.add_model("later", env=["CUDA_VISIBLE_DEVICES=1"])
+    daemon.until(lambda: "Probed ahead for later" in daemon.output(), "the next pass over the models")
+    assert not probed(daemon, "m")
+    site.launch("m")
+    until_state(daemon, "m", "ready")
+    assert daemon.model("m")["launch"]["plan"]["gpus"][0]["overhead"]["source"] == "measured"
