@@ -8,13 +8,17 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from sidecar.core.errors import InputError
-from sidecar.core.launches import Command
+from sidecar.core.launches import Command, Launch
 from sidecar.core.paths import writable_by_others, write_if_changed
 from sidecar.core.text import printable
 from sidecar.daemon.launcher import install_launcher
-from sidecar.launch.describe import describe
+from sidecar.engines.identity import find_engine
+from sidecar.launch.devices import stays_on_cpu
+from sidecar.launch.prefixes import strip_prefixes
 from sidecar.launch.rewrite import rewrite
+from sidecar.launch.scripts import WITHOUT_GPU
 from sidecar.preflight.dry_run import dry_run, resolve_model
+from sidecar.preflight.steering import entry_env
 from sidecar.preflight.survey import survey
 from sidecar.preflight.swap_lookup import running_swap
 from sidecar.preflight.workspace import Workspace
@@ -79,11 +83,19 @@ def render_static(workspace: Workspace, output: str | None = None) -> Rendered:
 
 
 def _needs_wrapper(workspace: Workspace, entry: Entry) -> bool:
-    """Judged by the entry alone: the daemon and a shell must render the same text, or each would cause a reload."""
+    """Judged by the entry's words and its `gpus` setting, never by a file or a program.
+
+    Any change of the derived config stops every model, while a needless wrapper costs a tenth of a second.
+    """
     if not entry.argv or is_wrapped(entry.argv):
         return False
-    env = {name: value for name, _, value in (item.partition("=") for item in entry.env)}
-    return describe(Command(argv=entry.argv, env=env, cwd="/"), workspace.settings.for_model(entry.id)).gpus != []
+    if (gpus := workspace.settings.for_model(entry.id).gpus) is not None:
+        return bool(gpus)
+    stage = strip_prefixes(Command(argv=entry.argv, env=entry_env(entry.env), cwd="/"), read_file=lambda path: None)
+    if found := find_engine(stage.tail):
+        engine, start = found
+        return not stays_on_cpu(Launch(engine=engine, launcher="native", env=stage.env), stage.tail[start:])
+    return stage.name not in WITHOUT_GPU
 
 
 def _begin(workspace: Workspace, output: str | None) -> tuple[str, Derivation]:

@@ -9,6 +9,7 @@ from sidecar.core.errors import InputError
 from sidecar.daemon.derived import render_derived
 from sidecar.preflight.workspace import open_workspace
 from sidecar.swap.wrapping import unwrap
+from tests.support import container_client
 from tests.support.configs import CASES, VALID, load
 from tests.support.http import get_json
 from tests.support.llama_swap import running_llama_swap
@@ -46,6 +47,22 @@ def test_wraps_what_could_use_a_gpu(source):
             assert (found.argv, found.model, found.config) == (before[model].argv, model, os.environ["SIDECAR_CONFIG"])
         else:
             assert entry.argv == before[model].argv
+
+
+def test_the_command_alone_decides_what_is_wrapped(source, tmp_path):
+    calls = container_client.install(tmp_path / "bin")
+    (tmp_path / "compose.yaml").touch()
+    (tmp_path / "vars").write_text("CUDA_VISIBLE_DEVICES=\n")
+    commands = {
+        "compose": f"{tmp_path}/bin/docker compose -f {tmp_path}/compose.yaml up",
+        "uv": f"uv run --env-file {tmp_path}/vars vllm serve m",
+        "cpu": "llama-server -ngl 0",
+        "hidden": "env CUDA_VISIBLE_DEVICES= vllm serve m",
+    }
+    models = {name: {"cmd": command, "proxy": "http://localhost:1"} for name, command in commands.items()}
+    source.write_text(json.dumps({"models": models}))
+    assert render(source).models == ["compose", "uv"]
+    assert calls() == []
 
 
 def test_writes_only_when_the_meaning_changes(source):
