@@ -13,7 +13,7 @@ from sidecar.core.errors import InputError
 from sidecar.core.secrets import mask_text
 from sidecar.daemon import access, files
 from sidecar.daemon.board import Board
-from sidecar.daemon.configuration import Configuration, Loaded, Options, load
+from sidecar.daemon.configuration import DERIVED_CONFIG, Configuration, Loaded, Options, load
 from sidecar.daemon.desk import Desk
 from sidecar.daemon.errands import Errands
 from sidecar.daemon.notify import Notifier
@@ -33,6 +33,11 @@ from sidecar.watch.watcher import Watcher
 log = logging.getLogger(__name__)
 
 STATE = "the state folder"
+CURES = {  # for what is not a file that the user edits
+    STATE: "Make room on its disk, make it writable, or end what locks it; `sidecar doctor` says more. "
+    "Launches still start, but may not be recorded.",
+    DERIVED_CONFIG: "Put right what this names, and run `sidecar render`. Until then the last one written stays.",
+}
 UPKEEP_SECONDS = 3.0
 LONGEST_ROUND = 150.0  # above the longest sample interval; beyond it the daemon is stuck, and systemd restarts it
 STOPPING_SECONDS = 5.0
@@ -172,7 +177,7 @@ class Service:
         self._webhook.url = new.settings.webhook
         await self._desk.call(Watcher.configure, new.settings, new.swap_config)
         for name, error in loaded.errors.items():
-            await self._desk.call(Watcher.config_error, name, error and mask_text(error))
+            await self._desk.call(Watcher.config_error, name, error and mask_text(error), CURES.get(name))
         _log_load(loaded)
         if new.settings.listen != old.settings.listen and not self._options.listen:
             log.warning("A new `listen` address takes a restart.")
@@ -189,7 +194,7 @@ class Service:
             problem = await self._folder.upkeep(self._desk.configuration.settings.keep_days)
             if problem != self._desk.state_problem:
                 self._desk.state_problem = problem
-                await self._desk.call(Watcher.config_error, STATE, problem)
+                await self._desk.call(Watcher.config_error, STATE, problem, CURES[STATE])
                 self._rounds.ring()  # launches may have been recorded meanwhile
                 self._reload_asked.set()  # the derived config is kept there too
             await asyncio.sleep(UPKEEP_SECONDS)

@@ -34,7 +34,8 @@ def until_sampling(daemon):
 
 
 def until_state_alert(daemon, text):
-    daemon.until(lambda: any(text in alert["message"] for alert in daemon.alerts("config_invalid")), text)
+    alerts = daemon.until(lambda: [each for each in daemon.alerts("config_invalid") if text in each["message"]], text)
+    assert not any("save it" in alert["cure"] for alert in alerts)
     assert len(daemon.status()["gpus"]) == 2
 
 

@@ -2,10 +2,12 @@ import json
 import os
 import signal
 import socket
+import sys
 
 from sidecar.daemon import configuration
 from sidecar.daemon.access import Address
 from sidecar.preflight.workspace import open_workspace
+from tests.support.http import request
 from tests.support.processes import run_sidecar
 
 
@@ -93,6 +95,36 @@ def test_it_stays_up_without_a_config_and_takes_one_that_appears(site, tmp_path)
     site.save(path, config_of(site, "m"))
     until_models(daemon, "m")
     assert not daemon.alerts()
+
+
+# The daemon, on a host that shows it no other process and has one usual place for llama-swap's config.
+ALONE = """
+import os, sys
+from sidecar.host import processes
+from sidecar.preflight import swap_lookup
+processes.all_pids = lambda: [os.getpid()]
+swap_lookup.usual_config_paths = lambda: [os.environ["USUAL_PLACE"]]
+from sidecar.__main__ import main
+sys.exit(main())
+"""
+
+
+def test_with_no_config_at_all_it_watches_launches_and_takes_one_that_appears(site, tmp_path):
+    usual = tmp_path / "config.yaml"
+    del site.host.env["SIDECAR_SWAP_CONFIG"]
+    daemon = site.serve(env={"USUAL_PLACE": str(usual)}, command=[sys.executable, "-c", ALONE])
+    daemon.until(lambda: "found no llama-swap and no config" in daemon.status()["swap"], "the search to end")
+    assert (daemon.status()["models"], daemon.alerts()) == ({}, [])
+    assert "Found no llama-swap config" in daemon.output()
+    assert request(f"{daemon.url}/plan/m")[0] == 404
+    assert not (site.state / "llama-swap.yaml").exists()
+
+    site.add_model("m")
+    site.host.env["SIDECAR_SWAP_CONFIG"] = str(site.config_file)  # the wrapper does see this host's processes
+    site.launch("m")
+    daemon.until(lambda: daemon.model("m")["state"] == "ready", "the launch")
+    site.save(usual, config_of(site, "found"))
+    daemon.until(lambda: "found" in daemon.status()["models"], "the config")
 
 
 def test_settings_that_appear_in_a_usual_place_are_watched_for_and_used(monkeypatch, tmp_path):
