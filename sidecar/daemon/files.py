@@ -2,10 +2,11 @@
 
 import asyncio
 import os
+import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import closing, suppress
 
-from watchfiles import awatch
+from watchfiles import watch
 
 from sidecar.daemon.workers import Workers
 
@@ -51,27 +52,36 @@ async def until_changed(paths: Sequence[str], known: Stamps, workers: Workers) -
         return await workers.run(stamps_of, paths)
 
     while (latest := await look()) == known:
-        await _until_event(await workers.run(_folders_of, paths), lambda: stamps_of(paths) != known, workers)
+        await _until_event(await workers.run(_folders_of, paths), lambda: stamps_of(paths) != known)
     while latest != known:
         known = latest
         await asyncio.sleep(SETTLE_SECONDS)
         latest = await look()
 
 
-async def _until_event(folders: set[str], has_changed: Callable[[], bool], workers: Workers) -> None:
-    if folders:
-        events = awatch(
+async def _until_event(folders: set[str], has_changed: Callable[[], bool]) -> None:
+    """In a thread of our own: `awatch` would use one too, and load anyio's back end for it."""
+    stop = threading.Event()
+
+    def wait() -> bool:
+        events = watch(
             *folders,
             watch_filter=None,
             recursive=False,
             step=QUIET_MS,
+            stop_event=stop,
             rust_timeout=int(LOOK_SECONDS * 1000),
             yield_on_timeout=True,
         )
         # The host may be out of inotify watches, or a folder may be gone. Looking now and then still works.
-        with suppress(OSError, RuntimeError, UnicodeError):
-            async with aclosing(events):
-                async for _ in events:
-                    if await workers.run(has_changed):
-                        return
-    await asyncio.sleep(LOOK_SECONDS)
+        with suppress(OSError, RuntimeError, UnicodeError), closing(events):
+            return any(has_changed() for _ in events)
+        return False
+
+    try:
+        with closing(Workers("files")) as thread:
+            heard = await thread.run(wait) if folders else False
+    finally:
+        stop.set()
+    if not heard:
+        await asyncio.sleep(LOOK_SECONDS)

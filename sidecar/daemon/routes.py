@@ -13,7 +13,7 @@ from msgspec import json
 
 from sidecar.core.errors import InputError
 from sidecar.core.secrets import mask_text
-from sidecar.daemon import access, metrics
+from sidecar.daemon import access
 from sidecar.daemon.board import Board
 from sidecar.daemon.connections import Connections
 from sidecar.daemon.queries import NotFound, Queries
@@ -121,6 +121,8 @@ class Routes:
 
     async def metrics(self, request: web.Request) -> web.Response:
         """200."""
+        from sidecar.daemon import metrics  # a daemon that nobody scrapes need not hold prometheus_client
+
         body = metrics.render_metrics(self._board.status(), self._board.counters)
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 

@@ -10,6 +10,7 @@ from sidecar.core.readings import Reading
 from sidecar.daemon.backoff import Backoff
 from sidecar.daemon.board import Counters
 from sidecar.host import sampler
+from sidecar.preflight.light_imports import prefer_light_imports
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,8 @@ class Sampler:
     async def _start(self) -> Process:
         self._counters.sampler_restarts += self._born > 0
         self._born = uptime()
-        self._child = await asyncio.create_subprocess_exec(*sampler.command(), stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
+        command = sampler.command(first=prefer_light_imports)
+        self._child = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
         return self._child
 
     def _answered(self, reading: Reading, is_new: bool) -> None:

@@ -7,6 +7,7 @@ A loaded NVML is never reloaded: while readings carry an `error`, replace the ch
 
 import os
 import sys
+from collections.abc import Callable
 
 import msgspec
 
@@ -17,14 +18,18 @@ TOPOLOGY_REQUEST = b"t"  # answered with text
 HEADER_SIZE = 4
 _LARGEST_BODY = 2**24
 _PR_SET_PDEATHSIG = 1
-_START = "import sys; sys.path[:] = sys.argv[1:]; from sidecar.host.sampler import main; main()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; {}from sidecar.host.sampler import main; main()"
 
 
-def command() -> list[str]:
-    """The child imports from where this process does, and never from its working folder."""
+def command(first: Callable[[], None] | None = None) -> list[str]:
+    """The child imports from where this process does, and never from its working folder.
+
+    It calls `first`, a function at the top of a module, before it imports anything else.
+    """
+    call = f"from {first.__module__} import {first.__name__} as first; first(); " if first else ""
     project = os.path.abspath(os.path.join(__file__, "../../.."))
     folders = [folder for folder in sys.path if os.path.isabs(folder) and folder != project]
-    return [sys.executable, "-I", "-S", "-c", _START, *folders, project]
+    return [sys.executable, "-I", "-S", "-c", _START.format(call), *folders, project]
 
 
 def frame(body: bytes) -> bytes:
