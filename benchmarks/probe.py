@@ -1,17 +1,16 @@
-"""Times the two-rank probe against the same steps through torch.distributed, with both ranks on one card.
+"""Times the two-rank probe against the same steps through torch.distributed, with both ranks on one card."""
 
-Run `python -m benchmarks.probe` on a host with a GPU, with a Python that has torch; or name one with `--python`.
-"""
-
-import argparse
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from benchmarks.bench import Bench
+from benchmarks.report import Row, Unmeasured
 from sidecar.core.launches import Launch
 from sidecar.core.readings import Snapshot
 from sidecar.engines.installation import find_installation
@@ -24,6 +23,7 @@ from sidecar.tenants.census import take_census
 RANKS = 2
 TARGET = 6.0
 TIME_LIMIT = 120.0
+HAS_TORCH = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"  # an import would warm it
 
 # It neither reads NVML nor tears anything down, both of which favour torch.
 TORCH_RANK = """
@@ -52,16 +52,14 @@ class Comparison(NamedTuple):
     probe: list[float]
     torch: list[float]
 
-    @property
-    def ratio(self) -> float:
-        return statistics.median(self.torch) / statistics.median(self.probe)
-
 
 def compare(python: str = sys.executable, repeats: int = 3) -> Comparison:
     """Runs the two in turn on the emptiest card, with the libnccl of `python`. Raises RuntimeError if either fails."""
     snapshot = take_census(read_host_safely(), []).snapshot
     if not snapshot.gpus:
-        raise RuntimeError(f"needs a GPU: {snapshot.error or 'there is none'}")
+        raise Unmeasured(f"it needs a GPU: {snapshot.error or 'there is none'}")
+    if subprocess.run([python, "-c", HAS_TORCH]).returncode:
+        raise Unmeasured(f"{python} has no torch; name another with --torch-python")
     card = max(snapshot.gpus, key=lambda gpu: gpu.free)
     env = dict(os.environ)
     installation = find_installation("vllm", python, env, os.getcwd())
@@ -104,21 +102,14 @@ def _time_torch(python: str, uuid: str) -> float:
         return time.monotonic() - began
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--python", default=sys.executable, help="an interpreter that has torch")
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-    try:
-        comparison = compare(arguments.python, max(1, arguments.repeats))
-    except (RuntimeError, OSError) as error:
-        print(error, file=sys.stderr)
-        return 1
-    for name, runs in (("probe", comparison.probe), ("torch.distributed", comparison.torch)):
-        print(f"{name:18} median {statistics.median(runs):5.2f} s of", ", ".join(f"{run:.2f}" for run in runs))
-    print(f"The probe is {comparison.ratio:.1f} times as fast; the target is {TARGET:g}.")
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def measure_probe(bench: Bench) -> Iterator[Row]:
+    runs = bench.scaled(4, least=2)
+    comparison = compare(bench.torch_python, runs)
+    method = "Both ranks on one card, in turn with the same steps through torch.distributed"
+    for what, part, how in (
+        ("The probe, two ranks: first run", slice(1), f"{method}. The files may not be in the page cache yet."),
+        ("The probe, two ranks: later runs", slice(1, None), f"The same; medians of {runs - 1}."),
+    ):
+        ours, torch = statistics.median(comparison.probe[part]), statistics.median(comparison.torch[part])
+        figure = f"{torch / ours:.1f} × ({ours:.2f} s against {torch:.2f} s)"
+        yield Row(what, figure, f"at least {TARGET:g} × as fast as torch", torch >= TARGET * ours, how)

@@ -1,0 +1,36 @@
+"""Whether time grows linearly with the number of models."""
+
+import json
+import time
+from collections.abc import Iterator
+
+from benchmarks.bench import Bench
+from benchmarks.host import Host
+from benchmarks.report import Row
+
+MOST_GROWTH = 10  # for ten times the models
+COMMANDS = {"Loading": ("models", "--json"), "Planning": ("plan", "--json", "--no-probe")}
+
+
+def measure_scaling(bench: Bench) -> Iterator[Row]:
+    few, runs = bench.scaled(100, least=2), bench.scaled(3)
+    hosts = [Host(bench, models=count) for count in (1, few, 10 * few)]
+    for name, arguments in COMMANDS.items():
+        rounds = [[_time(host, arguments) for host in hosts] for _ in range(runs)]
+        one, small, large = map(min, zip(*rounds, strict=True))
+        yield Row(
+            f"{name} {few:,} and {10 * few:,} models",
+            f"{small:.2f} s and {large:.2f} s; one model takes {one:.2f} s",
+            f"linear: at most {MOST_GROWTH} × as long",
+            large <= MOST_GROWTH * small,
+            f"The whole of `sidecar {' '.join(arguments)}`, best of {runs}; tp {hosts[0].ranks} entries.",
+        )
+
+
+def _time(host: Host, arguments: tuple[str, ...]) -> float:
+    began = time.monotonic()
+    output = host.run(*arguments)
+    seconds = time.monotonic() - began
+    if len(json.loads(output)["models"]) != len(host.models):
+        raise RuntimeError(f"`sidecar {arguments[0]}` left out models")
+    return seconds
