@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from sidecar.core.plans import Plan
 from sidecar.core.records import LaunchRecord
-from sidecar.core.secrets import MASK, secret_values
+from sidecar.core.secrets import MASK
 from sidecar.core.units import MIB
 from sidecar.engines.metrics import EngineReport
 from sidecar.swap.config import Entry
 from sidecar.watch.footprint import Footprint
 from sidecar.watch.frame import Frame, size_of
-from sidecar.watch.launch_log import LaunchLog
+from sidecar.watch.launch_log import LaunchLog, secrets_of
 from sidecar.watch.log_stream import LogFile
 from sidecar.watch.members import Members
 from sidecar.watch.outcome import FAILURES, Ending, judge
@@ -44,7 +44,9 @@ class Follower:
         self.fresh_plan: Plan | None = None
         self.is_this_boot = record.boot == system.boot()
         self.leader_alive = self.is_this_boot and system.is_alive(record.leader)
-        self.log = LaunchLog(record, _secrets(record, system if self.leader_alive else None, entry))
+        self.log = LaunchLog(
+            record, secrets_of(system.command(record.leader.pid) if self.leader_alive else None, entry)
+        )
         output = system.open_output(record.leader) if self.leader_alive else None
         self.log_file = None if output is None else LogFile(output, self.log)
         self.now = 0.0
@@ -293,14 +295,3 @@ class Follower:
     def _mark_phase(self, phase: str) -> None:
         if self._was_watched:
             self.record.seen.phases.setdefault(phase, self._elapsed())
-
-
-def _secrets(record: LaunchRecord, system: System | None, entry: Entry | None) -> list[str]:
-    """The config's too, for a leader that went before it could be read."""
-    secrets = []
-    if system:
-        command = system.command(record.leader.pid)
-        secrets += secret_values(command.argv, command.env)
-    if entry:
-        secrets += secret_values(entry.argv, dict(pair.partition("=")[::2] for pair in entry.env))
-    return secrets

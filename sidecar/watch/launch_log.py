@@ -3,13 +3,28 @@
 import re
 from collections.abc import Sequence
 
+from sidecar.core.launches import Command
 from sidecar.core.records import LaunchRecord
+from sidecar.core.secrets import secret_values
 from sidecar.engines.logs import LogFacts, LogReader
+from sidecar.swap.config import Entry
 
 MOST_LINES = 120
 _INTERRUPTED = b"KeyboardInterrupt"  # what vLLM makes of a SIGTERM during its start
 _ANSWERED = re.compile(rb'"POST /v1/[\w/]{1,40} HTTP/1\.[01]" 200')  # the first request often beats the first poll
 _SHUTTING_DOWN = b"Shutting down"
+_URL_PASSWORD = re.compile(r"://[^/\s:@]{0,256}:([^/\s@]{1,256})@")
+
+
+def secrets_of(leader: Command | None, entry: Entry | None) -> list[str]:
+    """What to mask in a launch's log. The config's too, for a leader that went before it could be read."""
+    commands = [(leader.argv, leader.env)] if leader else []
+    if entry:
+        commands.append((entry.argv, dict(pair.partition("=")[::2] for pair in entry.env)))
+    secrets = []
+    for argv, env in commands:
+        secrets += [*secret_values(argv, env), *_URL_PASSWORD.findall(" ".join([*argv, *env.values()]))]
+    return secrets
 
 
 class LaunchLog:

@@ -66,8 +66,8 @@ class StrayFinder:
         if record.engine != "vllm" or not record.gpus or is_breaking_up:
             return
         if (guesses := guess_roles(record.gpus, places, roles)) is not None:
-            revised = {pid for pid, role in self._guesses.items() if guesses.get(pid) != role}
-            self._known = {place: stray for place, stray in self._known.items() if stray.pid not in revised}
+            if not self._guesses.items() <= guesses.items():  # what followed from them is worked out afresh
+                self._known = {(gpu, pid): each for (gpu, pid), each in self._known.items() if pid not in places}
             self._guesses = guesses
 
     def _note_contexts(self, places: dict[int, dict[int, Holder]]) -> None:

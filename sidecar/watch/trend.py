@@ -18,6 +18,7 @@ FADING = 0.6  # the latest rises against the usual one: below this, the growth i
 TICK_SECONDS = 10
 URGENT_SPANS = ((1, GIB), (2, GIB), (3, GIB), (4, 128 * MIB))  # ticks, and the least rise over all spans
 URGENT_MINUTES = SPANS * QUICK_SPAN
+URGENT_FADING = 0.8
 
 
 class _Floors:
@@ -84,7 +85,8 @@ class Trend:
 def _urgent_rate(floors: list[int], free: int) -> float | None:
     for span, least in URGENT_SPANS:
         rises = _rises(floors, span)
-        if _is_steady(rises, least // (SPANS - 1), exceptions=0):
+        keeps_its_pace = sum(rises[-2:]) >= URGENT_FADING * sum(rises[1:3])  # the first rise may be a partial one
+        if keeps_its_pace and _is_steady(rises, least // (SPANS - 1), exceptions=0):
             rate = median(rises) * 60 / (span * TICK_SECONDS)
             if free < rate * URGENT_MINUTES and not _is_noise(floors[-SPANS * span :], median(rises)):
                 return rate

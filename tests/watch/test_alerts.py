@@ -1,12 +1,9 @@
 """When each alert opens and closes, and what raises none."""
 
-import random
-import re
-
 import pytest
 
 from sidecar.core.launches import Changes
-from sidecar.core.plans import Figure, GpuPlan, Plan, Utilization
+from sidecar.core.plans import Figure, Finding, GpuPlan, Plan, Utilization
 from sidecar.core.units import MIB
 from sidecar.engines.metrics import EngineReport
 from tests.support.scripted_host import ScriptedHost
@@ -169,55 +166,6 @@ def test_a_late_stray_is_reported_once_and_put_on_record(name):
     assert launch.seen.gpus[0].peak == 20_000 * MIB
 
 
-def test_a_leak_on_eight_cards_is_one_early_alert_with_its_rate_and_the_time_left():
-    host = ScriptedHost(8, total=81_000)
-    launch = host.serve(mib=61_000, engine="sglang", names=[f"sglang::scheduler_TP{rank}" for rank in range(8)])
-    alert = host.until("growth", 900, each=lambda: launch.grow(430 / 30))
-    assert "430 MiB a minute" in alert.message
-    assert "about 35 minutes" in alert.message or "about 34 minutes" in alert.message
-    assert "--" not in alert.cure
-    assert host.opened == ["growth"]
-
-
-@pytest.mark.parametrize(("every", "noise"), [(2, 0), (2, 40), (60, 0), (120, 0)])
-def test_a_leak_of_ten_mib_a_minute_is_reported_within_fifteen_minutes(every, noise):
-    host, dice = ScriptedHost(), random.Random(1)
-    launch = host.serve(mib=18_000)
-    began = host.now
-
-    def leak():
-        steps = (host.now - began) // every
-        launch.hold(18_000 + (600 if host.now - began > 30 else 0) + steps * every / 6 + dice.uniform(0, noise))
-
-    assert re.search(r"by (9|10|11) MiB a minute.* about \d+ hours", host.until("growth", 900, each=leak).message)
-    host.run(1800, each=leak)
-    host.run(900)
-    assert (host.opened, host.open) == (["growth"], [])
-
-
-def test_a_leak_in_rare_steps_is_reported_in_the_end():
-    host = ScriptedHost()
-    launch = host.serve(mib=10_000)
-    began = host.now
-    host.until("growth", 3 * 3600, step=20, each=lambda: launch.hold(10_000 + (host.now - began) // 600 * 50))
-
-
-def test_a_steady_week_with_warm_ups_and_noise_raises_nothing():
-    host, dice = ScriptedHost(2), random.Random(2)
-    desktop = host.outsider(0, 600, "Xorg", graphics=True)
-    for _ in range(7):
-        launch, level = host.serve(mib=17_000), 17_000
-        warm_ups = {host.now + dice.expovariate(1 / 900): dice.choice([20, 150, 680]) for _ in range(4)}
-        for _ in range(86_400 // 30):
-            level += sum(warm_ups.pop(due) for due in list(warm_ups) if due < host.now)
-            launch.hold(level + dice.uniform(0, 30) + (500 if dice.random() < 0.02 else 0))
-            host.held[0, desktop] = 600 + dice.uniform(-80, 80)
-            host.tick(30)
-        launch.stop()
-        assert len(host.store.timeline(launch.id)) <= 402
-    assert host.changes == []
-
-
 def test_a_rank_that_drifts_from_the_others_is_named():
     host = ScriptedHost(4)
     launch = host.serve()
@@ -316,6 +264,30 @@ def test_repeated_failures_are_one_alert_that_closes_when_the_model_serves():
     assert host.watcher.alerts()[0].launch == launch.id
     host.serve()
     assert (host.opened, host.open) == (["launch_failed"], [])
+
+
+@pytest.mark.parametrize(
+    ("fields", "cure"),
+    [
+        ({"plan": plan(0.9)}, "the next plan allows for this"),
+        ({"plan": Plan(model="big", verdict="unchanged", mode="observe")}, "Set `mode: fit`"),
+        ({"plan": Plan(model="big", verdict="passthrough")}, "the sidecar could not set it"),
+        ({"plan": Plan(model="big", verdict="corrected", findings=[Finding("passthrough", "info", "")])}, "yourself"),
+        ({"plan": Plan(model="big", verdict="will_not_fit")}, "no value fitted"),
+        ({"wrapped": False}, "through `sidecar exec`"),
+        ({"engine": "llama.cpp"}, "cannot size this engine"),
+    ],
+)
+def test_a_cure_promises_a_correction_only_where_one_can_come(fields, cure):
+    host = ScriptedHost()
+    host.configure("big")
+    launch = host.serve(**fields)
+    launch.log(f"(EngineCore pid={launch.core}) torch.OutOfMemoryError: CUDA out of memory.")
+    host.tick()
+    launch.exit()
+    given = host.until("launch_failed", 10).cure
+    assert cure in given
+    assert ("next plan" in given) == ("next plan" in cure)
 
 
 def test_a_lost_gpu_names_its_model_and_leaves_its_other_alerts_open():

@@ -64,6 +64,26 @@ def test_a_refusal_whose_workers_no_reading_caught_gives_strays_but_no_overhead(
     assert [(gpu.peak, gpu.overhead) for gpu in launch.seen.gpus] == [(0, None)]
 
 
+@pytest.mark.parametrize("titled", [0, 5, 8])
+def test_strays_of_processes_that_have_no_title_yet_are_not_taken_for_overhead(titled):
+    host = ScriptedHost(8)
+    host.configure("big")
+    launch = host.launch()
+    launch.core = host.spawn("python", launch.api)
+    launch.ranks = [host.spawn("VLLM::Worker" if rank < titled else "python", launch.api) for rank in range(8)]
+    launch.contexts(strays=330).log(refusal(24_000 - 400 - 9 * 330))
+    launch.exit()
+    assert ending(launch) == ("failed_start", "refused")
+    assert [stray.role for stray in launch.seen.strays] == ["api_server", "engine_core", *["worker"] * 7]
+    assert launch.seen.gpus[0].overhead == pytest.approx(400 * MIB, abs=10 * MIB)
+
+
+def test_a_helper_beside_a_computing_engine_core_is_no_rank(host):
+    launch = host.launch(gpus=[0]).fork()
+    host.held[0, host.spawn("python", launch.api)] = 500
+    assert launch.contexts().load(20_000).ready().seen.strays == []
+
+
 def test_the_engine_core_of_a_one_gpu_launch_is_no_stray(host):
     launch = host.launch(gpus=[1]).contexts(strays=330).load(9000).ready()
     assert [(stray.pid, stray.gpu) for stray in launch.seen.strays] == [(launch.api, 1)]
@@ -292,6 +312,12 @@ def test_shares_add_up_and_show_what_the_tightest_card_costs(host):
     own = {"weights": 8192, "kv": 10_240, "overhead": 568}
     assert first == own | {"stray": 900, "outsider": 1000, "free": 3100}
     assert second == own | {"idle": 1900, "free": 3100}
+    launch.grow(2500, rank=1)
+    host.tick()
+    assert [[share.bytes // MIB for share in gpu.shares if share.kind == "idle"] for gpu in host.watcher.gpus()] == [
+        [],
+        [1900],
+    ]
     models = host.watcher.models()
     assert (models["big"].state, models["big"].kv_tokens, models["small"].state) == ("ready", 900, "stopped")
 

@@ -23,7 +23,10 @@ _CAUSES: dict[Cause, tuple[str, str]] = {
     "refused": ("less memory was free than its fraction asks for", _NEXT_PLAN),
     "out_of_memory": ("it ran out of GPU memory", _NEXT_PLAN),
     "kv_too_small": ("the KV cache is too small for its context", "Shorten the context, or give it more memory."),
-    "memory_freed": ("a neighbour freed memory while it was being sized", "Request it again; a retry cures this."),
+    "memory_freed": (
+        "it lost a race with a neighbour, which freed memory while it was being sized",
+        "Request it again; a retry cures this.",
+    ),
     "unbalanced": ("free memory differs too much between its GPUs", "Free the fuller card, or choose other GPUs."),
     "bad_flag": ("the engine rejected its arguments", "Correct the command in llama-swap's config."),
     "bad_model": ("the model could not be loaded", "Check the model's path, its files and access to them."),
