@@ -123,6 +123,26 @@ def test_llama_swap_starts_on_its_own_config_if_rendering_fails(host):
     assert subprocess.check_output(start, text=True).splitlines() == own
 
 
+def test_a_later_setting_cannot_leave_llama_swap_on_a_stale_config(host, tmp_path):
+    host.run("install", "--yes")
+    Path(os.environ["SIDECAR_CONFIG"]).write_text(f"derived_config: {tmp_path}/moved.yaml\n")
+    host.config.write_text(CONFIG.replace("serve m", "serve edited"))
+    loaded = subprocess.check_output(host.commands("ExecStart")[0], text=True).splitlines()[-1]
+    assert "edited" in Path(loaded).read_text()
+
+
+def test_a_bare_program_is_the_one_that_systemd_finds(host):
+    write_program(host.root / "usr/local/bin/llama-swap", "")
+    host.add_unit(program="llama-swap", more="Environment=PATH=/opt/vllm/bin:/usr/bin\n")
+    assert host.run("install", "--yes").returncode == 0
+    assert host.commands("ExecStart")[0][4:6] == ["/usr/local/bin/llama-swap", "--config"]
+
+
+def test_a_unit_with_a_root_of_its_own_gets_no_drop_in(host):
+    host.add_unit(more="RootImage=/srv/swap.raw\n")
+    assert (host.run("install", "--yes").returncode, host.drop_in.exists()) == (0, False)
+
+
 def test_real_llama_swap_follows_edits_through_a_reload(host, llama_swap_binary):
     address = f"127.0.0.1:{free_port()}"
     host.add_unit(program=llama_swap_binary, flags=f"-listen {address}")

@@ -10,6 +10,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    switch(enabled=False)
-    print("Off: from the next launch on, commands run as written. `sidecar on` undoes this.")
-    return 0
+    message = "Off: from the next launch on, commands run as written. `sidecar on` undoes this."
+    return switch(enabled=False, message=message)

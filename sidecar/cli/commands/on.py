@@ -10,6 +10,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    switch(enabled=True)
-    print("On: from the next launch on, commands are planned again.")
-    return 0
+    return switch(enabled=True, message="On: from the next launch on, commands are planned again.")

@@ -1,10 +1,12 @@
 """`sidecar render`."""
 
 import argparse
+import os
 
-from sidecar.cli.output import console
+from sidecar.cli.output import console, warn
+from sidecar.cli.setup.accounts import other_runner, refuse_to_take_over
 from sidecar.core.text import printable
-from sidecar.daemon.derived import STATIC_NOTE, render_derived, render_static
+from sidecar.daemon.derived import STATIC_NOTE, derived_path, render_derived, render_static
 from sidecar.preflight.workspace import open_workspace
 
 
@@ -19,9 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     workspace = open_workspace(arguments.config, arguments.swap_config)
+    if not arguments.static:
+        refuse_to_take_over(arguments.output or derived_path(workspace))
     rendered = (render_static if arguments.static else render_derived)(workspace, arguments.output)
     for warning in rendered.warnings:
-        console(stderr=True).print(f"sidecar: warning: {warning}", soft_wrap=True)
+        warn(f"warning: {warning}")
+    if not arguments.static and workspace.source and (user := other_runner(workspace.source, os.geteuid())):
+        warn(f"warning: llama-swap runs as {user}, and must not load this file; render with `sudo -u {user}`")
     count = f"{len(rendered.models)} {'command' if len(rendered.models) == 1 else 'commands'}"
     summary = f"{count} {'corrected' if arguments.static else 'wrapped'}, from {workspace.source}"
     line = f"{'Wrote' if rendered.changed else 'Unchanged:'} {rendered.path} ({summary})"

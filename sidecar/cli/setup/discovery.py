@@ -100,6 +100,8 @@ def swap_arguments(unit: Unit) -> list[str] | None:
     words = split_words(unit.value("ExecStart").removeprefix("-"))
     if not words or words[0].startswith(tuple("@:+!|")):  # these prefixes would apply to the rendering too
         return None
+    if unit.value("RootDirectory") or unit.value("RootImage"):  # there may be no shell in there
+        return None
     if os.path.basename(words[0]) == "env":
         words = words[next((at for at, word in enumerate(words) if at and "=" not in word), 0) :]
     if not is_llama_swap(words[0]) or words[0].endswith(".sh"):

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from functools import partial
 
+from sidecar.cli.setup.accounts import other_runner, user_name
 from sidecar.cli.setup.discovery import account_of, account_without_unit, environment_of, find_unit, group_of, source_of
 from sidecar.cli.setup.steps import Procedure, Step, StepError
 from sidecar.cli.setup.systemd import SERVICE, Manager, Unit
@@ -33,6 +34,9 @@ def plan_install(workspace: Workspace, managers: list[Manager], unit_name: str |
     manager = unit.manager if unit else managers[0]
     swap = running_swap(source)
     account, group = (account_of(unit), group_of(unit)) if unit else (account_without_unit(swap), None)
+    if not unit and (user := other_runner(source, account.pw_uid)):
+        raise InputError(f"llama-swap runs as {user}; run this as that user")
+    _check_installation(account)
     if account.pw_uid == os.geteuid() and (manager.for_user or not has_systemd):
         site = _site(workspace, source, None, None)
     else:
@@ -48,14 +52,34 @@ def plan_install(workspace: Workspace, managers: list[Manager], unit_name: str |
     if has_systemd:
         _add_units(procedure, manager, site, unit, source)
     if not unit:
-        reason = "No unit starts llama-swap directly" if has_systemd else "systemd is not running here"
-        procedure.closing += [f"{reason}. Stop llama-swap, and start it like this:", f"  {_start(swap, site.derived)}"]
-    if not has_systemd:
-        procedure.closing += [
-            "After editing your config, run `sidecar render`; or keep this running, which also learns and alerts:",
-            f"  {shlex.join(site.command('serve'))}",
-        ]
+        procedure.closing += _by_hand(site, swap, account.pw_name, has_systemd)
     return procedure
+
+
+def _check_installation(account: pwd.struct_passwd) -> None:
+    """Rendering would refuse it too, but only after the questions, and with advice about file modes."""
+    if (owner := os.stat(sys.prefix).st_uid) not in (0, account.pw_uid):
+        raise InputError(
+            f"llama-swap runs as {account.pw_name}, and must not run code that {user_name(owner)} can change. "
+            "Install the sidecar as root, from its clone:\n"
+            "  sudo python3 -m venv /opt/sidecar\n"
+            "  sudo /opt/sidecar/bin/pip install .\n"
+            "  sudo /opt/sidecar/bin/sidecar install"
+        )
+
+
+def _by_hand(site: Site, swap: RunningSwap | None, user: str, has_systemd: bool) -> list[str]:
+    reason = "No unit starts llama-swap directly" if has_systemd else "systemd is not running here"
+    folder = f" in {swap.cwd}" if swap and swap.cwd else ""
+    lines = [f"{reason}. Stop llama-swap, and start it as {user}{folder}:", f"  {_start(swap, site.derived)}"]
+    if has_systemd:
+        return lines
+    state = f"SIDECAR_STATE_DIR={shlex.quote(site.state_dir)} " if os.environ.get("SIDECAR_STATE_DIR") else ""
+    return [
+        *lines,
+        f"As {user}, run `sidecar render` after each edit of the config; or keep this running, which also learns:",
+        f"  {state}{shlex.join(site.command('serve'))}",
+    ]
 
 
 def _source(workspace: Workspace, unit: Unit | None, is_named: bool) -> ConfigSource:
@@ -92,7 +116,7 @@ def _render(site: Site, env: dict[str, str], account: pwd.struct_passwd, group: 
             os.chown(site.state_dir, account.pw_uid, group)
     try:
         done = subprocess.run(
-            site.command("render"),
+            site.render_command(),
             env={"PATH": os.defpath, **env, "SIDECAR_STATE_DIR": site.state_dir},
             cwd="/",
             user=account.pw_uid if is_other else None,

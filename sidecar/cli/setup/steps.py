@@ -100,7 +100,8 @@ def carry_out(procedure: Procedure, arguments: argparse.Namespace) -> int:
         _say("\n".join([*procedure.closing, "This was a dry run: nothing was changed."]))
         return 0
     if procedure.steps and procedure.needs_root and os.geteuid() != 0:
-        again = shlex.join([sys.executable, "-m", "sidecar", *sys.argv[1:]])
+        # Root must neither import from the current folder, nor leave its bytecode in this user's installation.
+        again = shlex.join([sys.executable, "-IB", "-m", "sidecar", *sys.argv[1:]])
         raise InputError(f"system units need root; run: sudo {again}")
     if procedure.steps and not arguments.yes and not _agrees():
         _say("Nothing was changed.")

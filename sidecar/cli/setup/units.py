@@ -9,6 +9,7 @@ from sidecar.cli.setup.systemd import DROP_IN, SERVICE, Manager, Unit, command_l
 from sidecar.core.paths import APP, SYSTEM_STATE
 
 _RENDER_SECONDS = 30
+_PROGRAM_FOLDERS = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"]
 _HANG_UP = command_line(["/bin/sh", "-c", "kill -HUP $MAINPID"])  # not every host has /bin/kill
 
 _SANDBOX = """\
@@ -51,6 +52,10 @@ class Site:
 
     def command(self, name: str) -> list[str]:
         return [*self.sidecar, name, *self.options]
+
+    def render_command(self) -> list[str]:
+        """It names the file, so that no setting can send it elsewhere than where llama-swap looks."""
+        return [*self.command("render"), "--output", self.derived]
 
     def writable(self) -> list[str]:
         return list(dict.fromkeys((self.state_dir, os.path.dirname(self.derived))))
@@ -99,13 +104,14 @@ def _optional_paths(paths: list[str]) -> str:
 
 def drop_in_text(site: Site, swap: Unit, has_folder: bool) -> str:
     """llama-swap keeps its own command line. The last `-config` wins, so the derived config is only appended."""
-    render = f"timeout {_RENDER_SECONDS} {shlex.join(site.command('render'))}"
+    render = f"timeout {_RENDER_SECONDS} {shlex.join(site.render_command())}"
     derived = shlex.join(["-config", site.derived, *(["-config-dir="] if has_folder else [])])
     start = f'{render} && exec "$@" {derived}; echo "sidecar: cannot render; starting without it" >&2; exec "$@"'
     uses_derived = f'grep -qzxF {shlex.quote(site.derived)} "/proc/$MAINPID/cmdline"'
     reload = f'{render} || ! {uses_derived} || {{ echo "sidecar: cannot render; not reloaded" >&2; exit 1; }}'
     original = swap.value("ExecStart")
-    command = original.removeprefix("-")
+    prefix = "-" * original.startswith("-")
+    command = _with_full_path(original.removeprefix(prefix), swap)
     lines = [
         "# Made by `sidecar install` from this unit's own ExecStart; run it again after changing that.",
         "[Service]",
@@ -114,13 +120,23 @@ def drop_in_text(site: Site, swap: Unit, has_folder: bool) -> str:
         *([f"ReadWritePaths={_optional_paths(site.writable())}"] if _is_sandboxed(swap) else []),
         "# If the sidecar is missing or fails, llama-swap starts on its own config, never on a stale derived one.",
         "ExecStart=",
-        f"ExecStart={original.removesuffix(command)}{command_line(['/bin/sh', '-c', start, 'sh'])} {command}",
+        f"ExecStart={prefix}{command_line(['/bin/sh', '-c', start, 'sh'])} {command}",
         "# A reload that cannot render fails, and the models keep running.",
         "ExecReload=",
         f"ExecReload={command_line(['/bin/sh', '-c', reload])}",
         *(f"ExecReload={line}" for line in swap.settings.get("ExecReload") or [_HANG_UP]),
     ]
     return "\n".join([*lines, ""])
+
+
+def _with_full_path(command: str, swap: Unit) -> str:
+    """systemd looks for a bare name in folders of its own, where the shell would look on the unit's PATH."""
+    name = command.split()[0]
+    folders = swap.value("ExecSearchPath").split(":") if swap.value("ExecSearchPath") else _PROGRAM_FOLDERS
+    for folder in [] if "/" in name else folders:
+        if os.access(f"{swap.manager.root}/{folder}/{name}", os.X_OK):
+            return quote(f"{folder}/{name}") + command.removeprefix(name)
+    return command
 
 
 def _is_sandboxed(swap: Unit) -> bool:
