@@ -126,6 +126,22 @@ def test_an_image_that_cannot_be_read_is_not_tried_at_every_launch(host):
     assert len(host.runs()) == 1
 
 
+@pytest.mark.parametrize(
+    ("start", "snap", "takes_guard"),
+    [
+        ("docker", False, True),
+        ("docker", True, False),
+        ("sudo -u root podman", True, True),
+        ("sudo -u models podman", False, False),
+        ("sudo -E --user=models podman", False, False),
+    ],
+)
+def test_no_guard_where_its_mount_could_stop_the_container(host, monkeypatch, start, snap, takes_guard):
+    monkeypatch.setattr(client, "_SNAP", str(host.folder if snap else host.folder / "missing"))
+    found = describe(host.command(f"{start} run --gpus all {OFFICIAL} m"), ModelSettings())
+    assert (found.takes_value, found.takes_guard) == (True, takes_guard)
+
+
 def test_a_missing_image_gets_the_value_but_no_guard(host):
     found = resolved(host.command("docker run --gpus all vllm/vllm-openai:v0.27.1-cu130 m"))
     assert (found.takes_value, found.takes_guard, found.installation.regime) == (True, False, "C3")

@@ -31,6 +31,7 @@ _CLIENT_VARIABLES = name_set("""
     DOCKER_HOST DOCKER_CONTEXT DOCKER_CONFIG DOCKER_TLS_VERIFY DOCKER_CERT_PATH DOCKER_API_VERSION
     CONTAINER_HOST CONTAINER_CONNECTION CONTAINERS_CONF CONTAINERS_STORAGE_CONF
 """)
+_SNAP = "/snap/docker/current"
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]", "0.0.0.0", "")
 
 
@@ -124,6 +125,13 @@ class Client:
             return "sibling" if _in_container() else "local"
         # A TCP address may as well be a proxy for this host's socket.
         return "remote" if scheme == "ssh" else "unknown"
+
+    def cannot_mount_because(self) -> str | None:
+        """Why the engine might be barred from the state folder. A mount that fails stops the container."""
+        if self.is_podman:
+            user = last_value(read_options(self.stage.sudo, 1, ("-u", "-g"))[0], "-u", "--user")
+            return f"Podman runs as {user}" if user not in (None, "root", "#0") else None
+        return "Docker is confined as a snap" if os.path.exists(_SNAP) else None
 
     def _own_options(self) -> list[str]:
         return self.stage.words[self.stage.start + 1 : self.verb_at]

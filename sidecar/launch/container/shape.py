@@ -88,6 +88,8 @@ class ContainerShape(Shape):
             block_guard(launch, "the container engine may not see this host's files")
         elif spec.mapped_users:
             block_guard(launch, "the guard is not mounted, since the container's own users may be barred from it")
+        elif cause := self.client.cannot_mount_because():
+            block_guard(launch, f"the guard is not mounted, since {cause} and may be barred from it")
         if spec.problem:
             launch.obstacle = None
             block(launch, spec.problem)
