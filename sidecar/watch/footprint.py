@@ -126,7 +126,9 @@ class Footprint:
                     continue
                 earlier = previous.gpus.get(index) if previous else None
                 self._others[index] = self._held_by_others(earlier or frame.gpus[index], pids)
-            self._compare_others(frame.gpus[index], pids)
+            # The driver still lists a process of a failed start when /proc has lost it, and it is no neighbour.
+            dying = {holder.pid for holder in frame.gpus[index].holders if holder.pid in roles}
+            self._compare_others(frame.gpus[index], pids | dying)
 
     def _compare_others(self, card: HeldGpu, pids: set[int | None]) -> None:
         listed, everything = self._held_by_others(card, pids)

@@ -18,6 +18,7 @@ def first_answer(site, model="m"):
 
 
 def again(site, model="m"):
+    site.seen(model, "ready_after")
     site.seen(model, "served")
     site.unload()
     return site.ask(model)
@@ -41,7 +42,7 @@ def test_strays_that_no_guard_removes_are_fitted_around_and_the_value_stays(depl
     assert site.launches("m")[0]["seen"]["cause"] == "refused"
     assert served < value
     assert again(site)[VALUE] == served
-    site.seen("m", "served")
+    site.seen("m", "ready_after")
     assert site.plan("m")["utilization"]["planned"] == served
 
 

@@ -125,6 +125,17 @@ def test_memory_that_went_before_the_ranks_came_is_no_disturbance(host):
     assert not launch.contexts().load(9000).ready().seen.disturbed
 
 
+def test_a_rank_that_is_listed_after_its_end_is_no_disturbance(host):
+    launch = host.launch(gpus=[0]).contexts(strays=330)
+    host.end(launch.core)
+    host.held[0, launch.core] = 400
+    host.tick(0.1)
+    launch.log(refusal(23_270))
+    host.held.clear()
+    launch.exit()
+    assert (ending(launch), launch.seen.disturbed) == (("failed_start", "refused"), False)
+
+
 def test_without_llama_swap_the_port_gives_readiness_kv_and_traffic():
     host = ScriptedHost()
     launch = host.launch(marked=False)
