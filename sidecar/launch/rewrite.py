@@ -6,10 +6,8 @@ from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.shape import Rewritten
 from sidecar.launch.shapes import shape_of
 
-__all__ = ["Rewritten", "deliverable", "rewrite"]
 
-
-def deliverable(launch: Launch, changes: Changes, guard: GuardFiles | None) -> Changes:
+def _deliverable(launch: Launch, changes: Changes, guard: GuardFiles | None) -> Changes:
     """The part of `changes` that reaches the engine. A variable that the user set is never replaced."""
     has_files = guard is not None and (launch.container is None or _can_be_mounted(guard.host_folder))
     return Changes(
@@ -27,7 +25,7 @@ def rewrite(
     command: Command, settings: ModelSettings, launch: Launch, changes: Changes, guard: GuardFiles | None
 ) -> Rewritten:
     """`launch` is what `resolve` gave for this command. With nothing to deliver, the command stays as it is."""
-    changes = deliverable(launch, changes, guard)
+    changes = _deliverable(launch, changes, guard)
     if changes == Changes():
         return Rewritten(list(command.argv), {})
     return shape_of(command, settings).rewrite(launch, changes, guard)
