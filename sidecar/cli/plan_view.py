@@ -19,7 +19,7 @@ _VERDICT_STYLES = {
     "will_not_fit": "bold red",
     "passthrough": "bold dim",
 }
-_LEVELS = {
+LEVELS = {
     "change": ("change", "green"),
     "warning": ("warning", "yellow"),
     "advice": ("advice", "cyan"),
@@ -160,7 +160,7 @@ def _findings(plan: Plan) -> RenderableType:
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
     for finding in findings:
-        table.add_row(Text(*_LEVELS[finding.level]), printable(finding.text))
+        table.add_row(Text(*LEVELS[finding.level]), printable(finding.text))
     return table
 
 

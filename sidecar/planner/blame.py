@@ -23,7 +23,7 @@ def weigh_blame(situation: Situation) -> Blame:
             suspects, setup = {}, record.setup
         made = changes_of(plan)
         on_trial = {name: cause for name, cause in suspects.items() if name not in made}
-        if failure := _unexplained_failure(record.seen):
+        if failure := unexplained_failure(record.seen):
             cleared |= {name for name, cause in on_trial.items() if cause == failure}
             suspects = {name: failure for name in [*on_trial, *made] if name not in cleared}
         elif record.seen.ready_after is not None:
@@ -42,7 +42,7 @@ def changes_of(plan: Plan) -> list[str]:
     return [*([GUARD] if plan.changes.guard != "off" else []), *raised, *plan.changes.env]
 
 
-def _unexplained_failure(seen: Seen) -> str | None:
+def unexplained_failure(seen: Seen) -> str | None:
     if seen.outcome == "failed_start" and seen.cause in (None, "unknown", "cuda_error"):
         return seen.cause or "unknown"
     return "crash" if seen.outcome == "crashed" and seen.cause == "cuda_error" else None

@@ -50,10 +50,12 @@ def room_evidence(situation: Situation, overheads: dict[int, int]) -> RoomEviden
         _note_growth(evidence, plan.lessons.growth)
         seen, budgets = record.seen, {gpu.index: gpu.budget for gpu in plan.gpus}
         used = [gpu for gpu in seen.gpus if gpu.peak and gpu.index in budgets and gpu.index in overheads]
-        if not used or not followed_its_plan(record, plan):
+        if not followed_its_plan(record, plan) or not (used or _ran_out_beyond_its_budget(seen)):
             continue
-        grown = [gpu.peak - overheads[gpu.index] - budgets[gpu.index] for gpu in used]
-        room = max(0, min(growth + gpu.free_at_peak for growth, gpu in zip(grown, used, strict=True)))
+        # Where the driver gives no sizes by process, the plan's own figure for the room is all there is.
+        grown = [gpu.peak - overheads[gpu.index] - budgets[gpu.index] for gpu in used] or [0]
+        rooms = [growth + gpu.free_at_peak for growth, gpu in zip(grown, used, strict=False)]
+        room = max(0, min(rooms or [gpu.room for gpu in plan.gpus]))
         demand = max(grown) + (seen.failed_allocation or 0)
         was_crowded_out = seen.intruded >= _CROWDING and demand <= min(gpu.room for gpu in plan.gpus)
         if _ran_out_beyond_its_budget(seen) and was_crowded_out:

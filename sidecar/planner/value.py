@@ -168,8 +168,8 @@ def _has_leavers(sizing: Sizing) -> bool:
 def _steadied(question: Question, value: float) -> float:
     """The last launch's value, if it worked, the cards are as they were, and it is near enough."""
     sizing, situation = question.sizing, question.situation
-    ended = ((record, plan) for record, plan in situation.alike() if record.seen.outcome != "cancelled")
-    record, plan = next(ended, (None, None))
+    telling = (each for each in situation.alike() if each[0].seen.ready_after is not None or each[0].seen.cause)
+    record, plan = next(telling, (None, None))
     if not record or not plan or record.seen.ready_after is None or record.seen.cause == "out_of_memory":
         return value
     last = plan.changes.utilization

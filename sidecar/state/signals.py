@@ -20,7 +20,7 @@ def set_enabled(folder: str, enabled: bool) -> None:
             os.unlink(path)
     else:
         os.makedirs(folder, mode=0o700, exist_ok=True)
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600))
 
 
 def open_bell(folder: str) -> int:

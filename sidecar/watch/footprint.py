@@ -15,6 +15,7 @@ SMALLEST_OVERHEAD = 64 * MIB
 UNSEEN_OVERHEAD = 256 * MIB  # what a refused rank may have added after its last reading; less than any context
 LOG_PRECISION = 16 * MIB
 MOST_HOLDERS = 32
+INTRUSION_SECONDS = 15.0  # an engine takes a while to die, and what crowded it out may have gone by then
 
 
 class Footprint:
@@ -27,6 +28,8 @@ class Footprint:
         self._unsettled: set[int] = set()
         self._before_load: Frame | None = None
         self._is_loading = bool(self.gpus)
+        self._has_ended = False
+        self._intruded_at = 0.0
         if record.seen.ready_after is None and record.seen.outcome is None:
             record.seen.watched_start = False  # an earlier daemon saw only the first part
 
@@ -47,6 +50,9 @@ class Footprint:
             gpu: sum(holder.bytes or 0 for holder in holders if (gpu, holder.pid) not in strays)
             for gpu, holders in held.items()
         }
+        if not starting and not self._has_ended:
+            self._note_intrusion(frame)
+        self._has_ended = ending
         if ending:
             return
         for index, size in self.own.items():
@@ -98,6 +104,18 @@ class Footprint:
         for stray in self._record.seen.strays:
             if stray not in known and (gpu := self.gpus.get(stray.gpu)):
                 gpu.peak = max(0, gpu.peak - stray.bytes)
+
+    def _note_intrusion(self, frame: Frame) -> None:
+        """Up to the first reading after the end, which may be the only one to show what caused it."""
+        record, now = self._record, frame.reading.uptime
+        gains = (
+            self._held_by_others(frame.gpus[gpu.index], set())[0] - size_of([each for each in gpu.holders if each.pid])
+            for gpu in (record.plan.gpus if record.plan else ())
+            if gpu.index in frame.gpus
+        )
+        gain = max((size for size in gains if size > DISTURBANCE), default=0)
+        if gain >= record.seen.intruded or now - self._intruded_at > INTRUSION_SECONDS:
+            record.seen.intruded, self._intruded_at = gain, now
 
     def _note_peak(self, frame: Frame, card: HeldGpu, size: int) -> None:
         gpu = self.gpus.get(card.index)

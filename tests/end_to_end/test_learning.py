@@ -157,3 +157,26 @@ def test_a_correction_that_does_not_arrive_is_reported(deploy):
     site.start()
     assert site.ask("m")[VALUE] == 0.7
     assert "The correction did not arrive" in site.alert("degraded")["message"]
+
+
+def test_a_crash_that_an_intruder_caused_leaves_the_value_alone(deploy):
+    site = deploy()
+    site.add("m", value=0.8)
+    site.start()
+    assert site.ask("m")[VALUE] == 0.8
+    intruder = site.host.hold(0, site.host.ledger.free(0) // 2**20 - 50)
+    site.tell("m", "/sim/grow?rank=0&mib=200")
+    assert site.seen("m", "cause") == "out_of_memory"
+    assert site.seen("m", "intruded") > 3 * GIB
+    intruder.end()
+    assert site.ask("m")[VALUE] == 0.8
+
+
+def test_running_out_of_memory_is_cured_where_the_driver_gives_no_sizes_by_process(deploy):
+    site = deploy()
+    site.host.fault("no-process-memory")
+    site.add("m", value=0.97)
+    site.start()
+    assert site.ask("m") is None
+    assert site.seen("m", "cause") == "out_of_memory"
+    assert site.ask("m")[VALUE] < 0.95

@@ -110,6 +110,7 @@ def _evidence(record: LaunchRecord, plan: Plan, earlier: list[LaunchRecord]) -> 
     for label, figure, teachers in figures:
         if figure and figure.bytes:
             when = teachers[0].time if teachers and figure.source == "learned" else None
+            when = plan.probed if figure.source == "measured" else when
             yield Evidence(when, f"{label}: {_figure_text(figure)}.")
 
 

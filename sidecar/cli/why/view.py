@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from sidecar.cli.plan_view import _LEVELS
+from sidecar.cli.plan_view import LEVELS
 from sidecar.cli.why.account import Account, Comparison
 from sidecar.core.clock import date_text
 from sidecar.core.text import printable
@@ -30,7 +30,7 @@ def show_account(console: Console, account: Account) -> None:
     launch = f", launch {record.id} of {date_text(record.time)}: "
     console.print(Text.assemble((printable(account.model), "bold"), launch, (outcome, f"bold {colour}")))
 
-    findings = [(Text(*_LEVELS[each.level]), each.text) for each in account.findings]
+    findings = [(Text(*LEVELS[each.level]), each.text) for each in account.findings]
     _section(console, f"What was changed: {', '.join(account.changes) or 'nothing'}", findings)
     if account.evidence:
         dated = [(Text(date_text(each.time) if each.time else "", "dim"), each.text) for each in account.evidence]

@@ -9,7 +9,7 @@ from sidecar.core.records import Cause, LaunchRecord
 from sidecar.core.status import Alert
 from sidecar.core.units import size_text
 from sidecar.engines.failures import CANNOT_RUN
-from sidecar.planner.blame import _unexplained_failure, changes_of
+from sidecar.planner.blame import changes_of, unexplained_failure
 from sidecar.watch.detectors.cures import PASS_THE_VALUE_ON, lost_its_correction, promise_or_advice
 from sidecar.watch.detectors.scene import Scene, about, key_of
 from sidecar.watch.follower import Follower
@@ -58,7 +58,7 @@ def _reason_and_cure(record: LaunchRecord) -> tuple[str, str]:
     why, cure = _CAUSES.get(seen.cause or "unknown", _UNKNOWN)
     if cure == _NEXT_PLAN:
         return why, promise_or_advice(record, cure)
-    if plan and _unexplained_failure(seen) and set(changes_of(plan)) - set(plan.lessons.blame.cleared):
+    if plan and unexplained_failure(seen) and set(changes_of(plan)) - set(plan.lessons.blame.cleared):
         return why, f"{cure} {_ON_TRIAL}"
     return why, cure
 
