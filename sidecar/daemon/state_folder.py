@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 LOCK_FILE = "daemon.lock"
 CHECK_SECONDS = 60.0  # sooner after a launch, and while the state is broken
 PRUNE_SECONDS = 600.0
+PRUNE_RINGS = 50  # or sooner, when launches come fast; each rings a few times
 
 
 class StateFolder:
@@ -29,6 +30,7 @@ class StateFolder:
         self._bell: int | None = None
         self._set_aside = self._databases_set_aside()
         self._check_due = self._prune_due = 0.0
+        self._rings = 0
         self._thread = Workers("upkeep")
 
     def hold(self) -> None:
@@ -51,12 +53,13 @@ class StateFolder:
         now = time.monotonic()
         if now < self._check_due:
             return None
-        self._check_due, prunes = now + CHECK_SECONDS, now >= self._prune_due
+        self._check_due, prunes = now + CHECK_SECONDS, now >= self._prune_due or self._rings >= PRUNE_RINGS
+        rings = self._rings
         problem = await self._thread.run(self._check, keep_days if prunes else None)
         if problem:
             self._check_due = 0.0
         elif prunes:
-            self._prune_due = now + PRUNE_SECONDS
+            self._prune_due, self._rings = now + PRUNE_SECONDS, self._rings - rings
         return problem
 
     def close(self) -> None:
@@ -122,7 +125,7 @@ class StateFolder:
 
     def _rang(self, descriptor: int) -> None:
         with suppress(BlockingIOError):
-            os.read(descriptor, 65536)
+            self._rings += len(os.read(descriptor, 65536))
         self._check_due = 0.0
         self._on_bell()
 

@@ -18,6 +18,7 @@ from sidecar.core.records import LaunchRecord, Seen
 from sidecar.daemon import sampling
 from sidecar.daemon.backoff import Backoff
 from sidecar.daemon.board import Counters
+from sidecar.daemon.state_folder import PRUNE_RINGS
 from sidecar.host import processes
 from sidecar.state.signals import ring_bell
 from sidecar.state.store import MOST_LAUNCHES_OF_A_MODEL, Store
@@ -208,6 +209,17 @@ def test_launches_from_before_a_reboot_or_with_a_reused_pid_are_closed_and_old_o
         daemon.until(lambda: len(store.launches("old")) <= MOST_LAUNCHES_OF_A_MODEL, "pruning")
         assert [record.seen.outcome for record in store.launches(limit=2)] == ["unseen", "unseen"]
     assert not daemon.alerts()
+
+
+def test_a_run_of_launches_is_pruned_without_waiting_for_the_clock(site):
+    daemon, me = site.serve(), processes.identify(os.getpid())
+    with closing(Store(str(site.state))) as store:
+        for _ in range(2):  # the first may fall to the pruning at the start
+            for _ in range(MOST_LAUNCHES_OF_A_MODEL + PRUNE_RINGS):
+                store.save_seen(store.add_launch(old_record(leader=me)), Seen(ended=3.0, outcome="stopped"))
+            for _ in range(PRUNE_RINGS):
+                ring_bell(str(site.state))
+            daemon.until(lambda: len(store.launches("m")) <= MOST_LAUNCHES_OF_A_MODEL, "pruning")
 
 
 def test_after_sigkill_it_picks_up_the_running_launch(site):
