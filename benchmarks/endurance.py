@@ -21,7 +21,7 @@ from tests.support.scripted_host import ScriptedHost
 # for the daemon's verdict on the same model's last one.
 SWAPPED_MODELS = 10
 SWAPS_A_DAY = 36
-SCRIPTED_INTERVAL = 30  # seconds between samples; the default of 2 would make the month take minutes
+SCRIPTED_INTERVAL = 60  # seconds between samples; the default of 2 would make the month take minutes
 DAY = 86_400
 
 
