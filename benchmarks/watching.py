@@ -57,7 +57,8 @@ def measure_daemon(bench: Bench) -> Iterator[Row]:
             servers |= _start_exporter(bench, host, stack)
         except Unmeasured as reason:
             lack = str(reason)
-        time.sleep(bench.scaled(6))  # a start is sampled faster
+        daemon.metric("sidecar_samples_total")  # the first scrape loads a library; the exporter has had its own
+        time.sleep(bench.scaled(6, least=2))  # a start is sampled faster
         families = [with_children(pid) for pid in servers.values()]
         before, began = [cpu_seconds(pids) for pids in families], time.monotonic()
         for passed in range(0, seconds, SCRAPE_SECONDS):
