@@ -80,7 +80,7 @@ def _headline(plan: Plan) -> str:
 def _engine_line(plan: Plan) -> str:
     found = plan.installation
     name = {"vllm": "vLLM", "sglang": "SGLang", "other": "no known engine", "unknown": "unknown engine"}
-    parts = [" ".join(filter(None, (name.get(plan.engine, plan.engine), found and found.version)))]
+    parts = [" ".join(filter(None, (name.get(plan.engine, plan.engine), found.version if found else None)))]
     if found and found.interpreter:
         parts.append(found.interpreter)
     return ", ".join([*parts, plan.launcher, f"mode {plan.mode}"])

@@ -3,7 +3,10 @@
 import os
 import shlex
 import shutil
+import stat
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib import resources
 from importlib.util import find_spec
 
@@ -49,7 +52,7 @@ def install_launcher(state_dir: str) -> list[str]:
     """Writes the launcher for this installation, and returns the words that start it."""
     path = launcher_path(state_dir)
     folders = package_folders()
-    for trusted in (state_dir, sys.executable, os.path.dirname(os.__file__), *folders, *_own_folders()):
+    for trusted in (state_dir, sys.executable, os.path.dirname(os.__file__), *folders, *_doubtful_files()):
         if part := writable_by_others(trusted):
             raise InputError(
                 f"another user can write to {part}, and so could have llama-swap run anything; take that right away "
@@ -88,9 +91,16 @@ def package_folders() -> list[str]:
     return list(dict.fromkeys(folders))
 
 
-def _own_folders() -> list[str]:
-    package = os.path.dirname(os.path.dirname(__file__))
-    return [package, *(item.path for item in os.scandir(package) if item.is_dir())]
+def _doubtful_files() -> Iterator[str]:
+    """Of all that the wrapper may import, what is not plainly ours or root's alone."""
+    for spec in filter(None, map(find_spec, _PACKAGES)):
+        tops = spec.submodule_search_locations or []
+        inside = (os.path.join(at, name) for top in tops for at, _, names in os.walk(top) for name in ("", *names))
+        for path in (spec.origin or "", *inside):
+            with suppress(FileNotFoundError):  # bytecode is replaced as it is written
+                info = os.stat(path)
+                if info.st_mode & (stat.S_IWGRP | stat.S_IWOTH) or info.st_uid not in (0, os.geteuid()):
+                    yield path
 
 
 def _needed_to_start() -> list[str]:

@@ -71,7 +71,7 @@ class Routes:
                 web.get("/metrics", self.metrics),
                 web.get("/launches", self.launches),
                 web.get("/launches/{id}", self.launch),
-                web.get("/plan/{model:.+}", self.plan),
+                web.get(r"/plan/{model:[\s\S]+}", self.plan),
             ]
         )
         return app

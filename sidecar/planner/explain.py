@@ -24,7 +24,7 @@ def holder_text(holder: Holder) -> str:
         "leaving": f"{holder.model or 'a probe'}, still leaving",
         "orphan": f"orphan of {holder.model}",
     }.get(holder.kind)
-    details = ", ".join(filter(None, (holder.pid and f"pid {holder.pid}", what)))
+    details = ", ".join(filter(None, (f"pid {holder.pid}" if holder.pid else None, what)))
     return f"{holder.name} ({details}) holds {size_text(holder.bytes)}"
 
 

@@ -5,7 +5,7 @@ from types import ModuleType
 
 
 def prefer_light_imports() -> None:
-    """Only for a forked child of the wrapper: it changes what `ctypes.util` is in this process."""
+    """Only for a process with one small job: it changes what `ctypes.util` is in this process."""
     # pynvml imports `find_library` and never calls it. The real module brings subprocess, shutil and tempfile.
     stand_in = ModuleType("ctypes.util")
     vars(stand_in)["find_library"] = _find_library

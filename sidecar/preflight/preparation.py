@@ -38,7 +38,7 @@ from sidecar.tenants.census import Census, take_census
 from sidecar.tenants.outlook import with_full_budgets, without_holders
 
 _UNKNOWN_TIMEOUT = 120.0
-_START_TIME_FACTOR = 1.2
+START_TIME_FACTOR = 1.2
 _LAST_STEPS_SECONDS = 3.0  # planning after the wait, and llama-swap's next health check
 _SHORTEST_PROBE = 3.0
 _CANCEL_SECONDS = 3.0
@@ -113,7 +113,7 @@ class Preparation:
         timeout = float(self._swap.config.health_timeout if self._swap.config else _UNKNOWN_TIMEOUT)
         history = unless_broken(lambda: self._store.history(record.model)) or []
         start = next((each.seen.ready_after for each in history if each.seen.ready_after and not is_wake(each)), None)
-        return timeout / 4 if start is None else max(0.0, timeout - _START_TIME_FACTOR * start - _LAST_STEPS_SECONDS)
+        return timeout / 4 if start is None else max(0.0, timeout - START_TIME_FACTOR * start - _LAST_STEPS_SECONDS)
 
     @cached_property
     def _deadline(self) -> float:

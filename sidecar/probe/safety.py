@@ -1,14 +1,16 @@
-"""When a probe could harm an engine."""
+"""When a probe could do harm."""
 
 import os
 from collections.abc import Sequence
 
 from sidecar.core.clock import boot_id, uptime
 from sidecar.core.launches import Launch
+from sidecar.core.paths import writable_by_others
 from sidecar.core.readings import Gpu, Snapshot
 from sidecar.core.records import LaunchRecord
 from sidecar.core.units import MIB, size_text
 from sidecar.host.processes import is_alive, read_process
+from sidecar.probe.layout import Layout
 from sidecar.state.store import Store, unless_broken
 
 # Upper estimates. On an H100 a context takes 526 MiB, and a rank with NCCL 934; NVLink adds some hundreds.
@@ -30,6 +32,21 @@ def unsafe_because(launch: Launch, snapshot: Snapshot) -> str | None:
             if gpu.index in ranks and holder.kind == "starting":
                 return f"{holder.model or holder.name} is starting on GPU {gpu.index}"
     return lack_of_memory(ranks, snapshot.gpus)
+
+
+def untrusted_library(layout: Layout) -> str | None:
+    """Why this user must not load what the model names. A launch itself is about to load it anyway."""
+    if layout.container:
+        return None
+    loaded = ("LD_PRELOAD", "LD_AUDIT", "LD_LIBRARY_PATH")
+    lists = [
+        value for name, value in layout.env.items() if name in loaded or (name[:5], name[-7:]) == ("NCCL_", "_PLUGIN")
+    ]
+    paths = [path for value in lists for part in value.split(":") for path in (part, *part.split())]
+    for path in (*paths, layout.nccl_library):
+        if "/" in path and (part := writable_by_others(path)):
+            return f"the probe would load {path}, and another user can write to {part}; run it as llama-swap's user"
+    return None
 
 
 def lack_of_memory(ranks: Sequence[int], gpus: Sequence[Gpu]) -> str | None:

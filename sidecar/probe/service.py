@@ -17,7 +17,7 @@ from sidecar.probe import cache
 from sidecar.probe.failures import AllReduceError, Limit, NotNowError, ProbeError
 from sidecar.probe.layout import Layout, layout_of, obstacle_to_probing
 from sidecar.probe.run import QUICK, STEADY, Run, Timing
-from sidecar.probe.safety import launch_under_way, unsafe_because
+from sidecar.probe.safety import launch_under_way, unsafe_because, untrusted_library
 from sidecar.probe.trials import P2P_DISABLE, judge, setting_text, settings_to_try
 from sidecar.probe.turn import POLL_SECONDS, Turn
 from sidecar.state.store import Store
@@ -107,6 +107,8 @@ def _turn(
 ) -> Iterator[Run]:
     """Raises NotNowError unless the probe may run."""
     if reason := obstacle_to_probing(launch, snapshot) or unsafe_because(launch, snapshot):
+        raise NotNowError(reason)
+    if not for_launch and (reason := untrusted_library(layout_of(launch, snapshot))):
         raise NotNowError(reason)
     with closing(Turn(store.folder, launch.gpus or [], for_launch=for_launch)) as turn:
         limit = Limit(time.monotonic() + timeout, lambda: turn.is_cancelled() or bool(cancelled and cancelled()))

@@ -213,6 +213,8 @@ def _native_command(layout: Layout) -> tuple[list[str], dict[str, str]]:
     ours = os.environ if _driver_module() else {}
     env = {name: value for name, value in ours.items() if not name.startswith(("NCCL_", "CUDA_"))} | layout.env
     env = {name: value for name, value in env.items() if name not in _UNWANTED}
+    if "LD_LIBRARY_PATH" in env:  # a relative entry would mean this process's folder, which is not the engine's
+        env["LD_LIBRARY_PATH"] = ":".join(filter(os.path.isabs, env["LD_LIBRARY_PATH"].split(":")))
     return [sys.executable, *_python_arguments()], env
 
 

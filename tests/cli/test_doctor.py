@@ -268,3 +268,11 @@ def test_whether_the_timeout_leaves_time(site, seen, timeout, status):
     said = Examination(site).says("timeout", status)
     assert f"healthCheckTimeout is {timeout} s" in said
     assert ("Raise it to 170" in said) == (bool(seen.ready_after) and status != "ok")
+
+
+def test_an_id_that_starts_with_a_dash_does_not_make_a_fresh_derived_config_look_old(site):
+    site.add_model("m")
+    site.models["-dash"] = site.models["m"]
+    site.write_config()
+    sidecar(site, "render")
+    assert "is current" in Examination(site).says("derived", "ok")

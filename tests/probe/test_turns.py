@@ -109,3 +109,12 @@ def test_launches_that_hold_no_memory_yet(host, fields, for_launch, blocks):
 )
 def test_what_cannot_be_probed_says_why(host, launch, reason):
     assert reason in run_probe(launch).error
+
+
+@pytest.mark.parametrize("variable", ["LD_PRELOAD", "LD_LIBRARY_PATH", "VLLM_NCCL_SO_PATH", "NCCL_NET_PLUGIN"])
+def test_a_library_that_another_user_can_write_is_not_loaded(host, tmp_path, variable):
+    (tmp_path / "open").mkdir()
+    (tmp_path / "open").chmod(0o777)
+    launch = launch_on([0, 1], {variable: str(tmp_path / "open" / "lib.so")})
+    assert "another user can write" in run_probe(launch).error
+    assert cached_probe(launch, snapshot_now(), state()) is None

@@ -1,10 +1,12 @@
 import json
 import os
+import shutil
 import stat
 from pathlib import Path
 
 import pytest
 
+import sidecar
 from sidecar.core.errors import InputError
 from sidecar.daemon.derived import render_derived
 from sidecar.preflight.workspace import open_workspace
@@ -154,3 +156,12 @@ def test_real_llama_swap_loads_the_derived_config(name, tmp_path, llama_swap_bin
         keys = load(derived.read_text(encoding="utf-8"), **case.env).api_keys
         listed = get_json(f"{swap.url}/v1/models", {"x-api-key": "".join(keys[:1])})["data"]
     assert {model["id"] for model in listed} == set(case.models) - UNLISTED.get(name, set())
+
+
+@pytest.mark.parametrize(("part", "mode"), [("", 0o777), ("preflight/wrapper.py", 0o666)])
+def test_a_package_that_others_can_write_is_refused(source, tmp_path, part, mode):
+    shutil.copytree(Path(sidecar.__file__).parent, tmp_path / "copy/sidecar")
+    assert run_sidecar("render", "--swap-config", source, cwd=tmp_path / "copy").returncode == 0
+    (tmp_path / "copy/sidecar" / part).chmod(mode)
+    result = run_sidecar("render", "--swap-config", source, cwd=tmp_path / "copy")
+    assert (result.returncode, "another user can write" in result.stderr) == (2, True)

@@ -10,7 +10,7 @@ from sidecar.cli.doctor.setup import Setup, is_elsewhere, launcher_in
 from sidecar.core.errors import InputError
 from sidecar.core.records import LaunchRecord
 from sidecar.launch.programs import find_program
-from sidecar.preflight.preparation import _START_TIME_FACTOR
+from sidecar.preflight.preparation import START_TIME_FACTOR
 from sidecar.swap.config import Entry
 from sidecar.swap.wrapping import unwrap
 from sidecar.watch.detectors.scene import listed
@@ -112,7 +112,7 @@ def check_timeout(setup: Setup) -> Iterator[Check]:
         yield Check("timeout", "failed", f"{has}, and the last start timed out: {listed(late)}.", fix)
     elif starts:
         model = max(starts, key=starts.__getitem__)
-        spare = timeout - _START_TIME_FACTOR * starts[model]
+        spare = timeout - START_TIME_FACTOR * starts[model]
         text = f"{has}, and the slowest start ({model}) took {starts[model]:.0f} s"
         fix = f"Raise it to {math.ceil((timeout - spare + _TIME_TO_WAIT) / 10) * 10} or more in llama-swap's config."
         if spare <= 0:

@@ -6,6 +6,7 @@ import shlex
 import sys
 import time
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 from sidecar.cli.doctor.check import Check
@@ -19,6 +20,7 @@ from sidecar.host.processes import command_line, identify
 from sidecar.preflight.swap_lookup import RunningSwap
 from sidecar.swap.deriving import Derivation, Prefix
 from sidecar.swap.source import read_flags
+from sidecar.swap.wrapping import unwrap
 
 
 def check_derived(setup: Setup) -> Iterator[Check]:
@@ -66,9 +68,9 @@ def _currency(setup: Setup, path: str) -> Iterator[Check]:
         is_current = all(os.path.getmtime(file) <= os.path.getmtime(path) for file in setup.config.files)
     else:  # deriving it again with the prefixes that it has shows any change in the source
         prefixes = {
-            model: Prefix(entry.argv[: entry.argv.index("--model")])
+            model: Prefix(list(takewhile(lambda word: word.partition("=")[0] != "--model", entry.argv)))
             for model, entry in setup.derived_config.models.items()
-            if launcher_in(entry) and "--model" in entry.argv and model in setup.config.models
+            if launcher_in(entry) and unwrap(entry.argv).model and model in setup.config.models
         }
         is_current = _body(Derivation(source, setup.swap_env).text(prefixes)[0]) == _body(text)
     if not is_current:

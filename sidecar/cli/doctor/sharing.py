@@ -10,12 +10,14 @@ from pathlib import Path
 
 from sidecar.cli.doctor.check import Check
 from sidecar.cli.doctor.setup import Setup, is_elsewhere, launcher_in
+from sidecar.cli.setup.accounts import other_runner, user_name
 from sidecar.core.paths import APP, SYSTEM_STATE, writable_by_others
 from sidecar.host import processes
 from sidecar.preflight.steering import entry_env
 from sidecar.state import database, signals
 from sidecar.swap.config import Entry
 from sidecar.swap.source import original, source_at
+from sidecar.swap.wrapping import unwrap
 from sidecar.watch.detectors.scene import listed
 
 _VARIABLE = "SIDECAR_STATE_DIR"
@@ -43,7 +45,7 @@ def _folder_problem(folder: Path) -> tuple[str, str] | None:
     if not nearest.is_dir():
         return f"{nearest} is not a folder.", f"Move it away, or set {_VARIABLE}."
     if nearest == folder and (owner := folder.stat().st_uid) != os.geteuid():
-        user = _user(owner)
+        user = user_name(owner)
         return f"{folder} belongs to {user}.", f"Run this as {user}, or give the folder to llama-swap's user."
     if not os.access(nearest, os.W_OK | os.X_OK) or not os.statvfs(nearest).f_bavail:
         return f"{nearest} is read-only or full, so nothing is recorded.", f"Make it writable, or set {_VARIABLE}."
@@ -55,14 +57,13 @@ def _folder_problem(folder: Path) -> tuple[str, str] | None:
 
 def check_wrapper(setup: Setup) -> Iterator[Check]:
     swap = setup.workspace.swap
-    if setup.config and not setup.wrapped:  # a config that cannot be read may be the other user's
+    name = _other_user(setup)
+    if setup.config and not setup.wrapped and not name:  # a config that cannot be read may be the other user's
         return
     if swap and is_elsewhere(swap.pid, "mnt") and is_elsewhere(swap.pid, "pid"):
         yield Check("wrapper", "note", "llama-swap runs in a container.", "Run `sidecar doctor` in there too.")
         return
-    user = _owner(swap.pid) if swap else None
-    if swap and user not in (None, os.geteuid()):
-        name = _user(user or 0)
+    if name:
         text = f"llama-swap runs as {name}, and so does the wrapper, whose records this user does not share."
         yield Check("wrapper", "failed", text, f"Run the daemon and these commands as {name}: sudo -u {name} ...")
         return
@@ -81,6 +82,17 @@ def check_wrapper(setup: Setup) -> Iterator[Check]:
         yield Check("wrapper", "ok", "The wrapper uses this state folder.")
 
 
+def _other_user(setup: Setup) -> str | None:
+    """Who runs llama-swap, if this user does not. Where its process says nothing, the service's state folder may."""
+    swap, source = setup.workspace.swap, setup.workspace.source
+    if not swap and source and (name := other_runner(source, os.geteuid())):
+        return name
+    owner = _owner(swap.pid) if swap else None
+    if not swap and _VARIABLE not in os.environ and os.path.isdir(SYSTEM_STATE):
+        owner = os.stat(SYSTEM_STATE).st_uid
+    return None if owner is None or owner == os.geteuid() else user_name(owner)
+
+
 def _wrapper_folder(setup: Setup, entry: Entry) -> str | None:
     """None if it cannot be told."""
     if launcher := launcher_in(entry):
@@ -96,7 +108,7 @@ def _unrecorded(setup: Setup) -> list[str]:
         return []
     recorded = {each.model for each in setup.store.open_launches() if each.wrapped and processes.is_alive(each.leader)}
     ready = (model for model, state in (setup.states or {}).items() if state == "ready")
-    named = (model for model in ready if model in setup.wrapped and "--model" in setup.wrapped[model].argv)
+    named = (model for model in ready if model in setup.wrapped and unwrap(setup.wrapped[model].argv).model)
     return [model for model in named if model not in recorded]
 
 
@@ -173,10 +185,3 @@ def _owner(pid: int) -> int | None:
         return os.stat(f"/proc/{pid}").st_uid
     except OSError:
         return None
-
-
-def _user(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return f"'#{uid}'"
