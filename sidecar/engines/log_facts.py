@@ -159,6 +159,7 @@ RULES = (
     _rule("Sleep mode freed", "@", _sleep),
     _rule("to wake up", "seconds @", _sleep, keep=False),
     _rule("Application startup complete", "@", _ready, keep=False),
+    _rule("Available routes are", "@", _ready, keep=False),  # `--uvicorn-log-level` can silence the line above
     # SGLang, whose GB are GiB
     _rule("Load weight begin", "@", _load_start),
     _rule("Load weight end", r"@\..{0,300}mem usage=(<x>) GB", _weights),

@@ -24,6 +24,7 @@ FROM_THE_START = 5.0  # seconds; a launch that is found later may have been read
 LAST_LINES_SECONDS = 2.0  # an end with no sign of a failure waits this long for one
 LATE_LINES_SECONDS = 15.0  # and can still turn into a failure until then
 RECENT_ERROR_SECONDS = 60.0
+HANG_SECONDS = 5.0  # who comes or goes later than this after an error did not cause it
 FALLING_SECONDS = 6.0
 SETTLED_SECONDS = 120.0  # with nobody to ask, memory that stands still this long means ready
 STOP_SLACK_SECONDS = 60.0
@@ -192,7 +193,10 @@ class Follower:
         pids = {holder.pid for holders in held.values() for holder in holders}
         self.members.update((processes[pid] for pid in pids if pid in processes), leader_alive=self.leader_alive)
         has_gone = self.has_gone
-        self.footprint.measure(frame, previous, self.members.roles, ending=has_gone or self.is_stopping)
+        hanging = self.log.facts.cause == "out_of_memory" and self.now - (self.error_at or self.now) > HANG_SECONDS
+        self.footprint.measure(
+            frame, previous, self.members.roles, ending=has_gone or self.is_stopping, hanging=hanging
+        )
         sizes = {gpu: size_of(holders) for gpu, holders in held.items()}
         if (total := sum(sizes.values())) != self._held:
             self._fell = self.now if total < self._held else self._fell
@@ -203,7 +207,7 @@ class Follower:
             self._elapsed(), {index: (sizes.get(index, 0), gpu.total - gpu.free) for index, gpu in frame.gpus.items()}
         )
         if seen.ready_after is not None and not has_gone:
-            self.sleep.measure(self.now, self.footprint.own)
+            self.sleep.measure(self.now, self.footprint.own, is_stopping=self.is_stopping)
             if not seen.asleep and not self.is_stopping:
                 self.footprint.mark_ready()
                 seen.served |= max(self.footprint.gains().values(), default=0) >= CLEAR_GROWTH

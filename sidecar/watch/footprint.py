@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from sidecar.core.readings import HeldGpu, Holder
 from sidecar.core.records import GpuSeen, LaunchRecord, Role
 from sidecar.core.units import GIB, MIB
+from sidecar.watch.casting import SMALLEST_CONTEXT
 from sidecar.watch.frame import Frame, size_of
 from sidecar.watch.strays import StrayFinder
 
 LOADING = 3 * GIB // 2  # a process this large holds more than a context and NCCL
 DISTURBANCE = 96 * MIB
 UNLISTED_PER_PROCESS = 16 * MIB  # the device counts a little more for a context than the process list does
-SMALLEST_OVERHEAD = 64 * MIB
 UNSEEN_OVERHEAD = 256 * MIB  # what a refused rank may have added after its last reading; less than any context
 LOG_PRECISION = 16 * MIB
 MOST_HOLDERS = 32
@@ -33,8 +33,10 @@ class Footprint:
         if record.seen.ready_after is None and record.seen.outcome is None:
             record.seen.watched_start = False  # an earlier daemon saw only the first part
 
-    def measure(self, frame: Frame, previous: Frame | None, roles: Mapping[int, Role], *, ending: bool) -> None:
-        """What a launch does while it ends says nothing about what it needs."""
+    def measure(
+        self, frame: Frame, previous: Frame | None, roles: Mapping[int, Role], *, ending: bool, hanging: bool
+    ) -> None:
+        """What a launch does while it ends says nothing about what it needs. `hanging`: it ran out a while ago."""
         seen, held = self._record.seen, frame.held_by(self._record.id)
         starting = seen.ready_after is None
         if held and not self.gpus and starting and not ending:
@@ -50,7 +52,7 @@ class Footprint:
             gpu: sum(holder.bytes or 0 for holder in holders if (gpu, holder.pid) not in strays)
             for gpu, holders in held.items()
         }
-        if not starting and not self._has_ended:
+        if not starting and not self._has_ended and not hanging:
             self._note_intrusion(frame)
         self._has_ended = ending
         if ending:
@@ -95,7 +97,7 @@ class Footprint:
         overhead = gpu.total - free - self._others[index][1] - strays
         # More than the ranks were ever seen to hold would mean a holder that no reading caught.
         most = min(gpu.peak, 2 * LOADING) + UNSEEN_OVERHEAD
-        is_sure = not seen.disturbed and gpu.peak > 0 and SMALLEST_OVERHEAD <= overhead <= most
+        is_sure = not seen.disturbed and gpu.peak > 0 and SMALLEST_CONTEXT <= overhead <= most
         gpu.overhead = overhead if is_sure else None
 
     def refused(self, roles: Mapping[int, Role]) -> None:
@@ -120,7 +122,7 @@ class Footprint:
     def _note_peak(self, frame: Frame, card: HeldGpu, size: int) -> None:
         gpu = self.gpus.get(card.index)
         if gpu is None:
-            if not size and card.index not in (self._record.gpus or ()):
+            if size < SMALLEST_CONTEXT and card.index not in (self._record.gpus or ()):
                 return
             gpu = self.gpus[card.index] = GpuSeen(index=card.index, total=card.total)
             self._record.seen.gpus = [self.gpus[index] for index in sorted(self.gpus)]

@@ -23,14 +23,16 @@ class Sleep:
         self._engine_tells = True
         self._set(asleep)
 
-    def measure(self, now: float, own: Mapping[int, int]) -> None:
+    def measure(self, now: float, own: Mapping[int, int], *, is_stopping: bool) -> None:
         record, seen = self._record, self._record.seen
         if not own:
             return
         if not seen.asleep:
             awake = sum(gpu.at_ready or 0 for gpu in seen.gpus)
             may_sleep = record.wakes or any(word.replace("_", "-") == "--enable-sleep-mode" for word in record.argv)
-            self._set(may_sleep and not self._engine_tells and sum(own.values()) < awake / 2)
+            # An engine that is ending shrinks too, but a sleeper keeps a context on each of its cards.
+            is_whole = not is_stopping and all(own.get(gpu.index) for gpu in seen.gpus if gpu.at_ready)
+            self._set(may_sleep and is_whole and not self._engine_tells and sum(own.values()) < awake / 2)
         elif self._level and any(size > self._level.get(gpu, size) + WAKING_RISE for gpu, size in own.items()):
             self._set(False)
         elif any(abs(size - self._level.get(gpu, -STEADY_WITHIN)) >= STEADY_WITHIN for gpu, size in own.items()):

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from msgspec import structs
+
 from sidecar.core.readings import Holder
 from sidecar.core.records import LaunchRecord, Role, Stray
 from sidecar.engines.roles import rank_of
-from sidecar.watch.casting import LOADED, Places, guess_roles
+from sidecar.watch.casting import LOADED, Places, guess_roles, is_context
 
 
 class StrayFinder:
@@ -18,6 +20,7 @@ class StrayFinder:
         self._known = {(stray.gpu, stray.pid): stray for stray in record.seen.strays}
         self._homes: dict[int, int] = {}
         self._guesses: dict[int, Role] = {}
+        self._guessed_among: set[int] = set()
         self._alone: dict[tuple[int, int], Holder] = {}  # the last contexts seen before any rank was
 
     def update(self, held: Mapping[int, list[Holder]], roles: Mapping[int, Role], *, late: bool) -> None:
@@ -32,19 +35,24 @@ class StrayFinder:
         roles = {**self._guesses, **{pid: role for pid, role in roles.items() if role != "other"}}
         ranks: Role = "worker" if "worker" in roles.values() else "engine_core"
         has_ranks = ranks in roles.values()
-        computing = {pid: cards for pid, cards in places.items() if roles.get(pid) == ranks}
+        computing = _without_mappings({pid: cards for pid, cards in places.items() if roles.get(pid) == ranks})
         crowding = Counter(gpu for cards in computing.values() for gpu in cards)
-        self.present = {}
+        before, self.present = self.present, {}
         for pid, cards in places.items():
             role = roles.get(pid, "other")
             if pid in computing:
-                home = self._home(pid, cards, crowding, settled=late)
+                home = self._home(pid, computing[pid], crowding, settled=late)
                 self._known.pop((home, pid), None)
                 cards = {gpu: holder for gpu, holder in cards.items() if gpu != home}
             elif role == "other" or not has_ranks:
                 continue
             for gpu, holder in cards.items():
-                self._found(gpu, holder, role, late)
+                if pid not in computing and (holder.bytes or 0) >= LOADED:  # such as a script's second engine
+                    self._known.pop((gpu, pid), None)
+                else:
+                    self._found(gpu, holder, role, late)
+        if late:
+            self._merge_successors(self.present.keys() - before.keys())
         if not late and ranks == "engine_core":
             self._note_contexts(places)
         self._publish()
@@ -62,13 +70,28 @@ class StrayFinder:
     def _guess(self, places: Places, roles: Mapping[int, Role]) -> None:
         """A start can be over before its processes have titles. Their strays must not pass for a rank's overhead."""
         record = self._record
-        is_breaking_up = not self._guesses.keys() <= places.keys()
-        if record.engine != "vllm" or not record.gpus or is_breaking_up:
+        if record.engine != "vllm" or not record.gpus:
             return
+        if not self._guesses.keys() <= places.keys():
+            if places.keys() <= self._guessed_among:  # the start is breaking up
+                return
+            self._adopt_guesses({}, places)  # it goes on, so what has gone was a passing child and no rank
         if (guesses := guess_roles(record.gpus, places, roles)) is not None:
-            if not self._guesses.items() <= guesses.items():  # what followed from them is worked out afresh
-                self._known = {(gpu, pid): each for (gpu, pid), each in self._known.items() if pid not in places}
-            self._guesses = guesses
+            self._adopt_guesses(guesses, places)
+
+    def _adopt_guesses(self, guesses: dict[int, Role], places: Places) -> None:
+        if not self._guesses.items() <= guesses.items():  # what followed from them is worked out afresh
+            doubtful = places.keys() | self._guesses.keys()
+            self._known = {(gpu, pid): each for (gpu, pid), each in self._known.items() if pid not in doubtful}
+        self._guesses, self._guessed_among = guesses, set(places)
+
+    def _merge_successors(self, newcomers: set[tuple[int, int]]) -> None:
+        """Children that come one after another never hold their memory at once, so one entry stands for them all."""
+        heirs = {(stray.gpu, stray.name): key for key, stray in self.present.items() if stray.late and key in newcomers}
+        for key, gone in list(self._known.items()):
+            if gone.late and key not in self.present and (heir := heirs.get((gone.gpu, gone.name))):
+                del self._known[key]
+                self._known[heir] = structs.replace(self._known[heir], bytes=max(self._known[heir].bytes, gone.bytes))
 
     def _note_contexts(self, places: dict[int, dict[int, Holder]]) -> None:
         """One that the guard released is forgotten when the next process shows up without it."""
@@ -83,6 +106,7 @@ class StrayFinder:
             return self._homes[pid]
         sizes = sorted((holder.bytes or 0 for holder in cards.values()), reverse=True)
         gpus = self._record.gpus or sorted(cards)
+        cards = {gpu: holder for gpu, holder in cards.items() if gpu in gpus or is_context(holder)} or cards
         rank = rank_of(next(iter(cards.values())).name)
 
         def likelihood(gpu: int) -> tuple[bool, int, bool, bool, int]:
@@ -99,7 +123,7 @@ class StrayFinder:
         return home
 
     def _found(self, gpu: int, holder: Holder, role: Role, late: bool) -> None:
-        if not holder.bytes or holder.pid is None:
+        if not holder.bytes or holder.pid is None or not is_context(holder):
             return
         key = (gpu, holder.pid)
         known = self._known.get(key)
@@ -111,3 +135,12 @@ class StrayFinder:
 
     def _publish(self) -> None:
         self._record.seen.strays = [stray for _, stray in sorted(self._known.items())]
+
+
+def _without_mappings(ranks: dict[int, dict[int, Holder]]) -> dict[int, dict[int, Holder]]:
+    """The cards that may be each rank's own. A few MiB where another rank has a context are only a view of that one."""
+    taken = {gpu for cards in ranks.values() for gpu, holder in cards.items() if is_context(holder)}
+    return {
+        pid: {gpu: holder for gpu, holder in cards.items() if is_context(holder) or gpu not in taken} or cards
+        for pid, cards in ranks.items()
+    }

@@ -166,6 +166,7 @@ def test_a_cause_outranks_its_echoes(cause, line):
         ([logged(OUT_OF_MEMORY, "WARNING")], None),
         ([logged('    if "CUDA out of memory" in str(error):', "ERROR")], None),
         ([OUT_OF_MEMORY, READY], None),
+        ([OUT_OF_MEMORY, logged("Available routes are:", "INFO", "APIServer")], None),
         ([READY, logged("1 validation error for ToolConfig", "ERROR", "APIServer")], None),
         ([READY, OUT_OF_MEMORY], "out_of_memory"),
     ],

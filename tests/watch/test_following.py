@@ -3,6 +3,7 @@
 import pytest
 
 from sidecar.core.launches import Container
+from sidecar.core.plans import GpuPlan, Plan
 from sidecar.core.units import GIB, MIB
 from sidecar.engines.metrics import EngineReport
 from sidecar.swap.config import Entry
@@ -82,6 +83,93 @@ def test_a_helper_beside_a_computing_engine_core_is_no_rank(host):
     launch = host.launch(gpus=[0]).fork()
     host.held[0, host.spawn("python", launch.api)] = 500
     assert launch.contexts().load(20_000).ready().seen.strays == []
+
+
+@pytest.mark.parametrize("gpus", [[0], [0, 1]], ids=["one card", "data parallel"])
+def test_a_passing_child_beside_a_small_model_is_no_rank(host, gpus):
+    launch = host.launch(gpus=gpus, names=["VLLM::EngineCore_DP0", "VLLM::EngineCore_DP1"] if gpus[1:] else None)
+    compiler = host.spawn("python3", launch.contexts().ranks[0])
+    host.held[0, compiler] = 300
+    host.tick(0.1)
+    host.end(compiler)
+    launch.load(3000).ready()
+    assert (launch.seen.strays, launch.seen.gpus[0].peak) == ([], 3000 * MIB)
+
+
+@pytest.mark.parametrize("mib", [3000, 20_000])
+def test_the_child_that_inspects_the_model_is_no_rank(host, mib):
+    launch = host.launch(gpus=[0])  # its leader stands for `uv run`
+    server = host.spawn("python3", launch.api)
+    inspector = host.spawn("python3", server)
+    host.held = {(0, server): 330, (0, inspector): 330}
+    host.tick(0.1)
+    host.end(inspector)
+    host.tick(0.1)
+    launch.core = host.spawn("VLLM::EngineCore", server)
+    launch.ranks = [launch.core]
+    launch.contexts().load(mib).ready()
+    assert [(stray.pid, stray.role) for stray in launch.seen.strays] == [(server, "api_server")]
+    assert launch.seen.gpus[0].peak == mib * MIB
+
+
+def test_a_second_engine_of_a_script_is_no_stray(host):
+    launch = host.launch(launcher="script").contexts()
+    second = host.spawn("VLLM::EngineCore", host.spawn("vllm", launch.api))
+    for mib in (400, 8000):
+        host.held[1, second] = mib
+        launch.load(9000)
+    assert launch.ready().seen.strays == []
+
+
+@pytest.mark.parametrize("names", [None, ["VLLM::Worker"] * 2], ids=["ranks named", "ranks not named"])
+def test_small_mappings_on_other_cards_are_no_strays(names):
+    host = ScriptedHost(3)
+    launch = host.launch(gpus=[0, 1], names=names).fork()
+    host.held = {(gpu, pid): 6 for gpu in range(3) for pid in launch.ranks}
+    launch.contexts().load(3000).ready()
+    host.run(20)
+    assert (launch.seen.strays, host.opened) == ([], [])
+    assert [(gpu.index, gpu.peak) for gpu in launch.seen.gpus] == [(0, 3006 * MIB), (1, 3006 * MIB)]
+
+
+def test_late_strays_that_come_one_after_another_do_not_add_up(host):
+    launch = host.serve()
+    for mib in (300, 500, 400):
+        child = host.spawn("vllm", launch.api)
+        host.held[0, child] = mib
+        host.tick()
+        host.end(child)
+    launch.stop()
+    assert [stray.bytes for stray in launch.seen.strays] == [500 * MIB]
+
+
+@pytest.mark.parametrize("is_asked", [True, False], ids=["stopped", "lost its workers"])
+def test_an_engine_that_may_sleep_is_not_asleep_on_its_way_out(is_asked):
+    host = ScriptedHost(4)
+    host.configure("big")
+    launch = host.serve(argv=["vllm", "serve", "m", "--enable-sleep-mode"])
+    if is_asked:
+        host.show(big="stopping")
+        launch.hold(5000)
+    else:
+        host.end(*launch.ranks[1:])
+    host.tick()
+    host.end(launch.api)
+    host.tick()
+    assert not launch.seen.asleep
+    host.until("orphan", 40)
+
+
+def test_what_crowded_an_engine_out_stays_on_record_while_it_hangs(host):
+    card = GpuPlan(index=0, total=24_000 * MIB, free=24_000 * MIB)
+    launch = host.serve(plan=Plan(model="big", verdict="unchanged", gpus=[card]))
+    intruder = host.outsider(0, 3000)
+    host.tick()
+    launch.log(OOM)
+    host.end(intruder)
+    host.run(300)
+    launch.stop()
+    assert (launch.seen.cause, launch.seen.intruded) == ("out_of_memory", 3000 * MIB)
 
 
 def test_the_engine_core_of_a_one_gpu_launch_is_no_stray(host):
