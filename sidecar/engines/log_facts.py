@@ -23,13 +23,11 @@ class LogFacts(Struct, kw_only=True):
     """Sizes are bytes for one rank."""
 
     version: str | None = None
-    pids: dict[int, str] = {}  # the processes that have written, as the engine numbers and names them
     weights: int | None = None  # on the fullest rank
     kv_bytes: int | None = None  # the least of any rank that says
     kv_is_final: bool = False  # measured after the warm-up, by a vLLM that sizes itself
     kv_tokens: int | None = None
     context: int | None = None
-    shortened_from: int | None = None  # the model's own length, if `auto` cut it
     context_bytes: int | None = None  # the KV cache that the context needs, from a start that had too little
     start_memory: dict[int, StartMemory] = {}  # by index among the visible devices
     utilization: float | None = None
@@ -100,10 +98,6 @@ def _first_context(facts: LogFacts, found: Found, _: str) -> None:
     facts.context = facts.context or _count(found[1])  # a draft model's length follows
 
 
-def _shortening(facts: LogFacts, found: Found, _: str) -> None:
-    facts.shortened_from, facts.context = facts.shortened_from or _count(found[1]), _count(found[2])
-
-
 def _shortage(facts: LogFacts, found: Found, _: str) -> None:
     facts.context, facts.context_bytes, facts.kv_bytes = _count(found[1]), _gib(found[2]), _gib(found[3])
 
@@ -152,7 +146,7 @@ RULES = (
     _rule("KV cache size", "(?<!CPU )@: (<n>) tokens", _kv_tokens),
     _rule("Maximum concurrency for", "@ (<n>) tokens per request", _context),
     _rule("Auto-fit max_model_len", "@: (?:full model context length |using max_model_len=)(<n>)", _context),
-    _rule("Auto-fit max_model_len", "@: reduced from (<n>) to (<n>)", _shortening),
+    _rule("Auto-fit max_model_len", "@: reduced from <n> to (<n>)", _context),
     _rule("max seq len", r"@ \((<n>)\), \((<x>) GiB KV cache is needed.{1,80} memory \((-?<x>) GiB\)", _shortage),
     _rule("Graph capturing finished", "@", None),
     _rule("CUDA graph ", "Estimated @memory: |@pool memory: ", None),

@@ -9,15 +9,12 @@ from sidecar.engines.failures import CANNOT_RUN, FAILURE_SIGNS, Evidence, failed
 from sidecar.engines.log_facts import RULES, LogFacts
 from sidecar.engines.roles import role_of
 
-__all__ = ["LogFacts", "LogReader"]
-
 _LONGEST_LINE = 2048  # bytes that are read of a line
 _LONGEST_KEPT = 600  # characters that are kept of it
 _MOST_LINES = 60  # of each kind, so that a talkative patcher cannot crowd out the engine
-_MOST_PIDS = 256
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,32}[A-Za-z]")
-_SPEAKER = re.compile(r"\(([A-Za-z][\w =:-]{0,48}) pid=([0-9]{1,9})\) ?")
+_SPEAKER = re.compile(r"\(([A-Za-z][\w =:-]{0,48}) pid=[0-9]{1,9}\) ?")
 _HEADER = re.compile(r"(DEBUG|INFO|WARNING|ERROR|CRITICAL) [0-9-]{5} [0-9:.]{8,15} (?:\[[^\]]{0,200}\] )?")
 _PATCHER_SUMMARY = re.compile(r"(?i:summary|results?:)|\d (?:applied|skipped|failed)|FAILED|\bP7\b|\bPN517\b")
 _PATCHER_SIGNS = ("Genesis", "genesis")
@@ -44,10 +41,6 @@ class LogReader:
             return
         text = b"\n".join([line[:_LONGEST_LINE] for line in lines]).decode(errors="replace") + "\n"
         text = _without_foreign_lines(_COLOUR.sub("", text))
-        pids = self.facts.pids
-        for name, number in dict.fromkeys(_SPEAKER.findall(text)):
-            if (pid := int(number)) in pids or len(pids) < _MOST_PIDS:
-                pids[pid] = max(pids.get(pid, ""), name, key=len)  # a worker's name grows once it knows its rank
         for start, end in _lines_with(_SIGNS, text):
             self._read(text[start:end])
 

@@ -15,6 +15,7 @@ from sidecar.swap.config import Entry, SwapConfig
 from sidecar.swap.wrapping import unwrap
 from sidecar.tenants.owners import owner_of
 from sidecar.watch.roster import Roster
+from sidecar.watch.swap_view import ACTIVE
 from sidecar.watch.system import System
 
 YOUNGEST_CHILD = 2.0  # seconds; a younger one may be a wrapper that has yet to write its record
@@ -61,7 +62,7 @@ class Adopter:
 
     def _missing(self, states: Mapping[str, str] | None) -> list[str]:
         """The models that llama-swap runs and nobody follows."""
-        active = (model for model, state in (states or {}).items() if state in ("starting", "ready"))
+        active = (model for model, state in (states or {}).items() if state in ACTIVE)
         return [model for model in active if not self._roster.running(model)]
 
     def _adopt_children(self, swap: int, reading: Reading, states: Mapping[str, str] | None) -> None:
@@ -102,7 +103,7 @@ class Adopter:
         for matches in (_runs_command, _has_port):
             models = [model for model, entry in self._entries.items() if matches(argv, entry)]
             if len(models) > 1:  # entries can share a command, and often share a port
-                models = [model for model in models if (states or {}).get(model) in ("starting", "ready")]
+                models = [model for model in models if (states or {}).get(model) in ACTIVE]
             if len(models) == 1:
                 return models[0]
         return None

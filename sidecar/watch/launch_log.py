@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from sidecar.core.launches import Command
 from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import secret_values
-from sidecar.engines.logs import LogFacts, LogReader
+from sidecar.engines.log_facts import LogFacts
+from sidecar.engines.logs import LogReader
+from sidecar.preflight.steering import entry_env
 from sidecar.swap.config import Entry
 
 MOST_LINES = 120
@@ -20,7 +22,7 @@ def secrets_of(leader: Command | None, entry: Entry | None) -> list[str]:
     """What to mask in a launch's log. The config's too, for a leader that went before it could be read."""
     commands = [(leader.argv, leader.env)] if leader else []
     if entry:
-        commands.append((entry.argv, dict(pair.partition("=")[::2] for pair in entry.env)))
+        commands.append((entry.argv, entry_env(entry.env)))
     secrets = []
     for argv, env in commands:
         secrets += [*secret_values(argv, env), *_URL_PASSWORD.findall(" ".join([*argv, *env.values()]))]

@@ -15,6 +15,7 @@ from sidecar.swap.wrapping import unwrap
 from sidecar.tenants.census import Phase
 from sidecar.watch.follower import Follower
 from sidecar.watch.frame import Frame, size_of
+from sidecar.watch.outcome import FAILURES
 
 SMALLEST_IDLE = 64 * MIB
 
@@ -108,7 +109,7 @@ def model_status(
         phase = frame.phases.get(record.id, "waiting") if frame and record.seen.ended is None else "gone"
         if phase in _OF_PHASE:
             live[_OF_PHASE[phase]] = record
-    has_failed = latest is not None and latest.seen.outcome in ("failed_start", "crashed")
+    has_failed = latest is not None and latest.seen.outcome in FAILURES
     state: ModelState = "failed" if has_failed else _OF_SWAP.get(swap_state or "", "stopped")
     if live and not (has_failed and live.keys() == {"stopping"}):
         state = min(live, key=_PRECEDENCE.index)

@@ -6,7 +6,8 @@ import msgspec
 import pytest
 
 from sidecar.core.units import GIB, MIB
-from sidecar.engines.logs import LogFacts, LogReader
+from sidecar.engines.log_facts import LogFacts
+from sidecar.engines.logs import LogReader
 
 LOGS = {path.stem: path.read_bytes() for path in (Path(__file__).parents[1] / "data/launches").glob("*.log")}
 OUTCOMES = {
@@ -67,14 +68,12 @@ def test_recorded_logs_however_they_are_split(name):
 def test_recorded_figures():
     clean, refused, small = feed(LOGS["clean"]), feed(LOGS["stray-plugin-refused"]), feed(LOGS["kv-too-small"])
     assert (clean.weights, clean.kv_bytes) == (gib(4.05), gib(66.11))
-    assert clean.pids == {651: "APIServer", 775: "EngineCore"}
     assert clean.phases == {"context", "weights", "kv_cache", "ready"}
     assert (refused.start_memory[0].free, refused.start_memory[0].total) == (gib(77.44), gib(79.18))
     assert refused.utilization == 0.9815
     assert (small.kv_bytes, small.context_bytes) == (gib(0.42), gib(4))
     assert feed(LOGS["graphs"]).start_memory[0].free == gib(78.66)
     assert feed(LOGS["edge"]).failed_allocation == 224 * MIB
-    assert feed(LOGS["tp2"]).pids[1597] == "Worker_TP1"
 
 
 def test_sleep_and_waking():
@@ -104,7 +103,7 @@ def test_a_vllm_that_sizes_itself_revises_its_figures():
         "Auto-fit max_model_len: using max_model_len=120000",
         "GPU KV cache size: 128,000 tokens, Maximum concurrency for 120,000 tokens per request: 1.07x",
     )
-    assert (facts.kv_bytes, facts.kv_tokens, facts.context, facts.shortened_from) == (gib(6), 128000, 120000, 262144)
+    assert (facts.kv_bytes, facts.kv_tokens, facts.context) == (gib(6), 128000, 120000)
 
 
 def test_sglang():
@@ -217,7 +216,7 @@ def test_memory_stays_bounded():
     finally:
         tracemalloc.stop()
     assert held < MIB
-    assert (len(reader.facts.lines), len(reader.facts.pids)) == (60, 256)
+    assert len(reader.facts.lines) == 60
 
 
 @pytest.mark.parametrize("seed", range(4))

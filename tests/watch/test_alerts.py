@@ -33,7 +33,7 @@ def test_workers_of_a_killed_api_server_are_named_as_orphans_and_left_alone():
     host.end(launch.api)
     alert = host.until("orphan", 40)
     assert (alert.model, alert.bytes) == ("big", 26_000 * MIB)
-    assert all(f"(pid {pid}) 12.70 GiB on GPU {gpu}" in alert.message for gpu, pid in enumerate(launch.ranks))
+    assert all(f"(pid {pid}) 12.70 GiB on GPU{gpu}" in alert.message for gpu, pid in enumerate(launch.ranks))
     assert host.watcher.models()["big"].state == "orphaned"
     assert host.watcher.gpus()[0].shares[0].kind == "orphan"
     host.run(120)

@@ -69,7 +69,7 @@ class Story:
         stage = self._stage
         self._scene("5. A leak")
         self._say(
-            f"The worker on GPU {LEAKING_RANK} now takes {LEAK_MIB_A_SECOND} MiB a second. It takes the daemon about a "
+            f"The worker on GPU{LEAKING_RANK} now takes {LEAK_MIB_A_SECOND} MiB a second. It takes the daemon about a "
             "minute to tell that from a warm-up."
         )
         began, taken = time.monotonic(), 0
@@ -101,7 +101,7 @@ class Story:
         self._say(seen.detail or "", "dim")
         cards = ", ".join(str(gpu) for gpu in sorted({stray.gpu for stray in seen.strays}))
         self._say(
-            f"The daemon saw why: {len(seen.strays)} of vLLM's own processes held a stray context on GPU {cards}, "
+            f"The daemon saw why: {len(seen.strays)} of vLLM's own processes held a stray context on GPU{cards}, "
             f"{size_text(sum(stray.bytes for stray in seen.strays))} in all."
         )
 

@@ -76,7 +76,7 @@ def cache_needs(model: Architecture, args: EngineArgs, batched_tokens: int) -> t
 
 
 def _state_bytes(state: int, recurrent: int, full: int, per_layer: int, args: EngineArgs) -> int:
-    """vLLM grows the attention block until a page holds one state, and pads the layers into equal groups."""
+    """A state takes whole attention blocks, and the layers are counted in full groups, as vLLM does."""
     page = math.ceil(state / (per_layer * _BLOCK)) * per_layer * _BLOCK
     group = min(full, recurrent)
     aligned = args.memory_flags.get("enable-prefix-caching") == "true"

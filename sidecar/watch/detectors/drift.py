@@ -45,7 +45,7 @@ class Growth:
                 yield about(
                     record,
                     "growth",
-                    f"memory on GPU {gpu} grows by {rate / MIB:.0f} MiB a minute; {process_text(held[gpu][0])} holds "
+                    f"memory on GPU{gpu} grows by {rate / MIB:.0f} MiB a minute; {process_text(held[gpu][0])} holds "
                     f"{size_text(held[gpu][0].bytes)}. The {size_text(frame.gpus[gpu].free)} that is free will last "
                     f"about {_duration_text(minutes)}.{others}",
                     "Reload the model before then, or give it a ttl. Steady growth is usually a leak in the engine.",
@@ -87,7 +87,7 @@ class Imbalance:
                 yield about(
                     record,
                     "imbalance",
-                    f"{process_text(held[gpu][0])} on GPU {gpu} has grown by {size_text(lead)} more than the other "
+                    f"{process_text(held[gpu][0])} on GPU{gpu} has grown by {size_text(lead)} more than the other "
                     "ranks since the model was ready.",
                     "The fullest card runs out first. Reload the model if it goes on. "
                     + promise_or_advice(record, "The next plan allows for it."),
@@ -127,7 +127,7 @@ class LowHeadroom:
         yield about(
             record,
             "low_headroom",
-            f"only {size_text(card.free)} is free on GPU {card.index}, so a heavy request may run it out of memory. "
+            f"only {size_text(card.free)} is free on GPU{card.index}, so a heavy request may run it out of memory. "
             f"{process_text(own)} holds {size_text(own.bytes)}{beside}.",
             "Move other programs off the card, or reload the model with a lower memory fraction or a smaller batch.",
             gpu=card.index,

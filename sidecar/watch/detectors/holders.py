@@ -51,7 +51,7 @@ class Intruders:
                 alert = about(
                     disturbed[0],
                     "intruder",
-                    f"{process_text(holder)} has come onto GPU {gpu} and holds {size_text(holder.bytes)}, which leaves "
+                    f"{process_text(holder)} has come onto GPU{gpu} and holds {size_text(holder.bytes)}, which leaves "
                     f"{size_text(frame.gpus[gpu].free)} free.",
                     "Stop it or move it to another card. If it is to stay, reload the model so that it is fitted "
                     "around it, or set `reserve` for this GPU.",
@@ -86,7 +86,7 @@ def orphans(scene: Scene) -> Iterator[Alert]:
             continue
         gpu, largest = max(places, key=lambda place: place[1].bytes or 0)
         size = sum(holder.bytes or 0 for _, holder in places)
-        named = [f"{process_text(holder)} {size_text(holder.bytes)} on GPU {index}" for index, holder in places]
+        named = [f"{process_text(holder)} {size_text(holder.bytes)} on GPU{index}" for index, holder in places]
         if containers := record.seen.containers:
             command = " ".join([*(record.container.client if record.container else ["docker"]), "stop"])
             cure = f"Stop its container: {command} {' '.join(container[:12] for container in containers)}"
@@ -128,12 +128,12 @@ class StrayContexts:
 def _stray_alert(record: LaunchRecord, part: str, strays: list[Stray]) -> Alert:
     first, size = strays[0], sum(stray.bytes for stray in strays)
     if first.late:
-        problem = f"{process_text(first)} now holds {size_text(size)} on GPU {first.gpu}, where it does not compute."
+        problem = f"{process_text(first)} now holds {size_text(size)} on GPU{first.gpu}, where it does not compute."
         room = promise_or_advice(record, "The next plan leaves room for it.")
         cure = f"A reload gives the memory back until it happens again. {room}"
     else:
         problem = (
-            f"{size_text(size)} on GPU {first.gpu} is held by its processes that do not compute there: "
+            f"{size_text(size)} on GPU{first.gpu} is held by its processes that do not compute there: "
             f"{processes_text(strays)}."
         )
         promise = (
@@ -166,7 +166,7 @@ def sleep_residues(scene: Scene) -> Iterator[Alert]:
             yield about(
                 record,
                 "sleep_residue",
-                f"asleep, {process_text(held[gpu][0])} keeps {size_text(kept)} on GPU {gpu}; before, it kept "
+                f"asleep, {process_text(held[gpu][0])} keeps {size_text(kept)} on GPU{gpu}; before, it kept "
                 f"{size_text(before)}.",
                 "Other models now have less room. Stop this one fully when they need it, and check what changed: the "
                 "engine's version, or expandable_segments in PYTORCH_CUDA_ALLOC_CONF.",

@@ -46,7 +46,7 @@ class LostGpus:
             gpu=index,
             model=users[0].model if users else None,
             launch=users[0].id if users else None,
-            message=printable(f"GPU {index}{name} cannot be read: {error.rstrip('.')}.{used}"),
+            message=printable(f"GPU{index}{name} cannot be read: {error.rstrip('.')}.{used}"),
             cure=_CURE,
         )
 

@@ -13,6 +13,7 @@ from sidecar.planner.blame import changes_of, unexplained_failure
 from sidecar.watch.detectors.cures import PASS_THE_VALUE_ON, lost_its_correction, promise_or_advice
 from sidecar.watch.detectors.scene import Scene, about, key_of
 from sidecar.watch.follower import Follower
+from sidecar.watch.outcome import FAILURES
 
 FAILURE_SECONDS = 3600.0
 WORTH_A_RELOAD = 1.10
@@ -43,7 +44,7 @@ def failures(scene: Scene) -> Iterator[Alert]:
     now = scene.frame.reading.time
     for model, record in scene.latest.items():
         seen, key = record.seen, f"launch_failed:{model}"
-        if seen.outcome in ("failed_start", "crashed"):
+        if seen.outcome in FAILURES:
             failed = record.time + (seen.leader_gone or record.began) - record.began
             if now - failed < FAILURE_SECONDS:
                 yield structs.replace(failure_alert(record), key=key)
@@ -71,7 +72,7 @@ def failure_alert(record: LaunchRecord) -> Alert:
     tightest = min(seen.gpus, key=lambda gpu: gpu.free_at_peak, default=None)
     gpu = tightest.index if tightest else record.plan.limiting_gpu if record.plan else None
     if tightest:
-        text += f" On GPU {gpu} it held up to {size_text(tightest.peak)}, with {size_text(tightest.free_at_peak)} free."
+        text += f" On GPU{gpu} it held up to {size_text(tightest.peak)}, with {size_text(tightest.free_at_peak)} free."
     if seen.strays:
         text += f" Its stray contexts held {size_text(sum(stray.bytes for stray in seen.strays))}."
     if seen.detail:
@@ -132,7 +133,7 @@ def _gain_of_reload(follower: Follower, fresh: Plan, factor: float) -> Iterator[
     if longer:
         text += f", and a context of {fresh.context:,} instead of {seen.context:,}"
     gpu = record.plan.limiting_gpu if record.plan else None
-    where = f", sized for GPU {gpu} as it was then" if gpu is not None else ""
+    where = f", sized for GPU{gpu} as it was then" if gpu is not None else ""
     yield about(
         record,
         "degraded",
