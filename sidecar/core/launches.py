@@ -9,6 +9,8 @@ Launcher = Literal["native", "container", "compose", "script", "other"]
 Regime = Literal["A", "B", "C1", "C2", "C3", "D"]
 GuardLevel = Literal["off", "pin", "full"]
 
+GUARD_PLUGIN = "sidecar_guard"  # its module, and its entry point
+
 
 class Command(Struct, kw_only=True):
     """What llama-swap starts."""

@@ -1,9 +1,12 @@
 """Where files live, and how they are written and trusted."""
 
+import fcntl
 import os
 import pwd
 import stat
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 APP = "llama-swap-sidecar"
 SYSTEM_STATE = f"/var/lib/{APP}"
@@ -82,3 +85,24 @@ def write_if_changed(path: str, content: bytes, mode: int) -> bool:
         with suppress(FileNotFoundError):
             os.unlink(scratch)
     return True
+
+
+@contextmanager
+def locked_folder(folder: str, patience: float) -> Iterator[None]:
+    """Raises TimeoutError if another process keeps the lock for `patience` seconds."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    deadline = time.monotonic() + patience
+    try:
+        while True:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"another process keeps {folder} locked") from None
+                time.sleep(0.005)
+            except OSError:  # NFS cannot lock a folder
+                break
+        yield
+    finally:
+        os.close(descriptor)

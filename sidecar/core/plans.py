@@ -12,6 +12,8 @@ Source = Literal["measured", "learned", "estimated"]
 Verdict = Literal["unchanged", "corrected", "will_not_fit", "passthrough"]
 Level = Literal["change", "warning", "advice", "info"]
 
+SAME_VALUE = 0.0005  # planned values have three decimals
+
 
 class Figure(Struct, frozen=True):
     bytes: int

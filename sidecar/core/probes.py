@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+PROBE_NAME = "sidecar-probe"  # of its processes
+P2P_DISABLE = "NCCL_P2P_DISABLE"
+
 
 class RankProbe(Struct, kw_only=True):
     """One rank's memory on its own card after each step, in bytes."""

@@ -4,13 +4,16 @@ from typing import Literal
 
 from msgspec import Struct
 
+from sidecar.core.units import MIB
+
 SNAPSHOT_FORMAT = 1
+CLEAN_BELOW = 64 * MIB  # a card on which others hold less counts as empty
 
 HolderKind = Literal["desktop", "model", "starting", "sleeper", "leaving", "orphan", "other", "unattributed"]
 
 
 class ProcessId(Struct, frozen=True):
-    """PIDs are reused, so a process is its PID together with its start."""
+    """PIDs are reused; the start tells two holders of one apart."""
 
     pid: int
     start: float  # uptime, in seconds

@@ -116,6 +116,7 @@ class LaunchRecord(Struct, kw_only=True):
     gpus: list[int] | None = None
     url: str | None = None
     wakes: bool = False
+    sleep_mode: bool = False
     container: Container | None = None
     surroundings: Surroundings | None = None
     setup: dict[str, str] = {}  # engine, plugins, env, model, driver, cards, flags: what its numbers depend on

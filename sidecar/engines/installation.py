@@ -6,14 +6,13 @@ from typing import Any
 
 import msgspec
 
-from sidecar.core.launches import Engine, Installation
+from sidecar.core.launches import GUARD_PLUGIN, Engine, Installation
 from sidecar.engines import site_scan
 from sidecar.engines.interpreters import import_path, interpreter_of, real_interpreter
 from sidecar.engines.vllm.rules import regime_of_version
 
 __all__ = ["find_installation", "inspection_script", "installation_of_version", "interpreter_of", "read_inspection"]
 
-_OWN_PLUGIN = "sidecar_guard"
 _ANSWER_MARK = "sidecar-installation "  # an image's start-up may print lines of its own
 
 
@@ -63,7 +62,7 @@ def _installation(engine: Engine, found: dict[str, Any], env: Mapping[str, str])
         installation.plugins = {
             name: version
             for name, version in sorted(installation.plugins.items())
-            if name in allowed and name != _OWN_PLUGIN
+            if name in allowed and name != GUARD_PLUGIN
         }
     if library := env.get({"vllm": "VLLM_NCCL_SO_PATH", "sglang": "SGLANG_NCCL_SO_PATH"}.get(engine, "")):
         installation.nccl_library, installation.nccl = library, None  # the wheel's number is not this file's

@@ -77,7 +77,7 @@ def place_as_set(launch: Launch, gpus: Sequence[Gpu], indexes: Sequence[int]) ->
     by_index = {card.index: card for card in gpus}
     if missing := [index for index in indexes if index not in by_index]:
         launch.gpus = None
-        block(launch, f"the `gpus` setting names GPU {missing[0]}, which this host does not show", NAME_THE_GPUS)
+        block(launch, f"the `gpus` setting names GPU{missing[0]}, which this host does not show", NAME_THE_GPUS)
     else:
         _settle(launch, [by_index[index] for index in dict.fromkeys(indexes)])
 
@@ -121,8 +121,8 @@ def _settle(launch: Launch, used: Sequence[Gpu]) -> None:
         return
     for card in used:
         if card.error:
-            block(launch, f"GPU {card.index} cannot be read: {card.error}")
+            block(launch, f"GPU{card.index} cannot be read: {card.error}")
         elif card.mig:
-            block(launch, f"GPU {card.index} is split by MIG, and its instances' memory is not read")
+            block(launch, f"GPU{card.index} is split by MIG, and its instances' memory is not read")
     if len(used) < launch.args.ranks:
         block(launch, f"it has {launch.args.ranks} ranks, and {len(used)} of this host's GPUs are open to it")

@@ -5,9 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from sidecar.core.errors import InputError
-from sidecar.core.launches import GuardLevel
-
-_PLUGIN = "sidecar_guard"
+from sidecar.core.launches import GUARD_PLUGIN, GuardLevel
 
 
 class GuardFiles(Struct, frozen=True):
@@ -27,8 +25,8 @@ def guard_env(level: GuardLevel, folder: str, env: Mapping[str, str]) -> dict[st
     if own_path.split(":")[0] != folder:
         overrides["PYTHONPATH"] = f"{folder}:{own_path}" if own_path else folder
     allowed = env.get("VLLM_PLUGINS")
-    if allowed is not None and _PLUGIN not in allowed.split(","):
-        overrides["VLLM_PLUGINS"] = f"{allowed},{_PLUGIN}" if allowed else _PLUGIN
+    if allowed is not None and GUARD_PLUGIN not in allowed.split(","):
+        overrides["VLLM_PLUGINS"] = f"{allowed},{GUARD_PLUGIN}" if allowed else GUARD_PLUGIN
     if "SIDECAR_GUARD" not in env:
         overrides["SIDECAR_GUARD"] = level
     return overrides

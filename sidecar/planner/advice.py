@@ -70,6 +70,8 @@ def about_the_launch(situation: Situation, sizing: Sizing) -> Iterator[Finding]:
     if any(card.overhead.source == "estimated" for card in sizing.cards):
         cause = f"the probe could not run ({probe.error})" if probe and probe.error else "there is no probe result"
         yield Finding("estimated", "info", f"The context and NCCL are estimates: {cause}.")
+    if launch.size and launch.size.from_parameters and not any(record.seen.weights for record in situation.history):
+        yield Finding("no_weights", "info", "No weight files were found, so their size comes from the parameter count.")
     if launch.engine == "vllm":
         yield from (Finding("does_nothing", "advice", text) for text in useless_settings(launch))
         return

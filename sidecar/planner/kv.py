@@ -105,17 +105,19 @@ def _from_launches(
     if logged := next((seen.context_bytes for seen, _ in usable if seen.context_bytes), None):
         needed = logged
         per_token = per_token or (logged / context if context else None)
+    # With pipeline stages the log gives the first stage's cache, and a later one may have less.
+    doubt = _STALE_DOUBT if (situation.launch.args.pp or 1) > 1 else _LOGGED_DOUBT
     # A budget that has held this context is enough, whatever the sums say.
     held = (budget for seen, budget, _ in caches if seen.ready_after is not None and seen.context in (None, context))
-    enough = [max(0, budget - non_kv - _LOGGED_DOUBT) for budget in held]
+    enough = [max(0, budget - non_kv - doubt) for budget in held]
     needed = min([*enough, *([] if needed is None else [needed])], default=None)
     weights = next((Figure(seen.weights, "learned") for seen, _ in usable if seen.weights), None)
     return KvModel(
         source="learned",
         weights=weights or (estimated.weights if estimated else None),
         non_kv=non_kv,
-        non_kv_low=non_kv - _LOGGED_DOUBT,
-        non_kv_high=non_kv + _LOGGED_DOUBT,
+        non_kv_low=non_kv - doubt,
+        non_kv_high=non_kv + doubt,
         per_token=per_token,
         context=context,
         context_bytes=needed,

@@ -3,16 +3,14 @@
 from msgspec import Struct
 
 from sidecar.core.launches import GuardLevel
-from sidecar.core.plans import Blame, Finding
-from sidecar.core.probes import Trial
+from sidecar.core.plans import Blame, Finding, Level
+from sidecar.core.probes import P2P_DISABLE, Trial
 from sidecar.core.units import size_text
 from sidecar.engines.sglang import ONE_DEVICE_VARIABLE
 from sidecar.engines.vllm.rules import can_pin, can_release
 from sidecar.planner.blame import GUARD, held_back
 from sidecar.planner.situation import Situation
 from sidecar.planner.strays import RELEASED_ROLES, StrayRecord
-
-_P2P_VARIABLE = "NCCL_P2P_DISABLE"
 
 
 class Overrides(Struct, kw_only=True):
@@ -32,7 +30,7 @@ def choose_overrides(situation: Situation, strays: StrayRecord, blame: Blame) ->
         _set(overrides, situation, blame, {ONE_DEVICE_VARIABLE: "1"}, "one_device", why)
     if situation.probe and situation.probe.p2p_broken:
         why = "the probe's all-reduce failed twice with P2P, and passed without it"
-        _set(overrides, situation, blame, {_P2P_VARIABLE: "1"}, "p2p_broken", why)
+        _set(overrides, situation, blame, {P2P_DISABLE: "1"}, "p2p_broken", why)
     return overrides
 
 
@@ -84,10 +82,11 @@ def _choose_guard(overrides: Overrides, situation: Situation, strays: StrayRecor
     hindrance = situation.guard_obstacle
     if not launch.takes_guard:
         hindrance = "it cannot be delivered to this command"
-    elif level == "pin" and launch.args.ranks > 1:
-        hindrance = hindrance or can_pin(launch)
+    elif level == "pin":
+        hindrance = can_pin(launch) or hindrance
     if hindrance:
-        overrides.findings.append(Finding("no_guard", "warning", f"The guard is not used: {hindrance}."))
+        weight: Level = "warning" if launch.args.ranks > 1 or level == "full" else "info"
+        overrides.findings.append(Finding("no_guard", weight, f"The guard is not used: {hindrance}."))
     elif not _omit(overrides, situation, blame, GUARD):
         overrides.guard = level
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from sidecar.core.plans import Figure, Plan
+from sidecar.core.plans import SAME_VALUE, Figure, Plan
 from sidecar.core.records import LaunchRecord, Seen
 from sidecar.core.units import GIB, MIB
 from sidecar.planner.situation import Situation
@@ -36,7 +36,7 @@ def followed_its_plan(record: LaunchRecord, plan: Plan) -> bool:
     """False if the budgets on record are not the ones that the engine had."""
     planned, reported = plan.utilization.planned, record.seen.utilization
     has_budgets = any(gpu.budget for gpu in plan.gpus)
-    return has_budgets and (planned is None or reported is None or abs(planned - reported) < 1e-4)
+    return has_budgets and (planned is None or reported is None or abs(planned - reported) < SAME_VALUE)
 
 
 def room_evidence(situation: Situation, overheads: dict[int, int]) -> RoomEvidence:

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from sidecar.core.plans import GpuPlan
+from sidecar.core.readings import CLEAN_BELOW
 from sidecar.core.units import GIB, MIB
 from sidecar.planner.kv import KvModel, too_small_budget
 from sidecar.planner.room import RoomEvidence
@@ -24,7 +25,6 @@ Why = Literal[
     "no_value",
 ]
 
-CLEAN_BELOW = 64 * MIB
 _SMALLEST_BUDGET = GIB  # for a model of unknown size
 _SMALLEST_CACHE = 64 * MIB
 _ROOM_KEPT_IN_DOUBT = 640 * MIB

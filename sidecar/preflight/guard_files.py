@@ -6,10 +6,10 @@ import zlib
 from functools import cache
 
 from sidecar import __version__
-from sidecar.core.paths import writable_by_others, write_if_changed
+from sidecar.core.launches import GUARD_PLUGIN
+from sidecar.core.paths import locked_folder, writable_by_others, write_if_changed
 
-_MODULE = "sidecar_guard"
-_METADATA = f"{_MODULE}-{__version__}.dist-info"
+_METADATA = f"{GUARD_PLUGIN}-{__version__}.dist-info"
 # A container's user is another one, and must be able to read them.
 _FOLDER_MODE, _FILE_MODE = 0o755, 0o644
 _LOCK_SECONDS = 2
@@ -18,11 +18,11 @@ _LOCK_SECONDS = 2
 @cache
 def _contents() -> dict[str, bytes]:
     package = os.path.dirname(os.path.dirname(__file__))
-    with open(os.path.join(package, "guard", f"{_MODULE}.py"), "rb") as file:
+    with open(os.path.join(package, "guard", f"{GUARD_PLUGIN}.py"), "rb") as file:
         return {
-            f"{_MODULE}.py": file.read(),
+            f"{GUARD_PLUGIN}.py": file.read(),
             f"{_METADATA}/METADATA": f"Metadata-Version: 2.1\nName: sidecar-guard\nVersion: {__version__}\n".encode(),
-            f"{_METADATA}/entry_points.txt": f"[vllm.general_plugins]\n{_MODULE} = {_MODULE}:register\n".encode(),
+            f"{_METADATA}/entry_points.txt": f"[vllm.general_plugins]\n{GUARD_PLUGIN} = {GUARD_PLUGIN}:register\n".encode(),
         }
 
 
@@ -100,23 +100,8 @@ def _rebuild(state_dir: str, folder: str) -> None:
 
 def _put_in_place(fresh: str, folder: str, damaged: str) -> None:
     """Under a lock, so that one launch never moves away what another has just repaired."""
-    import fcntl
-    import time
-
-    lock = os.open(os.path.dirname(folder), os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while True:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"another process keeps {folder} locked") from None
-                time.sleep(0.005)
+    with locked_folder(os.path.dirname(folder), _LOCK_SECONDS):
         if not _is_intact(folder):
             if os.path.lexists(folder):
                 os.rename(folder, damaged)
             os.rename(fresh, folder)
-    finally:
-        os.close(lock)

@@ -268,7 +268,7 @@ class Preparation:
 
 def _take_down(launch: Launch, record: LaunchRecord) -> None:
     record.engine, record.launcher, record.gpus = launch.engine, launch.launcher, launch.gpus
-    record.container = launch.container
+    record.container, record.sleep_mode = launch.container, launch.args.sleep_mode
     if not record.wakes:  # a wrapper behind vllm-wrapper cannot see that its engine will be put to sleep
         record.url, record.wakes = launch.url, launch.wakes
 

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 from msgspec import Struct, structs
 
 from sidecar.core.clock import boot_id, uptime
+from sidecar.core.probes import PROBE_NAME
 from sidecar.core.readings import Reading
 from sidecar.core.records import LaunchRecord, Seen
 from sidecar.host.processes import group_is_alive, is_alive
 from sidecar.state.database import StateError
 from sidecar.state.store import Store, note_key, unless_broken
-from sidecar.tenants.census import ORPHAN_SECONDS, PROBE_NAME, Census, take_census
+from sidecar.tenants.census import ORPHAN_SECONDS, Census, take_census
 from sidecar.tenants.owners import owner_of
 
 if TYPE_CHECKING:
@@ -143,7 +144,7 @@ class Surveyor:
 
 
 def _can_sleep(record: LaunchRecord) -> bool:
-    return record.wakes or "enable-sleep-mode" in record.setup.get("flags", "")
+    return record.wakes or record.sleep_mode
 
 
 def _has_started(record: LaunchRecord, reading: Reading, records: list[LaunchRecord]) -> bool:

@@ -44,11 +44,11 @@ def obstacle_to_probing(launch: Launch, snapshot: Snapshot) -> str | None:
     cards = {gpu.index: gpu for gpu in snapshot.gpus}
     for index in launch.gpus:
         if index not in cards:
-            return f"there is no GPU {index}"
+            return f"there is no GPU{index}"
         if cards[index].error:
-            return f"GPU {index} cannot be read: {cards[index].error}"
+            return f"GPU{index} cannot be read: {cards[index].error}"
         if cards[index].mig:
-            return f"GPU {index} is split by MIG"
+            return f"GPU{index} is split by MIG"
     return None
 
 

@@ -7,12 +7,12 @@ import time
 from contextlib import suppress
 from typing import IO, NamedTuple, cast
 
+from sidecar.core.probes import PROBE_NAME
 from sidecar.core.readings import GpuReading, Reading
 from sidecar.core.units import MIB
 from sidecar.host import sampler
 from sidecar.probe.failures import Limit, ProbeError
 from sidecar.probe.layout import Layout
-from sidecar.probe.team import PROCESS_NAME
 
 NVML_SECONDS = 10.0
 RETURN_SECONDS = 5.0
@@ -84,7 +84,7 @@ class Meter:
         for index, uuid in zip(self._layout.gpus, self._layout.uuids, strict=True):
             card = _card(index, reading)
             if card.error or card.uuid != uuid:
-                raise ProbeError(f"GPU {index} cannot be read: {card.error or 'it is another card now'}")
+                raise ProbeError(f"GPU{index} cannot be read: {card.error or 'it is another card now'}")
         self._broken = False
         return reading
 
@@ -132,13 +132,13 @@ def usage_by_rank(gpus: list[int], pids: list[int], baseline: Reading, now: Read
         if lost < NOISE:  # a sandbox may list all its processes as one, which makes the ranks look like a neighbour
             lost = _fall_in_free(gpu, baseline, now)
         if lost <= 0:
-            raise ProbeError(f"NVML shows no memory for the probe on GPU {gpu}")
+            raise ProbeError(f"NVML shows no memory for the probe on GPU{gpu}")
         usages.append(Usage(lost // len(sharers), {}))
     return usages
 
 
 def _probe_processes(*readings: Reading) -> set[int]:
-    return {pid for reading in readings for pid, process in reading.processes.items() if process.name == PROCESS_NAME}
+    return {pid for reading in readings for pid, process in reading.processes.items() if process.name == PROBE_NAME}
 
 
 def _innermost_pid(pid: int) -> int:
@@ -154,7 +154,7 @@ def _card(index: int, reading: Reading) -> GpuReading:
     for card in reading.gpus:
         if card.index == index:
             return card
-    raise ProbeError(f"GPU {index} is not on this host")
+    raise ProbeError(f"GPU{index} is not on this host")
 
 
 def _fall_in_free(index: int, baseline: Reading, now: Reading) -> int:

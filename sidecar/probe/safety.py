@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from sidecar.core.clock import boot_id, uptime
 from sidecar.core.launches import Launch
 from sidecar.core.paths import writable_by_others
-from sidecar.core.readings import Gpu, Snapshot
+from sidecar.core.readings import CLEAN_BELOW, Gpu, Snapshot
 from sidecar.core.records import LaunchRecord
 from sidecar.core.units import MIB, size_text
 from sidecar.host.processes import is_alive, read_process
@@ -17,7 +17,6 @@ from sidecar.state.store import Store, unless_broken
 CONTEXT_NEED = 768 * MIB
 NCCL_NEED = 1024 * MIB
 SPARE = 1024 * MIB  # stays free for whoever else is on the card, since a serving engine grows under load
-CLEAN_CARD = 64 * MIB
 
 # How long a launch that shows no GPU memory still counts as starting. An unknown program may never take any.
 ENGINE_GRACE_SECONDS = 900.0
@@ -30,7 +29,7 @@ def unsafe_because(launch: Launch, snapshot: Snapshot) -> str | None:
     for gpu in snapshot.gpus:
         for holder in gpu.holders:
             if gpu.index in ranks and holder.kind == "starting":
-                return f"{holder.model or holder.name} is starting on GPU {gpu.index}"
+                return f"{holder.model or holder.name} is starting on GPU{gpu.index}"
     return lack_of_memory(ranks, snapshot.gpus)
 
 
@@ -55,9 +54,9 @@ def lack_of_memory(ranks: Sequence[int], gpus: Sequence[Gpu]) -> str | None:
         if gpu.index not in ranks or gpu.error:
             continue
         need = ranks.count(gpu.index) * (CONTEXT_NEED + (NCCL_NEED if len(ranks) > 1 else 0))
-        need += SPARE if gpu.total - gpu.free >= CLEAN_CARD else 0
+        need += SPARE if gpu.total - gpu.free >= CLEAN_BELOW else 0
         if gpu.free < need:
-            return f"GPU {gpu.index} has {size_text(gpu.free)} free, and a safe probe needs {size_text(need)}"
+            return f"GPU{gpu.index} has {size_text(gpu.free)} free, and a safe probe needs {size_text(need)}"
     return None
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from sidecar.core.launches import Launch
-from sidecar.core.probes import ProbeResult, Tuning
+from sidecar.core.probes import P2P_DISABLE, ProbeResult, Tuning
 from sidecar.core.readings import Snapshot
 from sidecar.core.secrets import mask_text
 from sidecar.core.text import printable
@@ -18,7 +18,7 @@ from sidecar.probe.failures import AllReduceError, Limit, NotNowError, ProbeErro
 from sidecar.probe.layout import Layout, layout_of, obstacle_to_probing
 from sidecar.probe.run import QUICK, STEADY, Run, Timing
 from sidecar.probe.safety import launch_under_way, unsafe_because, untrusted_library
-from sidecar.probe.trials import P2P_DISABLE, judge, setting_text, settings_to_try
+from sidecar.probe.trials import judge, setting_text, settings_to_try
 from sidecar.probe.turn import POLL_SECONDS, Turn
 from sidecar.state.store import Store
 

@@ -15,11 +15,11 @@ from typing import IO, Annotated, cast
 import msgspec
 
 from sidecar.core.launches import Container
+from sidecar.core.probes import PROBE_NAME
 from sidecar.core.secrets import is_secret_name
 from sidecar.probe.failures import AllReduceError, Limit, ProbeError
 from sidecar.probe.layout import Layout, image_of
 
-PROCESS_NAME = "sidecar-probe"
 POLL_SECONDS = 0.02
 ENDING_SECONDS = 5.0
 LONGEST_LINE = 65536
@@ -52,7 +52,7 @@ class Team:
 
     def __init__(self, layout: Layout, limit: Limit, lock: int | None) -> None:
         self._layout, self._limit = layout, limit
-        self._container_name = f"{PROCESS_NAME}-{os.urandom(6).hex()}"
+        self._container_name = f"{PROBE_NAME}-{os.urandom(6).hex()}"
         self._transports: set[str] = set()
         self._last_logged = b""
         self._last_heard = time.monotonic()
@@ -184,11 +184,11 @@ def _job(layout: Layout, limit: Limit, lock: int | None) -> dict[str, object]:
     ranks = []
     for rank, uuid in enumerate(layout.uuids):
         # NCCL refuses two ranks on one card unless it believes them to be on different hosts.
-        apart = {"NCCL_HOSTID": f"{PROCESS_NAME}-{rank}", "NCCL_IB_DISABLE": "1"} if layout.shares_cards else {}
+        apart = {"NCCL_HOSTID": f"{PROBE_NAME}-{rank}", "NCCL_IB_DISABLE": "1"} if layout.shares_cards else {}
         ranks.append({"uuid": uuid, "env": env | apart})
     module = _driver_module()
     return {
-        "name": PROCESS_NAME,
+        "name": PROBE_NAME,
         "program": files("sidecar.probe").joinpath("program.py").read_text("utf-8"),
         "driver_source": files("sidecar.probe").joinpath("native.py").read_text("utf-8"),
         "driver_module": module,

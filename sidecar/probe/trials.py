@@ -2,11 +2,10 @@
 
 from collections.abc import Collection
 
-from sidecar.core.probes import ProbeResult, Trial
+from sidecar.core.probes import P2P_DISABLE, ProbeResult, Trial
 from sidecar.core.units import MIB
 from sidecar.probe.layout import Layout
 
-P2P_DISABLE = "NCCL_P2P_DISABLE"
 LEAST_SAVING = 64 * MIB
 MOST_SLOWDOWN = 0.05
 

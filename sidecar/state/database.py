@@ -1,12 +1,11 @@
 """Opening the database safely, whatever state it is in and whoever else opens it."""
 
-import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
+from sidecar.core.paths import locked_folder
 from sidecar.state import schema
 
 FILE_NAME = "state.db"
@@ -31,7 +30,7 @@ def connect(folder: str, patience: float) -> sqlite3.Connection:
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)
         # Two processes that switch a new file to WAL at once fail at once, whatever the timeout.
-        with _locked(folder, patience):
+        with locked_folder(folder, patience):
             try:
                 return _prepared(path, patience)
             except sqlite3.Error as error:
@@ -60,7 +59,7 @@ def file_identity(folder: str) -> int | None:
 
 def discard_corrupt(folder: str, identity: int | None) -> None:
     """Sets the database aside, unless another process has done so already."""
-    with suppress(OSError), _locked(folder, BUSY_SECONDS):
+    with suppress(OSError), locked_folder(folder, BUSY_SECONDS):
         if file_identity(folder) == identity:
             _set_aside(os.path.join(folder, FILE_NAME))
 
@@ -90,23 +89,3 @@ def _set_aside(path: str) -> None:
     for suffix in ("", "-wal", "-shm"):
         with suppress(FileNotFoundError):
             os.rename(path + suffix, kept + suffix)
-
-
-@contextmanager
-def _locked(folder: str, patience: float) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    deadline = time.monotonic() + patience
-    try:
-        while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise TimeoutError("another process keeps it locked") from None
-                time.sleep(0.005)
-            except OSError:  # NFS cannot lock a folder
-                break
-        yield
-    finally:
-        os.close(descriptor)

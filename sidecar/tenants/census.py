@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
+from sidecar.core.probes import PROBE_NAME
 from sidecar.core.readings import Gpu, GpuReading, GpuUse, HeldGpu, Holder, HolderKind, ProcessId, Reading, Snapshot
 from sidecar.core.records import LaunchRecord
 from sidecar.core.units import GIB, MIB
@@ -13,7 +14,6 @@ from sidecar.tenants.owners import owner_of
 
 Phase = Literal["waiting", "starting", "serving", "asleep", "leaving", "orphan", "gone"]
 
-PROBE_NAME = "sidecar-probe"
 ORPHAN_SECONDS = 30.0
 UNIFIED_RELEASE_SECONDS = 600.0  # unified memory has taken minutes to come back after its process had gone
 

@@ -1,7 +1,8 @@
 """One reading with its holders named: what every part of the watcher sees in a step."""
 
+from sidecar.core.probes import PROBE_NAME
 from sidecar.core.readings import HeldGpu, Holder, Reading
-from sidecar.tenants.census import PROBE_NAME, Census
+from sidecar.tenants.census import Census
 
 
 class Frame:

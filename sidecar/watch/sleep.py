@@ -29,7 +29,8 @@ class Sleep:
             return
         if not seen.asleep:
             awake = sum(gpu.at_ready or 0 for gpu in seen.gpus)
-            may_sleep = record.wakes or any(word.replace("_", "-") == "--enable-sleep-mode" for word in record.argv)
+            is_asked_for = any(word.replace("_", "-") == "--enable-sleep-mode" for word in record.argv)
+            may_sleep = record.wakes or record.sleep_mode or is_asked_for
             # An engine that is ending shrinks too, but a sleeper keeps a context on each of its cards.
             is_whole = not is_stopping and all(own.get(gpu.index) for gpu in seen.gpus if gpu.at_ready)
             self._set(may_sleep and is_whole and not self._engine_tells and sum(own.values()) < awake / 2)

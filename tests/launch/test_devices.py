@@ -85,7 +85,7 @@ def test_the_gpus_setting_outranks_the_command(line):
 
 def test_the_gpus_setting_settles_what_is_not_certain():
     assert resolved(command("vllm serve m"), MIXED, set_gpus=[1]).gpus == [1]
-    assert "GPU 7" in resolved(command("vllm serve m"), MIXED, set_gpus=[7]).obstacle
+    assert "GPU7" in resolved(command("vllm serve m"), MIXED, set_gpus=[7]).obstacle
     assert rewritten(command("vllm serve m"), set_gpus=[7]).argv == ["vllm", "serve", "m"]
 
 

@@ -61,15 +61,15 @@ def test_it_does_not_run_beside_a_starting_engine(host):
     snapshot = snapshot_now()
     snapshot.gpus[1].holders.append(Holder(pid=1, name="vllm", bytes=1, kind="starting", model="big"))
     assert unsafe_because(launch_on([0]), snapshot) is None
-    assert probe(launch_on([0, 1]), snapshot, state(), timeout=60, for_launch=True).error == "big is starting on GPU 1"
+    assert probe(launch_on([0, 1]), snapshot, state(), timeout=60, for_launch=True).error == "big is starting on GPU1"
     assert cached_probe(launch_on([0, 1]), snapshot, state()) is None
 
 
 def test_it_leaves_a_running_engine_its_last_memory_even_by_an_old_snapshot(host):
     old = snapshot_now()
     host.hold(0, host.ledger.free(0) / 2**20 - 1500)
-    assert "GPU 0 has 1.46 GiB free" in unsafe_because(launch_on([0]), snapshot_now())
-    assert "GPU 0 has 1.46 GiB free" in probe(launch_on([0]), old, state(), timeout=120).error
+    assert "GPU0 has 1.46 GiB free" in unsafe_because(launch_on([0]), snapshot_now())
+    assert "GPU0 has 1.46 GiB free" in probe(launch_on([0]), old, state(), timeout=120).error
     assert cached_probe(launch_on([0]), old, state()) is None
 
 
@@ -102,7 +102,7 @@ def test_launches_that_hold_no_memory_yet(host, fields, for_launch, blocks):
     [
         (launch_on(None), "not known which GPUs"),
         (launch_on([]), "uses no GPU"),
-        (launch_on([9]), "no GPU 9"),
+        (launch_on([9]), "no GPU9"),
         (launch_on([0], launcher="container"), "image is not known"),
         (launch_on([0], args=EngineArgs(multi_host=True)), "several hosts"),
     ],

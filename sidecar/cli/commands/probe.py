@@ -10,14 +10,14 @@ from rich.table import Table
 
 from sidecar.cli.output import console, print_json
 from sidecar.core.launches import Launch
-from sidecar.core.probes import ProbeResult, Trial, Tuning
+from sidecar.core.probes import P2P_DISABLE, ProbeResult, Trial, Tuning
 from sidecar.core.text import printable
 from sidecar.core.units import GIB, MIB, size_text
 from sidecar.preflight.dry_run import resolve_model
 from sidecar.preflight.survey import survey
 from sidecar.preflight.workspace import open_workspace
 from sidecar.probe.service import probe, tune
-from sidecar.probe.trials import LEAST_SAVING, MOST_SLOWDOWN, P2P_DISABLE, memory_by_card, setting_text
+from sidecar.probe.trials import LEAST_SAVING, MOST_SLOWDOWN, memory_by_card, setting_text
 
 MOST_RANKS = 64
 
@@ -83,7 +83,7 @@ def _show_result(out: Console, model: str, result: ProbeResult) -> None:
     table = _table("Rank", "GPU", "Context", "After NCCL init", "After all-reduce", "Total", "On other GPUs")
     for rank in result.ranks:
         sizes = map(_mebibytes, (rank.context, rank.after_init, rank.after_all_reduce, rank.total))
-        elsewhere = ", ".join(f"{size_text(size)} on GPU {gpu}" for gpu, size in rank.elsewhere.items())
+        elsewhere = ", ".join(f"{size_text(size)} on GPU{gpu}" for gpu, size in rank.elsewhere.items())
         table.add_row(str(rank.rank), str(rank.gpu), *sizes, elsewhere or "-")
     out.print(table)
     if count == 1:

@@ -1,8 +1,8 @@
 """What to tell the user about the next launch. No cure promises a correction that will not come."""
 
+from sidecar.core.plans import SAME_VALUE
 from sidecar.core.records import LaunchRecord
 
-SAME_VALUE = 0.0015  # values are written with three decimals
 PASS_THE_VALUE_ON = "Let the script or image pass the value on: see `value_env` and `value_flag` in the settings."
 
 
