@@ -10,6 +10,7 @@ from sidecar.core.launches import GUARD_PLUGIN
 from sidecar.core.paths import locked_folder, writable_by_others, write_if_changed
 
 _METADATA = f"{GUARD_PLUGIN}-{__version__}.dist-info"
+_ENTRY_POINTS = f"[vllm.general_plugins]\n{GUARD_PLUGIN} = {GUARD_PLUGIN}:register\n"
 # A container's user is another one, and must be able to read them.
 _FOLDER_MODE, _FILE_MODE = 0o755, 0o644
 _LOCK_SECONDS = 2
@@ -22,7 +23,7 @@ def _contents() -> dict[str, bytes]:
         return {
             f"{GUARD_PLUGIN}.py": file.read(),
             f"{_METADATA}/METADATA": f"Metadata-Version: 2.1\nName: sidecar-guard\nVersion: {__version__}\n".encode(),
-            f"{_METADATA}/entry_points.txt": f"[vllm.general_plugins]\n{GUARD_PLUGIN} = {GUARD_PLUGIN}:register\n".encode(),
+            f"{_METADATA}/entry_points.txt": _ENTRY_POINTS.encode(),
         }
 
 
