@@ -13,7 +13,7 @@ from sidecar.preflight.swap_side import SwapSide
 
 _KILLED_WITHIN = 5.5
 _LONGEST_HOLD = 35.0  # a model that needs no health check counts as ready, and is given longer to stop
-_TOO_QUICK_TO_STOP = 0.3
+_QUICK = 0.3
 
 
 class StopWatch:
@@ -30,10 +30,13 @@ class StopWatch:
             self._reaped, self._reaped_at = reaped, uptime()
 
     def seconds_to_hold(self, model: str) -> float:
-        self.note()
-        is_quick = uptime() - self._leader.start < _TOO_QUICK_TO_STOP
-        if not self._swap.process or (is_quick and self._reaped_at is None):
+        if not self._swap.process:
             return 0.0
+        # A quick launch with no sign of a stop is spared reading the config.
+        if uptime() - self._leader.start < _QUICK and not self._newer_siblings():
+            self.note()
+            if self._reaped_at is None:
+                return 0.0
         entry = self._swap.entry(model)
         if not entry or not entry.stop_command:
             return 0.0
@@ -52,12 +55,15 @@ class StopWatch:
 
         # A script's command line starts with its interpreter, so only the arguments are compared.
         words = split_command(stop_command.replace("${PID}", str(self._leader.pid)))
-        swap = self._swap.process
-        for pid in processes.all_pids():
-            line = processes.command_line(pid)
-            if words and line and line[len(line) - len(words) + 1 :] == words[1:] and pid != self._leader.pid:
-                found = processes.read_process(pid)
-                is_new = found is not None and found.id.start >= self._leader.start
-                if found and swap and is_new and [parent.pid for parent in found.ancestors[:1]] == [swap.pid]:
-                    return True
-        return False
+        lines = map(processes.command_line, self._newer_siblings())
+        return any(words and line and line[len(line) - len(words) + 1 :] == words[1:] for line in lines)
+
+    def _newer_siblings(self) -> list[int]:
+        """llama-swap's other children, of those that began no earlier than this launch."""
+        swap, leader = self._swap.process, self._leader
+        pids = processes.all_pids()
+        if uptime() - leader.start < _QUICK:  # too soon for PIDs to have started over, so older ones are skipped
+            pids = [pid for pid in pids if pid > leader.pid]
+        found = map(processes.read_process, pids)
+        newer = (each for each in found if each and each.id != leader and each.id.start >= leader.start)
+        return [each.id.pid for each in newer if swap and [parent.pid for parent in each.ancestors[:1]] == [swap.pid]]
