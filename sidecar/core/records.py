@@ -81,6 +81,7 @@ class Seen(Struct, kw_only=True):
     context: int | None = None
     context_bytes: int | None = None  # the KV cache that its context needs, from a start that had too little
     intruded: int = 0  # what others had gained on one of its cards since the launch, lately or at its end
+    reported_free: dict[int, int] = {}  # by GPU, at the engine's snapshot, where its log gives that
     failed_allocation: int | None = None
     phases: dict[str, float] = {}  # "context", "weights", "kv_cache", "ready", "ended": seconds from the exec
     holders: dict[str, dict[int, list[Holder]]] = {}  # by GPU, at "before_load", "after_weights" and "after_kv_cache"

@@ -47,7 +47,7 @@ def _corrected(figure: Figure, seen: Seen, plan: Plan, planned: GpuPlan, saved: 
     spare = planned.free - strays - int(value * planned.total) + saved
     if seen.ready_after is not None and 0 <= spare < figure.bytes:
         return Figure(max(0, spare - MIB), "learned")
-    was_unforeseen = seen.cause == "refused" and spare >= figure.bytes and not seen.strays
+    was_unforeseen = seen.cause == "refused" and spare >= figure.bytes and not (seen.strays or seen.reported_free)
     if was_unforeseen and planned.index == plan.limiting_gpu and all(each.overhead is None for each in seen.gpus):
         return Figure(spare + _STEP_PAST_A_REFUSAL, "learned")
     return figure

@@ -5,13 +5,15 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from sidecar.core.launches import GuardLevel
-from sidecar.core.plans import Figure, Source
+from sidecar.core.plans import Figure, Plan, Source
 from sidecar.core.records import Seen, Stray
+from sidecar.core.units import MIB
 from sidecar.planner.situation import Situation
 
 RELEASED_ROLES = ("api_server", "engine_core")
 
 _REMOVED_BY: dict[GuardLevel, set[str]] = {"off": set(), "pin": {"worker"}, "full": {"worker", *RELEASED_ROLES}}
+_BEYOND_ROUNDING = 32 * MIB
 _CAUSED_BY = ("engine", "plugins", "cards")
 
 
@@ -29,7 +31,7 @@ def stray_record(situation: Situation) -> StrayRecord:
     for record, plan in same if known.source == "learned" else situation.alike(_CAUSED_BY):
         early = [stray for stray in record.seen.strays if not stray.late]
         if _showed_strays(record.seen):
-            known.latest.setdefault(plan.changes.guard, early)
+            known.latest.setdefault(plan.changes.guard, early + _missed(record.seen, plan, early))
         known.most = _larger(known.most, plan.lessons.strays, _by_gpu(early))
         known.roles = sorted({*known.roles, *plan.lessons.stray_roles, *(stray.role for stray in early)})
     for record, plan in same:
@@ -53,7 +55,24 @@ def strays_left(known: StrayRecord, guard: GuardLevel, *, has_plugins: bool) -> 
 
 def _showed_strays(seen: Seen) -> bool:
     """Whether the launch got far enough, under watch, for a lack of strays to mean something."""
-    return seen.ready_after is not None or (bool(seen.strays) and seen.outcome != "cancelled")
+    was_refused = seen.cause == "refused" and bool(seen.reported_free) and not seen.disturbed
+    return seen.ready_after is not None or was_refused or (bool(seen.strays) and seen.outcome != "cancelled")
+
+
+def _missed(seen: Seen, plan: Plan, caught: list[Stray]) -> list[Stray]:
+    """A refused start can be over between two samples, but its log says how much was gone.
+
+    That counts only until a launch has been seen whole, so a shortage that was someone else's is not kept.
+    """
+    if seen.cause != "refused" or seen.disturbed:
+        return []
+    explained = {gpu.index for gpu in seen.gpus if gpu.overhead is not None}
+    gaps = {
+        gpu.index: gpu.free - gpu.overhead.bytes - _by_gpu(caught).get(gpu.index, 0) - seen.reported_free[gpu.index]
+        for gpu in plan.gpus
+        if gpu.index in seen.reported_free and gpu.index not in explained
+    }
+    return [Stray(gpu, 0, "unseen", "other", size) for gpu, size in gaps.items() if size > _BEYOND_ROUNDING]
 
 
 def _by_gpu(strays: Iterable[Stray]) -> dict[int, int]:

@@ -257,6 +257,7 @@ class Follower:
         gpus = self.record.gpus or []
         for visible, memory in self.log.facts.start_memory.items():
             if visible < len(gpus):
+                self.record.seen.reported_free[gpus[visible]] = memory.free
                 self.footprint.note_snapshot(gpus[visible], memory.free, memory.total)
 
     def _judge(self, *, may_wait: bool) -> None:

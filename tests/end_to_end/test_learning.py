@@ -180,3 +180,14 @@ def test_running_out_of_memory_is_cured_where_the_driver_gives_no_sizes_by_proce
     assert site.ask("m") is None
     assert site.seen("m", "cause") == "out_of_memory"
     assert site.ask("m")[VALUE] < 0.95
+
+
+def test_a_start_that_is_refused_at_once_is_not_refused_again(deploy):
+    site = deploy(8)
+    site.host.plugin("patcher")
+    site.settings["guard"] = "off"
+    site.add("m", tp=8, SIM_STEP_SECONDS=0)
+    site.start()
+    assert site.ask("m") is None
+    assert site.seen("m", "cause") == "refused"
+    assert site.ask("m")[VALUE] < 0.83

@@ -253,3 +253,14 @@ def test_the_guard_is_tried_where_no_value_works():
     engine = Engine(stray=1500 * MIB)
     results, _ = engine.runs(situation(cards(2), max_model_len=180_000), 3)
     assert results == [(0.9, "refused"), (0.9, None), (0.9, None)]
+
+
+@pytest.mark.parametrize("caught", [0, 2])
+def test_a_refusal_too_quick_to_sample_is_cured_from_its_log_and_not_kept(caught):
+    given = situation(cards(8))
+    strays = [Stray(0, pid, "vllm", "api_server", 330 * MIB) for pid in range(caught)]
+    free = {0: RTX_3090 - (400 + 9 * 330) * MIB}
+    given = after(given, Seen(outcome="failed_start", cause="refused", strays=strays, reported_free=free))
+    plan, _, given = Engine().run(given)
+    assert plan.utilization.planned == 0.817
+    assert make_plan(given).utilization.planned == 0.9

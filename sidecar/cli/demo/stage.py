@@ -26,7 +26,7 @@ MODEL = "big-model"
 CARDS = 8
 VALUE = 0.9
 WEIGHTS_MIB_A_RANK = 15626
-CONTEXT = 131072
+CONTEXT = 65536
 WARM_UP_MIB = 100  # small, so that the leak has room to show its pace
 
 POLL_SECONDS = 0.1
