@@ -11,7 +11,7 @@ import yaml
 from sidecar.core.units import GIB
 from tests.support.http import complete, get_json
 from tests.support.llama_swap import running_llama_swap
-from tests.support.processes import SIDECAR, free_port, run_sidecar
+from tests.support.processes import SIDECAR, free_ports, run_sidecar
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def site(sim):
     """`site(gpus)` is a host with an empty config; `.entry(...)` adds a vLLM model to it."""
 
     def make(gpus=1):
-        host, document = sim(gpus), {"startPort": free_port(), "models": {}}
+        host, document = sim(gpus), {"startPort": free_ports(4), "models": {}}
         config = Path(os.environ["SIDECAR_SWAP_CONFIG"])
 
         def save(**more):

@@ -18,7 +18,7 @@ from tests.support.daemon import running_daemon
 from tests.support.http import complete, request
 from tests.support.llama_swap import running_llama_swap
 from tests.support.machines import RealMachine, SimulatedMachine
-from tests.support.processes import SIDECAR, free_port, run_sidecar, started, wait_for
+from tests.support.processes import SIDECAR, free_port, free_ports, run_sidecar, started, wait_for
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -41,7 +41,7 @@ def write_config(machine, **commands):
         name: {"cmd": shlex.join(argv), "useModelName": "m", "proxy": "http://127.0.0.1:${PORT}"}
         for name, argv in commands.items()
     }
-    machine.config.write_text(json.dumps({"healthCheckTimeout": 300, "startPort": free_port(), "models": models}))
+    machine.config.write_text(json.dumps({"healthCheckTimeout": 300, "startPort": free_ports(2), "models": models}))
 
 
 @contextmanager

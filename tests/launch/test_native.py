@@ -207,7 +207,8 @@ def test_reading_back_a_rewritten_command_gives_the_changes(prefixes, line, thou
 
 def test_a_native_launch_imports_nothing_slow(prefix):
     program = f"""
-import sys
+import sys, msgspec
+sys.modules.pop("subprocess", None)  # on Python 3.10, msgspec brings it in
 from sidecar.core.launches import Changes, Command
 from sidecar.core.settings import ModelSettings
 from sidecar.launch.resolve import resolve

@@ -18,7 +18,7 @@ from sidecar.preflight.workspace import open_workspace
 from tests.support.configs import write_program
 from tests.support.http import request
 from tests.support.llama_swap import running_llama_swap
-from tests.support.processes import free_port, run_sidecar
+from tests.support.processes import free_ports, run_sidecar
 
 ENV = {"PATH": "/nowhere", "odd.name": "it's\n$(x) \\", "BASH_FUNC_f%%": "() { :; }", "SHLVL": "7", "IFS": "x", "É": ""}
 SHOW = ["/bin/cat", "/proc/self/environ", "/proc/self/status"]
@@ -128,7 +128,7 @@ def test_models_start_under_llama_swap_with_the_environment_deleted(site, tmp_pa
     write_program(tmp_path / "entry path" / "engine", "raise SystemExit(1)")
     source = tmp_path / "config.yaml"
     source.write_text(
-        f"startPort: {free_port()}\nmacros:\n  run: |\n    # it's a comment\n    engine ${{PORT}}\n"
+        f"startPort: {free_ports(8)}\nmacros:\n  run: |\n    # it's a comment\n    engine ${{PORT}}\n"
         "models:\n  m:\n    cmd: ${run} 'a b' ${env.X}\n    checkEndpoint: /\n    proxy: http://127.0.0.1:${PORT}\n"
         f"    env: [PATH={tmp_path}/entry path]\n"
     )

@@ -1,12 +1,13 @@
 """Running real processes from tests."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 SIDECAR = [sys.executable, "-m", "sidecar"]
 
@@ -15,6 +16,16 @@ def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
+
+
+def free_ports(count):
+    """The first of a run, for llama-swap's `startPort`. It is below the ports that outgoing connections take."""
+    while True:
+        first = random.randrange(10_000, 32_000)
+        with ExitStack() as held, suppress(OSError):
+            for port in range(first, first + count):
+                held.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            return first
 
 
 def wait_for(condition, what="the condition", seconds=60):

@@ -12,7 +12,7 @@ from sidecar.swap.api import SwapClient, SwapError
 from sidecar.swap.source import ConfigSource, derived_head, source_from_arguments, url_from_arguments
 from tests.support.http import request
 from tests.support.llama_swap import running_llama_swap
-from tests.support.processes import free_port
+from tests.support.processes import free_port, free_ports
 
 SHOW_PARENT = "from sidecar.preflight.swap_lookup import *; print('parent', parent_swap().pid, flush=True)"
 
@@ -44,7 +44,7 @@ def test_order_of_places(tmp_path, monkeypatch):
 def test_real_llama_swap(tmp_path, llama_swap_binary):
     source, derived = ConfigSource(str(tmp_path / "source.yaml")), tmp_path / "derived.yaml"
     derived.write_text(
-        f"{derived_head(source)}startPort: {free_port()}\napiKeys: [key]\nmodels:\n  org/a b%:\n    aliases: [m]\n"
+        f"{derived_head(source)}startPort: {free_ports(2)}\napiKeys: [key]\nmodels:\n  org/a b%:\n    aliases: [m]\n"
         f'    checkEndpoint: /\n    cmd: |\n      {sys.executable} -c "{SHOW_PARENT}; import http.server as h;\n'
         "      h.HTTPServer(('127.0.0.1', ${PORT}), h.SimpleHTTPRequestHandler).serve_forever()\"\n"
         "    proxy: http://127.0.0.1:${PORT}\n"
