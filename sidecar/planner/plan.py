@@ -4,6 +4,7 @@ from msgspec import structs
 
 from sidecar.core.launches import Changes
 from sidecar.core.plans import Figure, Finding, GpuPlan, Lessons, Plan, Utilization
+from sidecar.core.readings import HeldGpu
 from sidecar.engines import sglang
 from sidecar.engines.vllm.rules import default_utilization, effective_regime
 from sidecar.planner import advice
@@ -32,12 +33,7 @@ def make_plan(situation: Situation) -> Plan:
         regime=effective_regime(launch) if launch.engine == "vllm" else None,
         installation=launch.installation,
         utilization=Utilization(requested=launch.args.utilization, planned=launch.args.utilization),
-        gpus=[
-            GpuPlan(
-                index=gpu.index, name=gpu.name, total=gpu.total, free=gpu.free, holders=gpu.holders, available=gpu.free
-            )
-            for gpu in (situation.gpus if launch.gpus is not None else situation.snapshot.gpus)
-        ],
+        gpus=[_card(gpu) for gpu in (situation.gpus if launch.gpus is not None else situation.snapshot.gpus)],
     )
     if hindrance := _hindrance(situation):
         plan.findings = [Finding("passthrough", "info", f"Passed through unchanged: {_sentence(hindrance)}")]
@@ -48,6 +44,13 @@ def make_plan(situation: Situation) -> Plan:
     plan.findings += [*advice.about_the_host(situation), *(Finding("note", "info", note) for note in launch.notes)]
     plan.reasons = [finding.text for finding in plan.findings]
     return plan
+
+
+def _card(gpu: HeldGpu) -> GpuPlan:
+    """Before the engine has taken anything."""
+    return GpuPlan(
+        index=gpu.index, name=gpu.name, total=gpu.total, free=gpu.free, holders=gpu.holders, available=gpu.free
+    )
 
 
 def _sentence(text: str) -> str:
@@ -117,6 +120,7 @@ def _fill_in(plan: Plan, situation: Situation) -> None:
         choice = choose_value(question)
     if is_short := choice.why not in ("fine", "raised"):
         add_tuned_setting(overrides, situation, blame)
+    if overrides.saved:
         question.sizing = _sizing(situation, overheads, strays, overrides)
         choice = choose_value(question)
     if launch.engine == "vllm" and plan.regime is None:
@@ -173,19 +177,9 @@ def _sizing(situation: Situation, overheads: dict[int, Figure], strays: StrayRec
         overhead = Figure(max(0, overheads[gpu.index].bytes - overrides.saved), overheads[gpu.index].source)
         stray = left.get(gpu.index, Figure(0, "learned" if strays.latest else "estimated"))
         kept = (situation.settings.reserve, strays.late, situation.beside or {})
-        cards.append(
-            GpuPlan(
-                index=gpu.index,
-                name=gpu.name,
-                total=gpu.total,
-                free=gpu.free,
-                holders=gpu.holders,
-                overhead=overhead,
-                strays=stray,
-                reserve=sum(table.get(gpu.index, 0) for table in kept),
-                available=gpu.free - overhead.bytes - stray.bytes,
-            )
-        )
+        reserve = sum(table.get(gpu.index, 0) for table in kept)
+        available = gpu.free - overhead.bytes - stray.bytes
+        cards.append(structs.replace(_card(gpu), overhead=overhead, strays=stray, reserve=reserve, available=available))
     return Sizing(_rule(situation), cards)
 
 

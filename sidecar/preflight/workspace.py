@@ -49,7 +49,8 @@ class Workspace:
         """About both config files."""
         config = self.swap_config()
         strangers = [
-            f"{self.settings_path}: models.{model}: {_nearest_model(model, config.models)}"
+            f"{self.settings_path}: models.{model}: llama-swap's config has no model with this ID"
+            + _hint(model, config.models)
             for model in self.settings.models
             if model not in config.models
         ]
@@ -63,9 +64,9 @@ class Workspace:
             return self.swap_config().find(name).id
         except InputError:
             recorded = [record.model for record in self.store.latest_launches()]
-            if self.source and not get_close_matches(name, recorded):
+            hint = _hint(name, recorded)
+            if self.source and not hint:
                 raise
-            hint = "".join(f"; did you mean {close!r}?" for close in get_close_matches(name, recorded, n=1))
             raise InputError(f"no launch of {name!r} is on record{hint}") from None
 
     def command_for(self, entry: Entry) -> Command:
@@ -90,9 +91,9 @@ class Workspace:
         return Surroundings(cwd=(self.swap.cwd if self.swap else None) or os.getcwd(), env=env)
 
 
-def _nearest_model(name: str, models: Collection[str]) -> str:
-    hint = "".join(f"; did you mean {close!r}?" for close in get_close_matches(name, models, n=1))
-    return f"llama-swap's config has no model with this ID{hint}"
+def _hint(name: str, models: Collection[str]) -> str:
+    """Empty if no model's ID is near."""
+    return "".join(f"; did you mean {close!r}?" for close in get_close_matches(name, models, n=1))
 
 
 def open_workspace(config: str | None, swap_config: str | None) -> Workspace:
