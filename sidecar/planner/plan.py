@@ -19,8 +19,6 @@ from sidecar.planner.sizing import Rule, Sizing
 from sidecar.planner.strays import StrayRecord, stray_record, strays_left
 from sidecar.planner.value import Choice, Question, choose_value
 
-_OLDEST_DEFAULT = 0.9
-
 
 def make_plan(situation: Situation) -> Plan:
     launch = situation.launch
@@ -125,8 +123,6 @@ def _fill_in(plan: Plan, situation: Situation) -> None:
         choice = choose_value(question)
     if launch.engine == "vllm" and plan.regime is None:
         overrides.findings.append(Finding("version_unknown", "info", "vLLM's version was not found; 0.33 is assumed."))
-        if launch.args.utilization is None and choice.value < question.requested:
-            choice.value = min(choice.value, _OLDEST_DEFAULT)
 
     plan.returned = advice.returned_by_guard(question.sizing.cards, strays) if overrides.guard != "off" else 0
     plan.findings = [

@@ -264,3 +264,9 @@ def test_a_refusal_too_quick_to_sample_is_cured_from_its_log_and_not_kept(caught
     plan, _, given = Engine().run(given)
     assert plan.utilization.planned == 0.817
     assert make_plan(given).utilization.planned == 0.9
+
+
+def test_a_script_of_unknown_version_is_lowered_only_as_far_as_it_needs():
+    given = situation(cards(1, 500 * MIB), None, regime=None, launcher="script")
+    plan = make_plan(after(given, Seen(utilization=0.98)))
+    assert (plan.utilization.requested, plan.utilization.planned) == (0.98, 0.924)
