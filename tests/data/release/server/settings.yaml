@@ -1,0 +1,1 @@
+sample_interval: 0.5
