@@ -10,7 +10,7 @@ from statistics import median
 from benchmarks.bench import Bench
 from benchmarks.host import Host, times_in
 from benchmarks.report import Row, milliseconds
-from sidecar.daemon.launcher import launcher_path
+from sidecar.install.launcher import launcher_path
 from sidecar.preflight.settle import POLL_SECONDS
 from tests.support.processes import started, wait_for
 

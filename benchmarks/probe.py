@@ -15,10 +15,10 @@ from sidecar.core.launches import Launch
 from sidecar.core.readings import Snapshot
 from sidecar.engines.installation import find_installation
 from sidecar.host.isolated import read_host_safely
+from sidecar.occupancy.holders import find_occupancy
 from sidecar.probe.run import LARGE, SMALL
 from sidecar.probe.service import probe
 from sidecar.state.store import Store
-from sidecar.tenants.census import take_census
 
 RANKS = 2
 TARGET = 6.0
@@ -55,7 +55,7 @@ class Comparison(NamedTuple):
 
 def compare(python: str = sys.executable, repeats: int = 3) -> Comparison:
     """Runs the two in turn on the emptiest card, with the libnccl of `python`. Raises RuntimeError if either fails."""
-    snapshot = take_census(read_host_safely(), []).snapshot
+    snapshot = find_occupancy(read_host_safely(), []).snapshot
     if not snapshot.gpus:
         raise Unmeasured(f"it needs a GPU: {snapshot.error or 'there is none'}")
     if subprocess.run([python, "-c", HAS_TORCH]).returncode:

@@ -16,8 +16,8 @@ def measure_scaling(bench: Bench) -> Iterator[Row]:
     few, runs = bench.scaled(100, least=2), bench.scaled(3)
     hosts = [Host(bench, models=count) for count in (1, few, 10 * few)]
     for name, arguments in COMMANDS.items():
-        rounds = [[_time(host, arguments) for host in hosts] for _ in range(runs)]
-        one, small, large = map(min, zip(*rounds, strict=True))
+        sample_loop = [[_time(host, arguments) for host in hosts] for _ in range(runs)]
+        one, small, large = map(min, zip(*sample_loop, strict=True))
         yield Row(
             f"{name} {few:,} and {10 * few:,} models",
             f"{small:.2f} s and {large:.2f} s; one model takes {one:.2f} s",

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from sidecar.core.units import KIB, MIB
 from sidecar.state.database import FILE_NAME
-from sidecar.watch.system import System
+from sidecar.watch.processes import System
 
 MOST_GROWTH = 1.1
 SPARE_FILES = 4  # a poll or a query may be under way

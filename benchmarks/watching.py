@@ -15,7 +15,7 @@ from benchmarks.host import SAMPLE_INTERVAL, Host
 from benchmarks.report import Row, Unmeasured, milliseconds
 from benchmarks.usage import cpu_seconds, memory, memory_once, with_children
 from sidecar.core.units import MIB
-from sidecar.daemon.derived import DERIVED_NAME
+from sidecar.install.derived import DERIVED_NAME
 from tests.support.daemon import Daemon
 from tests.support.http import request
 from tests.support.llama_swap import running_llama_swap

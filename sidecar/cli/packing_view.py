@@ -9,7 +9,7 @@ from rich.text import Text
 
 from sidecar.core.text import printable
 from sidecar.core.units import size_text
-from sidecar.preflight.packing import Packing
+from sidecar.survey.packing import Packing
 
 _MOST_SHOWN = 10
 _USABLE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*", re.ASCII)

@@ -57,7 +57,7 @@ class Blame(Struct, kw_only=True):
     cleared: list[str] = []  # the launch failed alike without them
 
 
-class Lessons(Struct, kw_only=True):
+class Learned(Struct, kw_only=True):
     """Handed from plan to plan, so that they outlast the launches that taught them."""
 
     least_room: int = 0  # called for by running out of memory
@@ -93,6 +93,6 @@ class Plan(Struct, kw_only=True):
     kv_tokens_requested: int | None = None  # at the requested value, were there room for it
     context: int | None = None  # the length to hold, or what `auto` would give
     returned: int = 0  # bytes that the guard gives back, over all cards
-    lessons: Lessons = field(default_factory=Lessons)
+    lessons: Learned = field(default_factory=Learned)
     findings: list[Finding] = []
     reasons: list[str] = []  # the findings' texts

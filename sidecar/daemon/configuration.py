@@ -11,11 +11,11 @@ from sidecar.core.errors import InputError
 from sidecar.core.settings import Settings, find_settings, usual_settings_paths
 from sidecar.core.settings_file import load_settings
 from sidecar.daemon.access import Address, token_for
-from sidecar.daemon.derived import render_derived
 from sidecar.daemon.files import Stamps, stamps_of
-from sidecar.preflight.swap_lookup import usual_config_paths
-from sidecar.preflight.workspace import Workspace
+from sidecar.install.derived import render_derived
 from sidecar.state.store import Store
+from sidecar.survey.swap_lookup import usual_config_paths
+from sidecar.survey.workspace import Workspace
 from sidecar.swap.config import SwapConfig
 from sidecar.swap.source import ConfigSource
 

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 
 from watchfiles import watch
 
-from sidecar.daemon.workers import Workers
+from sidecar.daemon.tasks import Workers
 
 QUIET_MS = 400  # a change counts after this much quiet; watchfiles' thread also wakes this often
 LOOK_SECONDS = 5.0  # for what raises no event: network mounts, and folders that do not exist yet

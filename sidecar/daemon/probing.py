@@ -7,16 +7,15 @@ from contextlib import suppress
 from sidecar.core.errors import InputError
 from sidecar.core.readings import Snapshot
 from sidecar.core.status import Status
-from sidecar.daemon.desk import Desk
-from sidecar.daemon.tasks import Nap
-from sidecar.daemon.workers import Workers
-from sidecar.preflight.dry_run import subject_in
-from sidecar.preflight.planning import known_probe, wants_probe
-from sidecar.preflight.survey import survey
-from sidecar.preflight.workspace import Workspace
+from sidecar.daemon.tasks import InterruptibleSleep, Workers
+from sidecar.daemon.watcher_thread import WatcherThread
 from sidecar.probe.cache import failed_ahead
 from sidecar.probe.service import probe, unsafe_because
 from sidecar.state.database import StateError
+from sidecar.survey.cards import survey
+from sidecar.survey.dry_run import subject_in
+from sidecar.survey.planning import known_probe, wants_probe
+from sidecar.survey.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +25,11 @@ UNSETTLED = ("waiting", "starting", "stopping")
 
 
 class Prober:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, watcher_thread: WatcherThread) -> None:
+        self._watcher_thread = watcher_thread
         self._idle: frozenset[int] = frozenset()
         self._stop = threading.Event()
-        self._nap = Nap()
+        self._nap = InterruptibleSleep()
         self._thread = Workers("probe")
 
     def notice(self, status: Status) -> None:
@@ -47,10 +46,10 @@ class Prober:
         while True:
             self._stop = stop = threading.Event()
             await self._nap.sleep(QUIET_SECONDS)
-            config = self._desk.configuration.swap_config
+            config = self._watcher_thread.configuration.swap_config
             for model in config.models if config else ():
                 # Without the state, a result would be lost and a launch could not cancel the probe.
-                if stop.is_set() or not self._idle or self._desk.state_problem:
+                if stop.is_set() or not self._idle or self._watcher_thread.state_problem:
                     break
                 await self._thread.run(self._probe_if_due, model, self._idle, stop)
             if not stop.is_set():
@@ -62,11 +61,11 @@ class Prober:
         self._thread.close()
 
     def _probe_if_due(self, model: str, idle: frozenset[int], stop: threading.Event) -> None:
-        configuration = self._desk.configuration
+        configuration = self._watcher_thread.configuration
         if not configuration.settings.for_model(model).probe:
             return
         with configuration.own_workspace() as workspace, suppress(InputError, StateError):
-            _probe(workspace, model, survey(workspace, self._desk.reading).snapshot, idle, stop)
+            _probe(workspace, model, survey(workspace, self._watcher_thread.reading).snapshot, idle, stop)
 
 
 def _probe(workspace: Workspace, model: str, snapshot: Snapshot, idle: frozenset[int], stop: threading.Event) -> None:

@@ -13,12 +13,12 @@ from sidecar.core.readings import Reading
 from sidecar.core.records import LaunchRecord, Sample
 from sidecar.core.status import Alert
 from sidecar.daemon.configuration import Configuration
-from sidecar.daemon.desk import Desk
-from sidecar.daemon.workers import Busy, Workers
-from sidecar.preflight.dry_run import dry_run
-from sidecar.preflight.masking import masked_plan
-from sidecar.preflight.survey import survey
+from sidecar.daemon.tasks import Busy, Workers
+from sidecar.daemon.watcher_thread import WatcherThread
 from sidecar.state.store import Store, unless_broken
+from sidecar.survey.cards import survey
+from sidecar.survey.dry_run import dry_run
+from sidecar.survey.planning import masked_plan
 from sidecar.watch.watcher import Watcher
 
 T = TypeVar("T")
@@ -37,8 +37,8 @@ class LaunchDetail(Struct):
 
 
 class Queries:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, watcher_thread: WatcherThread) -> None:
+        self._watcher_thread = watcher_thread
         self._readers = Workers("read", most_jobs=128)
         self._planners = Workers("plan", threads=2, most_jobs=32)
 
@@ -47,23 +47,23 @@ class Queries:
 
     async def launch(self, launch: int) -> LaunchDetail:
         with suppress(asyncio.TimeoutError):
-            if followed := await asyncio.wait_for(self._desk.call(_followed, launch), WATCHER_SECONDS):
+            if followed := await asyncio.wait_for(self._watcher_thread.call(_followed, launch), WATCHER_SECONDS):
                 alerts = await self._read(lambda store: unless_broken(lambda: store.alerts_of(launch)))
                 return LaunchDetail(*followed, alerts or [])
         return await self._read(lambda store: _stored(store, launch))
 
     async def plan(self, model: str) -> Plan:
         """A dry run on the latest reading. It never probes."""
-        if self._desk.reading is None:
+        if self._watcher_thread.reading is None:
             raise Busy("the GPUs have not been read yet")
-        return await self._planners.run(_plan, self._desk.configuration, self._desk.reading, model)
+        return await self._planners.run(_plan, self._watcher_thread.configuration, self._watcher_thread.reading, model)
 
     def close(self) -> None:
         self._readers.close()
         self._planners.close()
 
     async def _read(self, use: Callable[[Store], T]) -> T:
-        configuration = self._desk.configuration
+        configuration = self._watcher_thread.configuration
 
         def job() -> T:
             with configuration.own_workspace() as workspace:

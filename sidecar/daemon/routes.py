@@ -14,11 +14,31 @@ from msgspec import json
 from sidecar.core.errors import InputError
 from sidecar.core.secrets import mask_text
 from sidecar.daemon import access
-from sidecar.daemon.board import Board
-from sidecar.daemon.connections import Connections
 from sidecar.daemon.queries import NotFound, Queries
-from sidecar.daemon.workers import Busy
+from sidecar.daemon.status_cache import StatusCache
+from sidecar.daemon.tasks import Busy
 from sidecar.state.database import StateError
+
+IDLE_SECONDS = 45.0  # a connection goes after one to two such spans
+
+
+class Connections:
+    def __init__(self) -> None:
+        self._active: set[int] = set()  # IDs, so that closed connections are not kept alive
+
+    def mark_active(self, request: web.Request) -> None:
+        self._active.add(id(request.protocol))
+
+    async def drop_idle(self, runner: web.AppRunner) -> None:
+        known: set[web.RequestHandler] = set()
+        while runner.server:
+            present = set(runner.server.connections)
+            for connection in known & present:
+                if connection.transport and id(connection) not in self._active:
+                    connection.transport.abort()
+            known, self._active = present, set()
+            await asyncio.sleep(IDLE_SECONDS)
+
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +70,10 @@ STREAM_BUFFER = 64 * 1024
 
 
 class Routes:
-    def __init__(self, board: Board, queries: Queries, token: Callable[[], str | None], on_loopback: bool) -> None:
-        self._board = board
+    def __init__(
+        self, status_cache: StatusCache, queries: Queries, token: Callable[[], str | None], on_loopback: bool
+    ) -> None:
+        self._status_cache = status_cache
         self._queries = queries
         self._token = token
         self._on_loopback = on_loopback
@@ -110,20 +132,20 @@ class Routes:
 
     async def health(self, request: web.Request) -> web.Response:
         """200, or 503 when sampling has stalled."""
-        status = self._board.status()
+        status = self._status_cache.status()
         if status.stale:
             return _json({"error": "sampling has stalled", "sample_age": status.sample_age}, 503)
         return _json({"ok": True, "sample_age": status.sample_age})
 
     async def status(self, request: web.Request) -> web.Response:
         """200."""
-        return web.Response(body=self._board.status_json(), content_type="application/json")
+        return web.Response(body=self._status_cache.status_json(), content_type="application/json")
 
     async def metrics(self, request: web.Request) -> web.Response:
         """200."""
         from sidecar.daemon import metrics  # a daemon that nobody scrapes need not hold prometheus_client
 
-        body = metrics.render_metrics(self._board.status(), self._board.counters)
+        body = metrics.render_metrics(self._status_cache.status(), self._status_cache.counters)
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def launches(self, request: web.Request) -> web.Response:
@@ -168,10 +190,10 @@ class Routes:
 
     async def _send_events(self, request: web.Request, stream: web.StreamResponse) -> None:
         token = self._token()
-        while not self._board.closed and self._token() == token:
+        while not self._status_cache.closed and self._token() == token:
             self.connections.mark_active(request)
-            changed = self._board.next_change()
-            event = b"event: status\ndata: %b\n\n" % self._board.status_json()
+            changed = self._status_cache.next_change()
+            event = b"event: status\ndata: %b\n\n" % self._status_cache.status_json()
             await asyncio.wait_for(stream.write(event), SLOW_CLIENT_SECONDS)
             await asyncio.sleep(EVENT_GAP)
             with suppress(asyncio.TimeoutError):

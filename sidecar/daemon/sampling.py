@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from sidecar.core.clock import uptime
 from sidecar.core.readings import Reading
-from sidecar.daemon.backoff import Backoff
-from sidecar.daemon.board import Counters
+from sidecar.daemon.status_cache import Counters
+from sidecar.daemon.tasks import Backoff
 from sidecar.host import sampler
 from sidecar.preflight.light_imports import prefer_light_imports
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import os
 import signal
+import socket
 import time
 from contextlib import suppress
 
@@ -12,23 +14,50 @@ from aiohttp import web
 from sidecar.core.errors import InputError
 from sidecar.core.secrets import mask_text
 from sidecar.daemon import access, files
-from sidecar.daemon.board import Board
 from sidecar.daemon.configuration import DERIVED_CONFIG, Configuration, Loaded, Options, load
-from sidecar.daemon.desk import Desk
-from sidecar.daemon.errands import Errands
-from sidecar.daemon.notify import Notifier
+from sidecar.daemon.pollers import Pollers
 from sidecar.daemon.probing import Prober
 from sidecar.daemon.queries import Queries
-from sidecar.daemon.rounds import Rounds
 from sidecar.daemon.routes import Routes
+from sidecar.daemon.sample_loop import SampleLoop
 from sidecar.daemon.sampling import Sampler
 from sidecar.daemon.state_folder import StateFolder
+from sidecar.daemon.status_cache import StatusCache
 from sidecar.daemon.swap_link import SwapLink
-from sidecar.daemon.tasks import Nap, Tasks
+from sidecar.daemon.tasks import InterruptibleSleep, Tasks, Workers
+from sidecar.daemon.watcher_thread import WatcherThread
 from sidecar.daemon.webhook import Webhook
-from sidecar.daemon.workers import Workers
-from sidecar.preflight.workspace import open_workspace
+from sidecar.survey.workspace import open_workspace
 from sidecar.watch.watcher import Watcher
+
+
+class Notifier:
+    """Takes systemd's variables out of the environment, so that no child speaks for the service."""
+
+    def __init__(self) -> None:
+        address = os.environ.pop("NOTIFY_SOCKET", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        limit, watched = os.environ.pop("WATCHDOG_USEC", ""), os.environ.pop("WATCHDOG_PID", "")
+        is_watched = limit.isdecimal() and int(limit) > 0 and watched in ("", str(os.getpid()))
+        self.watchdog_interval = int(limit) / 2e6 if is_watched else None
+
+    def ready(self) -> None:
+        self._send("READY=1")
+
+    def reloading(self) -> None:
+        self._send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+
+    def stopping(self) -> None:
+        self._send("STOPPING=1")
+
+    def alive(self) -> None:
+        self._send("WATCHDOG=1")
+
+    def _send(self, message: str) -> None:
+        if self._address:
+            with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+                sender.sendto(message.encode(), socket.MSG_DONTWAIT, self._address)
+
 
 log = logging.getLogger(__name__)
 
@@ -82,20 +111,29 @@ class Service:
         self._notifier = Notifier()
         self._tasks, self._link_task = Tasks(), Tasks()
         self._loader = Workers("config")
-        self._round_nap = Nap()
+        self._round_nap = InterruptibleSleep()
         self._folder = StateFolder(first.workspace.state_dir, self._rang)
-        self._desk = desk = Desk(first)
-        self._board = board = Board()
-        self._queries = Queries(desk)
-        self._sampler = Sampler(board.counters)
-        self._link = SwapLink(desk, session, options.swap_url, self._round_nap.wake, self._found_swap)
-        self._errands = Errands(desk, self._queries, session)
-        self._prober = Prober(desk)
-        self._webhook = Webhook(session, board.counters.webhook)
-        self._rounds = Rounds(
-            desk, board, self._sampler, self._link, self._errands, self._prober, self._webhook, self._round_nap
+        self._watcher_thread = watcher_thread = WatcherThread(first)
+        self._status_cache = status_cache = StatusCache()
+        self._queries = Queries(watcher_thread)
+        self._sampler = Sampler(status_cache.counters)
+        self._link = SwapLink(watcher_thread, session, options.swap_url, self._round_nap.wake, self._found_swap)
+        self._pollers = Pollers(watcher_thread, self._queries, session)
+        self._prober = Prober(watcher_thread)
+        self._webhook = Webhook(session, status_cache.counters.webhook)
+        self._sample_loop = SampleLoop(
+            watcher_thread,
+            status_cache,
+            self._sampler,
+            self._link,
+            self._pollers,
+            self._prober,
+            self._webhook,
+            self._round_nap,
         )
-        routes = Routes(board, self._queries, lambda: desk.configuration.token, access.is_loopback(address.host))
+        routes = Routes(
+            status_cache, self._queries, lambda: watcher_thread.configuration.token, access.is_loopback(address.host)
+        )
         self._connections = routes.connections
         self._runner = web.AppRunner(
             routes.application(),
@@ -110,7 +148,7 @@ class Service:
         await self._listen()
         self._is_started = True
         self._loaded = await self._load()
-        self._tasks.keep("the rounds", self._rounds.run)
+        self._tasks.keep("the rounds", self._sample_loop.run)
         self._tasks.keep("reloading", self._follow_configs)
         self._tasks.keep("the upkeep of the state", self._keep_state)
         self._tasks.keep("probing ahead", self._prober.run)
@@ -122,11 +160,11 @@ class Service:
     async def stop(self) -> None:
         """Models are not the daemon's children, so none of this touches them."""
         self._notifier.stopping()
-        self._board.close()
+        self._status_cache.close()
         await asyncio.gather(self._tasks.close(), self._link_task.close())
-        closing = [self._link.close(), self._errands.close(), self._sampler.close(), self._prober.close()]
+        closing = [self._link.close(), self._pollers.close(), self._sampler.close(), self._prober.close()]
         if self._is_started:  # else the state may be another daemon's
-            closing.append(self._desk.close())
+            closing.append(self._watcher_thread.close())
         endings = asyncio.gather(self._runner.cleanup(), *closing, return_exceptions=True)
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(endings, STOPPING_SECONDS)
@@ -143,13 +181,13 @@ class Service:
         log.info("Listening on %s", self._address._replace(port=self._runner.addresses[0][1]).url)
 
     def _rang(self) -> None:
-        self._rounds.ring()
+        self._sample_loop.ring()
         self._prober.start_over()
         self._link.try_now()
 
     def _found_swap(self, pid: int) -> None:
         """Its environment fills in the config, and its arguments may be all that names the config."""
-        if pid != self._desk.configuration.swap_pid:
+        if pid != self._watcher_thread.configuration.swap_pid:
             self._reload_asked.set()
 
     async def _follow_configs(self) -> None:
@@ -171,13 +209,13 @@ class Service:
         self._reload_asked.set()
 
     async def _load(self) -> Loaded:
-        old = self._desk.configuration
+        old = self._watcher_thread.configuration
         loaded = await self._loader.run(load, self._options, self._address, old)
-        self._desk.configuration = new = loaded.configuration
+        self._watcher_thread.configuration = new = loaded.configuration
         self._webhook.url = new.settings.webhook
-        await self._desk.call(Watcher.configure, new.settings, new.swap_config)
+        await self._watcher_thread.call(Watcher.configure, new.settings, new.swap_config)
         for name, error in loaded.errors.items():
-            await self._desk.call(Watcher.config_error, name, error and mask_text(error), CURES.get(name))
+            await self._watcher_thread.call(Watcher.config_error, name, error and mask_text(error), CURES.get(name))
         _log_load(loaded)
         if new.settings.listen != old.settings.listen and not self._options.listen:
             log.warning("A new `listen` address takes a restart.")
@@ -191,18 +229,18 @@ class Service:
 
     async def _keep_state(self) -> None:
         while True:
-            problem = await self._folder.upkeep(self._desk.configuration.settings.keep_days)
-            if problem != self._desk.state_problem:
-                self._desk.state_problem = problem
-                await self._desk.call(Watcher.config_error, STATE, problem, CURES[STATE])
-                self._rounds.ring()  # launches may have been recorded meanwhile
+            problem = await self._folder.upkeep(self._watcher_thread.configuration.settings.keep_days)
+            if problem != self._watcher_thread.state_problem:
+                self._watcher_thread.state_problem = problem
+                await self._watcher_thread.call(Watcher.config_error, STATE, problem, CURES[STATE])
+                self._sample_loop.ring()  # launches may have been recorded meanwhile
                 self._reload_asked.set()  # the derived config is kept there too
             await asyncio.sleep(UPKEEP_SECONDS)
 
     async def _feed_watchdog(self) -> None:
         """It follows the rounds and not the samples, since a restart does not cure a hung driver."""
         while interval := self._notifier.watchdog_interval:
-            if time.monotonic() - self._rounds.last_round < LONGEST_ROUND:
+            if time.monotonic() - self._sample_loop.last_round < LONGEST_ROUND:
                 self._notifier.alive()
             await asyncio.sleep(interval)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from sidecar.core.errors import InputError
-from sidecar.daemon.workers import Workers
+from sidecar.daemon.tasks import Workers
 from sidecar.state import database, signals
 from sidecar.state.store import Store
 
@@ -39,7 +39,7 @@ class StateFolder:
             if not self._is_open(self._lock, LOCK_FILE):
                 os.makedirs(self.path, mode=0o700, exist_ok=True)
                 self._claim()
-        if not self._is_open(self._bell, signals.BELL_FILE):
+        if not self._is_open(self._bell, signals.WAKEUP_FIFO):
             self._stop_listening()
             with suppress(OSError):
                 self._listen()
@@ -115,7 +115,7 @@ class StateFolder:
         self._lock = descriptor
 
     def _listen(self) -> None:
-        descriptor = signals.open_bell(self.path)
+        descriptor = signals.open_wakeup_fifo(self.path)
         if not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
             os.close(descriptor)
             return

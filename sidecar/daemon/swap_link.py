@@ -8,11 +8,9 @@ from functools import partial
 
 import aiohttp
 
-from sidecar.daemon.backoff import Backoff
-from sidecar.daemon.desk import Desk
-from sidecar.daemon.tasks import Nap, Tasks
-from sidecar.daemon.workers import Workers
-from sidecar.preflight.swap_lookup import running_swap
+from sidecar.daemon.tasks import Backoff, InterruptibleSleep, Tasks, Workers
+from sidecar.daemon.watcher_thread import WatcherThread
+from sidecar.survey.swap_lookup import running_swap
 from sidecar.swap.api import SwapClient, SwapError
 from sidecar.watch.watcher import Watcher
 
@@ -29,14 +27,14 @@ STEADY_SECONDS = 1.0  # a connection that lasted this long resets the pauses
 class SwapLink:
     def __init__(
         self,
-        desk: Desk,
+        watcher_thread: WatcherThread,
         session: aiohttp.ClientSession,
         given_url: str | None,
         on_change: Callable[[], None],
         on_new_process: Callable[[int], None],
     ) -> None:
         self.state = "not asked yet"
-        self._desk = desk
+        self._watcher_thread = watcher_thread
         self._session = session
         self._given_url = given_url
         self._on_change = on_change
@@ -44,7 +42,7 @@ class SwapLink:
         self._pid: int | None = None
         self._client: SwapClient | None = None
         self._logs = Tasks()
-        self._nap = Nap()
+        self._nap = InterruptibleSleep()
         self._finder = Workers("swap")
 
     def try_now(self) -> None:
@@ -77,12 +75,12 @@ class SwapLink:
 
     async def _find(self) -> SwapClient:
         """Never a guessed address: another llama-swap may be there, and it would be sent this one's key."""
-        configuration = self._desk.configuration
+        configuration = self._watcher_thread.configuration
         running = await self._finder.run(running_swap, configuration.source)
         pid = running.pid if running else None
         if pid != self._pid:
             self._pid = pid
-            await self._desk.call(Watcher.swap_process, pid)
+            await self._watcher_thread.call(Watcher.swap_process, pid)
             if running:
                 self._on_new_process(running.pid)
         if url := self._given_url or configuration.settings.swap_url or (running.url if running else None):
@@ -98,13 +96,13 @@ class SwapLink:
         except asyncio.TimeoutError:
             raise SwapError("llama-swap took the connection, but does not answer") from None
         while states is not None:
-            await self._desk.call(Watcher.swap_states, states)
+            await self._watcher_thread.call(Watcher.swap_states, states)
             self._set(client, CONNECTED)
             states = await anext(stream, None)
 
     async def _disconnected(self, reason: str) -> None:
         if self._client:
-            await self._desk.call(Watcher.swap_states, None)
+            await self._watcher_thread.call(Watcher.swap_states, None)
         if reason != self.state:
             self._set(None, reason)
 
@@ -122,6 +120,6 @@ class SwapLink:
                 async for chunk in client.log(model):
                     if is_new:
                         is_new = False
-                        await self._desk.call(Watcher.log_opened, model)
-                    await self._desk.call(Watcher.log_chunk, model, chunk)
+                        await self._watcher_thread.call(Watcher.log_opened, model)
+                    await self._watcher_thread.call(Watcher.log_chunk, model, chunk)
             await asyncio.sleep(pauses.next())

@@ -1,14 +1,18 @@
 """Telling the shapes apart."""
 
 import os
+from collections.abc import Sequence
 
-from sidecar.core.launches import Command, Launch
+from sidecar.core.launches import Changes, Command, Launch
+from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.identity import find_engine, is_python
+from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.native import NativeShape
 from sidecar.launch.prefixes import Stage, strip_prefixes
 from sidecar.launch.programs import SHELLS, shebang
-from sidecar.launch.shape import Shape
+from sidecar.launch.shape import Rewritten, Shape
+from sidecar.state.store import Store
 
 _CLIENTS = ("docker", "podman", "podman-remote", "docker-compose", "podman-compose")
 
@@ -53,3 +57,44 @@ def behind_wrapper(stage: Stage, launch: Launch) -> Launch:
         if launch.launcher == "native":
             launch.launcher = "other"
     return launch
+
+
+def describe(command: Command, settings: ModelSettings) -> Launch:
+    """The engine, its arguments, and which changes can reach it. Needs no GPU and starts no container."""
+    shape = shape_of(command, settings)
+    return behind_wrapper(shape.stage, shape.describe())
+
+
+def resolve(
+    command: Command, settings: ModelSettings, gpus: Sequence[Gpu], store: Store, *, may_run: bool = True
+) -> Launch:
+    """All that `describe` gives, with the cards, the installation and the model's size.
+
+    Only with `may_run` is a container started, to read an image that is not in the cache.
+    """
+    shape = shape_of(command, settings)
+    return behind_wrapper(shape.stage, shape.resolve(gpus, store, may_run))
+
+
+def _deliverable(launch: Launch, changes: Changes, guard: GuardFiles | None) -> Changes:
+    """The part of `changes` that reaches the engine. A variable that the user set is never replaced."""
+    has_files = guard is not None and (launch.container is None or _can_be_mounted(guard.host_folder))
+    return Changes(
+        utilization=changes.utilization if launch.takes_value else None,
+        env={name: value for name, value in changes.env.items() if launch.takes_env and name not in launch.env},
+        guard=changes.guard if launch.takes_guard and has_files else "off",
+    )
+
+
+def _can_be_mounted(folder: str | None) -> bool:
+    return folder is not None and folder.startswith("/") and ":" not in folder
+
+
+def rewrite(
+    command: Command, settings: ModelSettings, launch: Launch, changes: Changes, guard: GuardFiles | None
+) -> Rewritten:
+    """`launch` is what `resolve` gave for this command. With nothing to deliver, the command stays as it is."""
+    changes = _deliverable(launch, changes, guard)
+    if changes == Changes():
+        return Rewritten(list(command.argv), {})
+    return shape_of(command, settings).rewrite(launch, changes, guard)

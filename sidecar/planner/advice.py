@@ -8,8 +8,8 @@ from sidecar.core.units import MIB, size_text
 from sidecar.engines import sglang
 from sidecar.engines.vllm.rules import has_own_workers, useless_settings
 from sidecar.planner.explain import holder_text
+from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.overhead import estimated_context
-from sidecar.planner.situation import Situation
 from sidecar.planner.sizing import Sizing
 from sidecar.planner.strays import StrayRecord
 
@@ -28,8 +28,8 @@ def returned_by_guard(cards: list[GpuPlan], strays: StrayRecord) -> int:
     return max(sum(freed.values()), (min(card.available for card in cards) - unguarded) * len(cards))
 
 
-def about_the_guard(situation: Situation, guard: GuardLevel, strays: StrayRecord, returned: int) -> Iterator[Finding]:
-    launch, first = situation.launch, situation.gpus[0]
+def about_the_guard(inputs: PlanInputs, guard: GuardLevel, strays: StrayRecord, returned: int) -> Iterator[Finding]:
+    launch, first = inputs.launch, inputs.gpus[0]
     plugins = ", ".join(launch.installation.plugins) if launch.installation else ""
     parts = [_GUARD_DOES[guard]] if guard != "off" else []
     if plugins:
@@ -45,32 +45,32 @@ def about_the_guard(situation: Situation, guard: GuardLevel, strays: StrayRecord
         parts.append(
             f"If one touches CUDA as it loads, up to {count} stray context{'s' * (count > 1)} may land on "
             f"GPU{first.index}: about "
-            f"{size_text(size)}, which would cost {size_text(size * len(situation.gpus))} over the model's cards."
+            f"{size_text(size)}, which would cost {size_text(size * len(inputs.gpus))} over the model's cards."
         )
     if parts:
         yield Finding("guard" if guard != "off" else "strays", "change" if guard != "off" else "info", " ".join(parts))
 
 
-def about_the_host(situation: Situation) -> Iterator[Finding]:
-    orphans = [holder for gpu in situation.gpus for holder in gpu.holders if holder.kind == "orphan"]
+def about_the_host(inputs: PlanInputs) -> Iterator[Finding]:
+    orphans = [holder for gpu in inputs.gpus for holder in gpu.holders if holder.kind == "orphan"]
     if orphans:
         pids = " ".join(dict.fromkeys(str(holder.pid) for holder in orphans if holder.pid))
         cure = f" `kill {pids}` would give that back." if pids else ""
         yield Finding("orphans", "warning", f"Left behind: {'; '.join(map(holder_text, orphans))}.{cure}")
-    if any(gpu.unified for gpu in situation.gpus):
+    if any(gpu.unified for gpu in inputs.gpus):
         text = "Memory is shared with the host, so this plan holds for now only, and no shortage is remembered."
         yield Finding("unified", "info", text)
-    elif situation.snapshot.wsl or situation.snapshot.foreign_pids:
-        cause = "Under WSL2" if situation.snapshot.wsl else "Without the host's PID namespace"
+    elif inputs.snapshot.wsl or inputs.snapshot.foreign_pids:
+        cause = "Under WSL2" if inputs.snapshot.wsl else "Without the host's PID namespace"
         yield Finding("holders_unknown", "info", f"{cause}, the cards' totals are known, but not who holds what.")
 
 
-def about_the_launch(situation: Situation, sizing: Sizing) -> Iterator[Finding]:
-    launch, probe = situation.launch, situation.probe
+def about_the_launch(inputs: PlanInputs, sizing: Sizing) -> Iterator[Finding]:
+    launch, probe = inputs.launch, inputs.probe
     if any(card.overhead.source == "estimated" for card in sizing.cards):
         cause = f"the probe could not run ({probe.error})" if probe and probe.error else "there is no probe result"
         yield Finding("estimated", "info", f"The context and NCCL are estimates: {cause}.")
-    if launch.size and launch.size.from_parameters and not any(record.seen.weights for record in situation.history):
+    if launch.size and launch.size.from_parameters and not any(record.seen.weights for record in inputs.history):
         yield Finding("no_weights", "info", "No weight files were found, so their size comes from the parameter count.")
     if launch.engine == "vllm":
         yield from (Finding("does_nothing", "advice", text) for text in useless_settings(launch))
@@ -86,17 +86,17 @@ def about_the_launch(situation: Situation, sizing: Sizing) -> Iterator[Finding]:
         )
 
 
-def ways_back(situation: Situation, sizing: Sizing, value: float) -> Iterator[Finding]:
+def ways_back(inputs: PlanInputs, sizing: Sizing, value: float) -> Iterator[Finding]:
     """For a launch that is short of room."""
     tightest = sizing.tightest(value)
-    ours = situation.gpus
-    usable = [gpu for gpu in situation.snapshot.gpus if not (gpu.error or gpu.mig)]
-    spare = {gpu.index: gpu.free - situation.settings.reserve.get(gpu.index, 0) for gpu in usable}
+    ours = inputs.gpus
+    usable = [gpu for gpu in inputs.snapshot.gpus if not (gpu.error or gpu.mig)]
+    spare = {gpu.index: gpu.free - inputs.settings.reserve.get(gpu.index, 0) for gpu in usable}
     best = sorted(usable, key=lambda gpu: (-spare[gpu.index], gpu not in ours))[: len(ours)]
     if (gain := spare[best[-1].index] - min(spare[gpu.index] for gpu in ours)) >= _WORTH_MOVING:
         indexes = ",".join(str(index) for index in sorted(gpu.index for gpu in best))
         line = f"CUDA_VISIBLE_DEVICES={indexes}"
-        if situation.launch.container:
+        if inputs.launch.container:
             line = f"GPUs {indexes} for the container"
         elif len({gpu.name for gpu in usable}) > 1:
             line = f"CUDA_DEVICE_ORDER=PCI_BUS_ID {line}"
@@ -104,7 +104,7 @@ def ways_back(situation: Situation, sizing: Sizing, value: float) -> Iterator[Fi
     movable = [
         holder for holder in tightest.holders if holder.kind != "orphan" and (holder.bytes or 0) >= _WORTH_MOVING
     ]
-    size = situation.launch.size
+    size = inputs.launch.size
     if movable and not (size and size.non_kv_low > tightest.total):
         held = size_text(sum(holder.bytes or 0 for holder in movable))
         names = ", ".join(dict.fromkeys(holder.model or holder.name for holder in movable))

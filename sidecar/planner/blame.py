@@ -3,7 +3,7 @@
 from sidecar.core.clock import date_text
 from sidecar.core.plans import Blame, Finding, Plan
 from sidecar.core.records import Seen
-from sidecar.planner.situation import Situation
+from sidecar.planner.inputs import PlanInputs
 
 GUARD = "guard"
 RAISE = "raise"
@@ -11,8 +11,8 @@ RAISE = "raise"
 _LASTS_WHILE_SAME = ("engine", "plugins", "env")
 
 
-def weigh_blame(situation: Situation) -> Blame:
-    launches = situation.alike(_LASTS_WHILE_SAME)[::-1]
+def weigh_blame(inputs: PlanInputs) -> Blame:
+    launches = inputs.alike(_LASTS_WHILE_SAME)[::-1]
     if not launches:
         return Blame()
     inherited = launches[0][1].lessons.blame
@@ -32,7 +32,7 @@ def weigh_blame(situation: Situation) -> Blame:
             withdrawn |= dict.fromkeys(proven, record.time)
             suspects = {name: cause for name, cause in on_trial.items() if name not in proven}
             cleared -= set(made)
-    return Blame(suspects=suspects if setup == situation.setup else {}, withdrawn=withdrawn, cleared=sorted(cleared))
+    return Blame(suspects=suspects if setup == inputs.setup else {}, withdrawn=withdrawn, cleared=sorted(cleared))
 
 
 def changes_of(plan: Plan) -> list[str]:

@@ -7,7 +7,7 @@ from sidecar.core.plans import Finding, GpuPlan
 from sidecar.core.readings import Holder
 from sidecar.core.units import MIB, size_text
 from sidecar.planner.kv import KvModel
-from sidecar.planner.value import Choice, Question
+from sidecar.planner.value import Choice, SizingInputs
 
 _MOST_NAMED = 5
 _WORTH_NAMING = 16 * MIB
@@ -42,7 +42,7 @@ def holders_text(card: GpuPlan) -> str:
     return f"On GPU{card.index}: {'; '.join(parts)}."
 
 
-def explain_value(question: Question, choice: Choice) -> Iterator[Finding]:
+def explain_value(question: SizingInputs, choice: Choice) -> Iterator[Finding]:
     if choice.why == "no_value":
         yield from _no_value(question)
         return
@@ -57,7 +57,7 @@ def explain_value(question: Question, choice: Choice) -> Iterator[Finding]:
     yield from _context_warnings(question, choice.value)
 
 
-def _headline(question: Question, choice: Choice) -> Finding:
+def _headline(question: SizingInputs, choice: Choice) -> Finding:
     sizing, requested, value = question.sizing, question.requested, choice.value
     card = sizing.tightest(value)
     gpu, holders = f"GPU{card.index}", holders_text(card)
@@ -92,7 +92,7 @@ def _headline(question: Question, choice: Choice) -> Finding:
     return Finding(choice.why, "warning" if value == requested else "change", text)
 
 
-def _why_fine(question: Question, room: str, gpu: str) -> str:
+def _why_fine(question: SizingInputs, room: str, gpu: str) -> str:
     match question.sizing.rule:
         case "self_sizing":
             return "This vLLM sizes itself to the free memory, so the value is left alone."
@@ -100,14 +100,14 @@ def _why_fine(question: Question, room: str, gpu: str) -> str:
             return f"This vLLM takes others' memory out of its own budget, so {question.requested:g} stays."
         case "of_free":
             return f"SGLang takes {question.requested:g} of what is free, which leaves {room} on {gpu}."
-    if question.situation.launch.args.kv_cache_bytes:
+    if question.inputs.launch.args.kv_cache_bytes:
         return f"{question.requested:g} passes the start check, and the KV cache has a fixed size."
     return f"{question.requested:g} passes the start check, with {room} of room on {gpu}."
 
 
-def _cost(question: Question, choice: Choice) -> Iterator[Finding]:
+def _cost(question: SizingInputs, choice: Choice) -> Iterator[Finding]:
     sizing, kv = question.sizing, question.kv
-    if question.situation.launch.args.kv_cache_bytes:
+    if question.inputs.launch.args.kv_cache_bytes:
         return
     before, after = sizing.spendable(question.requested), sizing.spendable(choice.value)
     verb = "costs" if after < before else "adds"
@@ -119,8 +119,8 @@ def _cost(question: Question, choice: Choice) -> Iterator[Finding]:
     yield Finding("cost", "info", text + ".")
 
 
-def _context_warnings(question: Question, value: float) -> Iterator[Finding]:
-    kv, args = question.kv, question.situation.launch.args
+def _context_warnings(question: SizingInputs, value: float) -> Iterator[Finding]:
+    kv, args = question.kv, question.inputs.launch.args
     if kv is None:
         text = (
             "The model's files were not found here, so its KV cache and context are not known before a watched launch."
@@ -146,7 +146,7 @@ def _gap(kv: KvModel, budget: int) -> int:
     return (kv.context_bytes or 0) + kv.non_kv - budget
 
 
-def _gap_text(question: Question, kv: KvModel, value: float) -> str:
+def _gap_text(question: SizingInputs, kv: KvModel, value: float) -> str:
     budget = question.sizing.spendable(value)
     length = f"{kv.context:,} tokens need" if kv.context else "It needs"
     text = (
@@ -159,13 +159,13 @@ def _gap_text(question: Question, kv: KvModel, value: float) -> str:
     return f"{text} `--max-model-len {surely}` is safe." if surely else text
 
 
-def _no_value(question: Question) -> Iterator[Finding]:
+def _no_value(question: SizingInputs) -> Iterator[Finding]:
     sizing, kv = question.sizing, question.kv
     safe = min(sizing.value_leaving(card, question.room.wanted().bytes) for card in sizing.cards)
     value = question.requested if sizing.passes(question.requested) else max(0, min(safe, question.requested))
     card = min(sizing.cards, key=lambda each: each.available)
     has = f"GPU{card.index} ({card.name}) has {size_text(max(0, card.available))} for a rank"
-    if fixed := question.situation.launch.args.kv_cache_bytes:
+    if fixed := question.inputs.launch.args.kv_cache_bytes:
         text = f"The model and its fixed KV cache of {size_text(fixed)} will not fit: {has}."
     elif kv and kv.non_kv >= card.available:
         text = f"No fraction helps: {has}, which needs {size_text(kv.non_kv)} before any KV cache ({kv.source})."

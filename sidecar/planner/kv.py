@@ -5,9 +5,9 @@ from msgspec import Struct, structs
 from sidecar.core.plans import Figure, Plan, Source
 from sidecar.core.records import LaunchRecord
 from sidecar.core.units import GIB, MIB
+from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.overhead import nccl_after_the_snapshot
 from sidecar.planner.room import followed_its_plan
-from sidecar.planner.situation import Situation
 
 BLOCK_TOKENS = 16
 _LOGGED_DOUBT = 16 * MIB  # logs round to 0.01 GiB, and the cache to whole blocks
@@ -35,35 +35,35 @@ class KvModel(Struct, kw_only=True):
         return int(max(0, cache) / self.per_token) // BLOCK_TOKENS * BLOCK_TOKENS if self.per_token else None
 
 
-def kv_model(situation: Situation) -> KvModel | None:
-    estimated = _from_files(situation)
-    if learned := _from_launches(situation.alike(), situation, estimated):
+def kv_model(inputs: PlanInputs) -> KvModel | None:
+    estimated = _from_files(inputs)
+    if learned := _from_launches(inputs.alike(), inputs, estimated):
         return learned
-    if estimated or not (stale := _from_launches(situation.alike(("model", "cards")), situation, None)):
+    if estimated or not (stale := _from_launches(inputs.alike(("model", "cards")), inputs, None)):
         return estimated
     low, high = stale.non_kv - _STALE_DOUBT, stale.non_kv + _STALE_DOUBT
     needed = int(stale.context * stale.per_token) if stale.context and stale.per_token else None
     return structs.replace(stale, source="estimated", non_kv_low=low, non_kv_high=high, context_bytes=needed)
 
 
-def _context(situation: Situation, own_length: int | None) -> int | None:
+def _context(inputs: PlanInputs, own_length: int | None) -> int | None:
     """The explicit length, what `auto` last gave, or the model's own. 0 where there is none to hold."""
-    args = situation.launch.args
-    if situation.launch.engine == "sglang":  # it starts whatever the length, and refuses longer requests
+    args = inputs.launch.args
+    if inputs.launch.engine == "sglang":  # it starts whatever the length, and refuses longer requests
         return 0
-    logged = next((record.seen.context for record, _ in situation.alike() if record.seen.context), None)
+    logged = next((record.seen.context for record, _ in inputs.alike() if record.seen.context), None)
     return (logged or 0) if args.auto_length else args.max_model_len or logged or own_length
 
 
-def _from_files(situation: Situation) -> KvModel | None:
-    if not (size := situation.launch.size):
+def _from_files(inputs: PlanInputs) -> KvModel | None:
+    if not (size := inputs.launch.size):
         return None
-    context = _context(situation, size.own_length)
+    context = _context(inputs, size.own_length)
     length = context or size.own_length
     per_token = size.bytes_per_token + (size.bytes_per_request / length if length else 0)
-    late_nccl = nccl_after_the_snapshot(situation.gpus[0], situation)
+    late_nccl = nccl_after_the_snapshot(inputs.gpus[0], inputs)
     non_kv, low, high = size.non_kv + late_nccl, size.non_kv_low, size.non_kv_high + late_nccl
-    if situation.launch.engine == "sglang":
+    if inputs.launch.engine == "sglang":
         non_kv, low = size.weights, min(low, size.weights)
     return KvModel(
         source="estimated",
@@ -79,7 +79,7 @@ def _from_files(situation: Situation) -> KvModel | None:
 
 
 def _from_launches(
-    launches: list[tuple[LaunchRecord, Plan]], situation: Situation, estimated: KvModel | None
+    launches: list[tuple[LaunchRecord, Plan]], inputs: PlanInputs, estimated: KvModel | None
 ) -> KvModel | None:
     usable = [
         (record.seen, min(gpu.budget for gpu in plan.gpus))
@@ -93,20 +93,20 @@ def _from_launches(
         for seen, budget in usable
         if seen.kv_bytes is not None or (seen.kv_tokens and per_token)
     ]
-    if not caches or situation.launch.args.kv_cache_bytes:
+    if not caches or inputs.launch.args.kv_cache_bytes:
         return None
     costs = sorted(budget - cache for _, budget, cache in caches[:_RECENT])
     non_kv = costs[len(costs) // 2]
     if caches[0][0].cause == "kv_too_small":
         non_kv = max(non_kv, caches[0][1] - caches[0][2])
 
-    context = _context(situation, estimated.longest if estimated else None)
+    context = _context(inputs, estimated.longest if estimated else None)
     needed = None if context is None or not per_token else int(context * per_token)
     if logged := next((seen.context_bytes for seen, _ in usable if seen.context_bytes), None):
         needed = logged
         per_token = per_token or (logged / context if context else None)
     # With pipeline stages the log gives the first stage's cache, and a later one may have less.
-    doubt = _STALE_DOUBT if (situation.launch.args.pp or 1) > 1 else _LOGGED_DOUBT
+    doubt = _STALE_DOUBT if (inputs.launch.args.pp or 1) > 1 else _LOGGED_DOUBT
     # A budget that has held this context is enough, whatever the sums say.
     held = (budget for seen, budget, _ in caches if seen.ready_after is not None and seen.context in (None, context))
     enough = [max(0, budget - non_kv - doubt) for budget in held]
@@ -125,11 +125,11 @@ def _from_launches(
     )
 
 
-def too_small_budget(situation: Situation) -> int:
+def too_small_budget(inputs: PlanInputs) -> int:
     """The largest budget that a lowering was seen to end in too little KV with."""
     budgets = [
         min(gpu.budget for gpu in plan.gpus)
-        for record, plan in situation.alike()
+        for record, plan in inputs.alike()
         if record.seen.cause == "kv_too_small" and not record.seen.disturbed and plan.changes.utilization is not None
     ]
     return max(budgets, default=0)

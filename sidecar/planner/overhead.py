@@ -5,7 +5,7 @@ from sidecar.core.readings import Gpu
 from sidecar.core.records import Seen
 from sidecar.core.units import MIB
 from sidecar.engines.vllm.rules import communicators, effective_regime
-from sidecar.planner.situation import Situation
+from sidecar.planner.inputs import PlanInputs
 
 # By compute capability: a context, and NCCL's first communicator. They lean low, so that a guess alone does not
 # condemn a value that works. The H100's are measured; the 3090's add up to the 400 MiB that its owners report.
@@ -19,21 +19,21 @@ def estimated_context(gpu: Gpu) -> int:
     return _estimates(gpu)[0]
 
 
-def overhead_on(gpu: Gpu, situation: Situation) -> Figure:
+def overhead_on(gpu: Gpu, inputs: PlanInputs) -> Figure:
     """Learned if an engine's log gave it, else measured, else estimated; and never at odds with past outcomes."""
-    figure = _measured(gpu, situation) or _estimated(gpu, situation)
-    if gpu.unified or situation.launch.engine != "vllm":
+    figure = _measured(gpu, inputs) or _estimated(gpu, inputs)
+    if gpu.unified or inputs.launch.engine != "vllm":
         return figure
-    for record, plan in reversed(situation.alike()):
+    for record, plan in reversed(inputs.alike()):
         planned = next((each for each in plan.gpus if each.index == gpu.index), None)
         if planned and not record.seen.disturbed:
-            figure = _corrected(figure, record.seen, plan, planned, _saved_by_tuning(plan, situation))
+            figure = _corrected(figure, record.seen, plan, planned, _saved_by_tuning(plan, inputs))
     return figure
 
 
-def nccl_after_the_snapshot(gpu: Gpu, situation: Situation) -> int:
+def nccl_after_the_snapshot(gpu: Gpu, inputs: PlanInputs) -> int:
     """Older engines set NCCL up later, and so charge it to their budget."""
-    return 0 if _nccl_comes_first(situation) or situation.launch.args.ranks == 1 else _estimates(gpu)[1]
+    return 0 if _nccl_comes_first(inputs) or inputs.launch.args.ranks == 1 else _estimates(gpu)[1]
 
 
 def _corrected(figure: Figure, seen: Seen, plan: Plan, planned: GpuPlan, saved: int) -> Figure:
@@ -53,25 +53,25 @@ def _corrected(figure: Figure, seen: Seen, plan: Plan, planned: GpuPlan, saved: 
     return figure
 
 
-def _saved_by_tuning(plan: Plan, situation: Situation) -> int:
-    trials = situation.tuning.trials if situation.tuning else ()
+def _saved_by_tuning(plan: Plan, inputs: PlanInputs) -> int:
+    trials = inputs.tuning.trials if inputs.tuning else ()
     return sum(trial.saved for trial in trials if trial.helps and trial.env.items() <= plan.changes.env.items())
 
 
-def _measured(gpu: Gpu, situation: Situation) -> Figure | None:
-    ranks = situation.probe.ranks if situation.probe else []
+def _measured(gpu: Gpu, inputs: PlanInputs) -> Figure | None:
+    ranks = inputs.probe.ranks if inputs.probe else []
     own = [rank for rank in ranks if rank.gpu == gpu.index]
     if not own:
         return None
-    if len(ranks) == 1 or not _nccl_comes_first(situation):
+    if len(ranks) == 1 or not _nccl_comes_first(inputs):
         return Figure(sum(rank.context for rank in own), "measured")
     from_others = sum(rank.elsewhere.get(gpu.index, 0) for rank in ranks)
     return Figure(sum(rank.total + _TORCH_KERNELS for rank in own) + from_others, "measured")
 
 
-def _estimated(gpu: Gpu, situation: Situation) -> Figure:
+def _estimated(gpu: Gpu, inputs: PlanInputs) -> Figure:
     context, nccl = _estimates(gpu)
-    count = communicators(situation.launch) if _nccl_comes_first(situation) else 0
+    count = communicators(inputs.launch) if _nccl_comes_first(inputs) else 0
     return Figure(context + (nccl + (count - 1) * _FURTHER_COMMUNICATOR if count else 0))
 
 
@@ -79,5 +79,5 @@ def _estimates(gpu: Gpu) -> tuple[int, int]:
     return next((context, nccl) for since, context, nccl in _ESTIMATES if (gpu.capability or (0, 0)) >= since)
 
 
-def _nccl_comes_first(situation: Situation) -> bool:
-    return effective_regime(situation.launch) not in ("A", "B")
+def _nccl_comes_first(inputs: PlanInputs) -> bool:
+    return effective_regime(inputs.launch) not in ("A", "B")

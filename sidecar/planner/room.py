@@ -5,7 +5,7 @@ from msgspec import Struct
 from sidecar.core.plans import SAME_VALUE, Figure, Plan
 from sidecar.core.records import LaunchRecord, Seen
 from sidecar.core.units import GIB, MIB
-from sidecar.planner.situation import Situation
+from sidecar.planner.inputs import PlanInputs
 
 ESTIMATED_ROOM = GIB
 ESTIMATED_SGLANG_ROOM = 2 * GIB  # its fraction leaves out activations and graphs, too
@@ -39,13 +39,13 @@ def followed_its_plan(record: LaunchRecord, plan: Plan) -> bool:
     return has_budgets and (planned is None or reported is None or abs(planned - reported) < SAME_VALUE)
 
 
-def room_evidence(situation: Situation, overheads: dict[int, int]) -> RoomEvidence:
+def room_evidence(inputs: PlanInputs, overheads: dict[int, int]) -> RoomEvidence:
     """`overheads` are today's figures. Past rooms are worked out with them, so that an error in them cancels."""
-    estimate = ESTIMATED_SGLANG_ROOM if situation.launch.engine == "sglang" else ESTIMATED_ROOM
+    estimate = ESTIMATED_SGLANG_ROOM if inputs.launch.engine == "sglang" else ESTIMATED_ROOM
     evidence = RoomEvidence(estimate=estimate)
-    if any(gpu.unified for gpu in situation.gpus):  # the host's own use moves too much to learn from
+    if any(gpu.unified for gpu in inputs.gpus):  # the host's own use moves too much to learn from
         return evidence
-    for record, plan in situation.alike():
+    for record, plan in inputs.alike():
         _note_failure(evidence, plan.lessons.least_room, plan.lessons.ran_out)
         _note_growth(evidence, plan.lessons.growth)
         seen, budgets = record.seen, {gpu.index: gpu.budget for gpu in plan.gpus}
@@ -70,7 +70,7 @@ def room_evidence(situation: Situation, overheads: dict[int, int]) -> RoomEviden
         elif seen.ready_after is not None:
             evidence.estimate = max(evidence.estimate, max(grown) + estimate // 2)
     if evidence.growth is None:
-        for _, plan in situation.alike(("model",))[:1]:  # from another set-up, so no more than an estimate
+        for _, plan in inputs.alike(("model",))[:1]:  # from another set-up, so no more than an estimate
             evidence.estimate = max(evidence.estimate, plan.lessons.least_room, (plan.lessons.growth or 0) + MARGIN)
     return evidence
 

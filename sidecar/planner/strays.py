@@ -8,7 +8,7 @@ from sidecar.core.launches import GuardLevel
 from sidecar.core.plans import Figure, Plan, Source
 from sidecar.core.records import Seen, Stray
 from sidecar.core.units import MIB
-from sidecar.planner.situation import Situation
+from sidecar.planner.inputs import PlanInputs
 
 RELEASED_ROLES = ("api_server", "engine_core")
 
@@ -25,10 +25,10 @@ class StrayRecord(Struct, kw_only=True):
     source: Source = "learned"
 
 
-def stray_record(situation: Situation) -> StrayRecord:
-    same = situation.alike()
+def stray_record(inputs: PlanInputs) -> StrayRecord:
+    same = inputs.alike()
     known = StrayRecord(source="learned" if any(_showed_strays(record.seen) for record, _ in same) else "estimated")
-    for record, plan in same if known.source == "learned" else situation.alike(_CAUSED_BY):
+    for record, plan in same if known.source == "learned" else inputs.alike(_CAUSED_BY):
         early = [stray for stray in record.seen.strays if not stray.late]
         if _showed_strays(record.seen):
             known.latest.setdefault(plan.changes.guard, early + _missed(record.seen, plan, early))

@@ -7,9 +7,9 @@ from msgspec import Struct
 from sidecar.core.plans import GpuPlan
 from sidecar.core.readings import CLEAN_BELOW
 from sidecar.core.units import GIB, MIB
+from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.kv import KvModel, too_small_budget
 from sidecar.planner.room import RoomEvidence
-from sidecar.planner.situation import Situation
 from sidecar.planner.sizing import Sizing
 
 Why = Literal[
@@ -39,8 +39,8 @@ class Choice(Struct):
     squeezed: bool = False  # the margin gave way to the context
 
 
-class Question(Struct, kw_only=True):
-    situation: Situation
+class SizingInputs(Struct, kw_only=True):
+    inputs: PlanInputs
     sizing: Sizing
     requested: float
     room: RoomEvidence
@@ -48,7 +48,7 @@ class Question(Struct, kw_only=True):
     highest: bool  # `max` mode
 
 
-def choose_value(question: Question) -> Choice:
+def choose_value(question: SizingInputs) -> Choice:
     choice = _by_room(question)
     if choice.value < question.requested:
         choice = _mind_the_context(question, choice)
@@ -65,9 +65,9 @@ def is_clean(card: GpuPlan) -> bool:
     return card.total - card.free + card.strays.bytes + card.reserve < CLEAN_BELOW
 
 
-def _by_room(question: Question) -> Choice:
+def _by_room(question: SizingInputs) -> Choice:
     sizing, requested = question.sizing, question.requested
-    if question.situation.launch.args.kv_cache_bytes:  # the value then serves the start check and nothing else
+    if question.inputs.launch.args.kv_cache_bytes:  # the value then serves the start check and nothing else
         fits = sizing.passes(requested)
         return Choice(requested, "fine") if fits else Choice(sizing.limit(question.room.estimate // 4), "refused")
     if sizing.rule == "self_sizing":
@@ -76,7 +76,7 @@ def _by_room(question: Question) -> Choice:
         best = min(sizing.value_leaving(card, question.room.wanted(closely=True).bytes) for card in sizing.cards)
         if best > requested:
             return Choice(best, "raised")
-        if best < requested and question.situation.beside:
+        if best < requested and question.inputs.beside:
             return Choice(best, "neighbours")
     wanted = question.room.wanted().bytes
     if not sizing.passes(requested):
@@ -90,31 +90,31 @@ def _by_room(question: Question) -> Choice:
     return choice
 
 
-def _why_too_thin(question: Question, card: GpuPlan, expected: int) -> Why:
+def _why_too_thin(question: SizingInputs, card: GpuPlan, expected: int) -> Why:
     unreserved = question.sizing.room(card, question.requested) + card.reserve
     if unreserved < question.room.least:
         return "ran_out"
     return "thin" if unreserved < expected else "reserved"
 
 
-def _for_self_sizing(question: Question) -> Choice:
+def _for_self_sizing(question: SizingInputs) -> Choice:
     """The engine keeps its own margin, so only memory set aside for others calls for a value."""
     sizing, requested = question.sizing, question.requested
     ceiling = min((sizing.value_leaving(card, 0) for card in sizing.cards if card.reserve), default=1.0)
     if ceiling < requested:
-        return Choice(ceiling, "neighbours" if question.situation.beside else "reserved")
+        return Choice(ceiling, "neighbours" if question.inputs.beside else "reserved")
     gains = question.highest and sizing.spendable(ceiling) > sizing.spendable(requested)
     return Choice(ceiling, "raised") if gains else Choice(requested, "fine")
 
 
-def _mind_the_context(question: Question, choice: Choice) -> Choice:
+def _mind_the_context(question: SizingInputs, choice: Choice) -> Choice:
     """The context outranks the margin: a lower value is no use if the engine then lacks the KV cache to start."""
-    sizing, requested, kv, args = question.sizing, question.requested, question.kv, question.situation.launch.args
+    sizing, requested, kv, args = question.sizing, question.requested, question.kv, question.inputs.launch.args
     if args.kv_cache_bytes:
         return choice
     if kv is None or kv.context_bytes is None:
         may_change = choice.why in ("refused", "ran_out") or args.auto_length
-        if may_change and sizing.spendable(choice.value) > too_small_budget(question.situation):
+        if may_change and sizing.spendable(choice.value) > too_small_budget(question.inputs):
             return choice
         surely = likely = 1.0
     else:
@@ -130,14 +130,14 @@ def _mind_the_context(question: Question, choice: Choice) -> Choice:
     return Choice(requested, "kept_for_context")
 
 
-def _can_spare_room(question: Question, choice: Choice, holding: float) -> bool:
+def _can_spare_room(question: SizingInputs, choice: Choice, holding: float) -> bool:
     """For an automatic length, which is held where that is safe: a shorter context beats a crash."""
     sizing, room, value = question.sizing, question.room, min(holding, question.requested)
     needed = max(room.least, (room.growth or room.estimate // 2) + CLEAN_BELOW)
     return choice.why in ("refused", "thin") and sizing.room(sizing.tightest(value), value) >= needed
 
 
-def _squeezed_past_the_check(question: Question, choice: Choice, surely: float, likely: float) -> Choice:
+def _squeezed_past_the_check(question: SizingInputs, choice: Choice, surely: float, likely: float) -> Choice:
     """Part of the room goes to the doubt in the model's size, and the rest only to what it is likely to need."""
     sizing, kv = question.sizing, question.kv
     kept = max(_ROOM_KEPT_IN_DOUBT, question.room.least)
@@ -148,8 +148,8 @@ def _squeezed_past_the_check(question: Question, choice: Choice, surely: float, 
     return Choice(value, "refused", squeezed=value > choice.value)
 
 
-def _is_hopeless(question: Question, value: float) -> bool:
-    sizing, kv, args = question.sizing, question.kv, question.situation.launch.args
+def _is_hopeless(question: SizingInputs, value: float) -> bool:
+    sizing, kv, args = question.sizing, question.kv, question.inputs.launch.args
     if value <= 0 or not sizing.passes(value):
         return True
     if args.kv_cache_bytes:
@@ -165,15 +165,15 @@ def _has_leavers(sizing: Sizing) -> bool:
     return any(holder.kind == "leaving" for card in sizing.cards for holder in card.holders)
 
 
-def _steadied(question: Question, value: float) -> float:
+def _steadied(question: SizingInputs, value: float) -> float:
     """The last launch's value, if it worked, the cards are as they were, and it is near enough."""
-    sizing, situation = question.sizing, question.situation
-    telling = (each for each in situation.alike() if each[0].seen.ready_after is not None or each[0].seen.cause)
+    sizing, inputs = question.sizing, question.inputs
+    telling = (each for each in inputs.alike() if each[0].seen.ready_after is not None or each[0].seen.cause)
     record, plan = next(telling, (None, None))
     if not record or not plan or record.seen.ready_after is None or record.seen.cause == "out_of_memory":
         return value
     last = plan.changes.utilization
-    if last is None or (plan.utilization.requested, plan.mode) != (question.requested, situation.settings.mode):
+    if last is None or (plan.utilization.requested, plan.mode) != (question.requested, inputs.settings.mode):
         return value
     usable = {card.index: card.available - card.reserve for card in plan.gpus}
     if any(

@@ -1,1 +1,1 @@
-"""Gather the planner's inputs, settle, take turns, and exec."""
+"""What `sidecar exec` does before it becomes the engine: wait, take turns and record."""

@@ -13,11 +13,11 @@ from sidecar.core.records import LaunchRecord, Surroundings
 from sidecar.core.secrets import mask_argv
 from sidecar.core.text import storable
 from sidecar.host.processes import is_alive
-from sidecar.preflight.masking import masked_plan
-from sidecar.preflight.steering import steering_env
 from sidecar.state.database import StateError
-from sidecar.state.signals import ring_bell
+from sidecar.state.signals import wake_daemon
 from sidecar.state.store import Store, note_key, unless_broken
+from sidecar.survey.fingerprint import steering_env
+from sidecar.survey.planning import masked_plan
 
 _PRUNE_EVERY = 25  # launches; with no daemon, nothing else bounds the state
 _START_PRECISION = 0.02  # of a process's start time
@@ -107,7 +107,7 @@ class Entry:
             self.problem = None
         except StateError as error:
             self.problem = str(error)
-        self.daemon_listens = ring_bell(self._store.folder or os.curdir)
+        self.daemon_listens = wake_daemon(self._store.folder or os.curdir)
 
     def save_launched(self, record: LaunchRecord, plan: Plan, keep_days: float) -> None:
         record.plan, record.launched = masked_plan(plan), uptime()

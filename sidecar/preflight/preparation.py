@@ -2,40 +2,126 @@
 
 import os
 import time
+import zlib
 from contextlib import suppress
 from functools import cached_property
 from typing import cast, get_args
 
+from msgspec import Struct, structs
+
+from sidecar import __version__
 from sidecar.core.clock import uptime
 from sidecar.core.errors import InputError
+from sidecar.core.invocation import Invocation
 from sidecar.core.launches import Command, Launch
 from sidecar.core.paths import state_dir
-from sidecar.core.plans import Mode, Plan
+from sidecar.core.plans import Finding, Level, Mode, Plan
 from sidecar.core.probes import ProbeResult
 from sidecar.core.readings import Reading
 from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import mask_argv, mask_text, secret_values
 from sidecar.core.settings import Settings, find_settings
 from sidecar.core.text import storable
+from sidecar.core.units import size_text
 from sidecar.host.gpus import read_host
 from sidecar.host.processes import is_alive, read_process
-from sidecar.preflight import planning
+from sidecar.occupancy.forecast import with_full_budgets, without_holders
+from sidecar.occupancy.holders import Occupancy, Tenant, find_occupancy
 from sidecar.preflight.child import Send
 from sidecar.preflight.entry import Entry
-from sidecar.preflight.invocation import Invocation
-from sidecar.preflight.outcome import is_wake, passthrough, summary_lines, wake_plan
-from sidecar.preflight.planning import Subject
-from sidecar.preflight.quick_settings import quick_settings
 from sidecar.preflight.settle import POLL_SECONDS, Settler
-from sidecar.preflight.stopping import StopWatch
-from sidecar.preflight.survey import READING_SECONDS, Surveyor
-from sidecar.preflight.swap_side import SwapSide
+from sidecar.preflight.swap_side import StopDetector, SwapSide
 from sidecar.probe.turn import cancel_probes
+from sidecar.state.database import StateError
 from sidecar.state.signals import is_enabled
 from sidecar.state.store import Store, unless_broken
+from sidecar.survey import planning
+from sidecar.survey.cards import READING_SECONDS, Surveyor
+from sidecar.survey.planning import ResolvedCommand
 from sidecar.swap.wrapping import unwrap
-from sidecar.tenants.census import Census, take_census
-from sidecar.tenants.outlook import with_full_budgets, without_holders
+
+
+class _Parsed(Struct):
+    stamp: str
+    settings: Settings
+
+
+def quick_settings(path: str | None, store: Store) -> Settings:
+    """Only what a launch needs: the secrets and addresses are left out, since the result is kept in the state."""
+    if path is None:
+        return Settings()
+    stamp, key = _stamp(path), f"settings:{path}"
+    parsed = unless_broken(lambda: store.cached(key, _Parsed))
+    if parsed and stamp and parsed.stamp == stamp:
+        return parsed.settings
+    from sidecar.core.settings_file import load_settings
+
+    settings = structs.replace(load_settings(path), swap_url=None, swap_api_key=None, token=None, webhook=None)
+    if stamp and stamp == _stamp(path):
+        with suppress(StateError):
+            store.remember(key, _Parsed(stamp, settings))
+    return settings
+
+
+def _stamp(path: str) -> str | None:
+    try:
+        with open(path, "rb") as file:
+            changed = os.fstat(file.fileno()).st_ctime_ns
+            return f"{__version__} {changed} {zlib.crc32(file.read(1 << 21))}"
+    except OSError:
+        return None
+
+
+_WAKES = "wakes"
+
+
+def summary_lines(plan: Plan, state_problem: str | None) -> list[str]:
+    """A line for what was done, and one more if there is something to warn of."""
+    warnings = [finding.text for finding in plan.findings if finding.level == "warning"]
+    changes = [finding.text for finding in plan.findings if finding.level == "change"]
+    first = " ".join(changes) or (warnings.pop(0) if warnings else next(iter(plan.reasons), "Unchanged."))
+    if state_problem:
+        warnings.append(f"This launch is not on record: {state_problem}.")
+    return [f"{plan.model}: {first}", *([" ".join(warnings)] if warnings else [])]
+
+
+def passthrough(model: str, argv: list[str], code: str, level: Level, text: str) -> Plan:
+    findings = [Finding(code, level, text)]
+    return Plan(model=model, verdict="passthrough", argv=argv, original_argv=argv, findings=findings)
+
+
+def is_wake(record: LaunchRecord) -> bool:
+    """Its time says nothing of how long a cold start takes."""
+    return record.plan is not None and any(finding.code == _WAKES for finding in record.plan.findings)
+
+
+def wake_plan(subject: ResolvedCommand, occupancy: Occupancy) -> Plan | None:
+    """None if no engine is there to wake, so that this is a cold start."""
+    launch, argv = subject.launch, subject.command.argv
+    engines = (tenant for tenant in occupancy.tenants if tenant.held and tenant.phase in ("asleep", "serving"))
+    sleeper = next((tenant for tenant in engines if tenant.record.wakes and tenant.record.url == launch.url), None)
+    if not sleeper:
+        return None
+    text = "Wakes the sleeping engine, which keeps the value that it started with."
+    plan = passthrough(subject.model, argv, _WAKES, "info", text)
+    plan.engine, plan.launcher = launch.engine, launch.launcher
+    plan.findings += _shortfalls(sleeper, occupancy)
+    return plan
+
+
+def _shortfalls(sleeper: Tenant, occupancy: Occupancy) -> list[Finding]:
+    free = {gpu.index: gpu.free for gpu in occupancy.snapshot.gpus}
+    planned = sleeper.record.plan.gpus if sleeper.record.plan and sleeper.phase == "asleep" else []
+    gaps = {
+        gpu.index: gpu.budget + gpu.overhead.bytes - sleeper.held.get(gpu.index, 0) - free.get(gpu.index, 0)
+        for gpu in planned
+    }
+    return [
+        Finding("wake_short", "warning", f"The wake may not fit: GPU{gpu} is about {size_text(gap)} short.")
+        for gpu, gap in gaps.items()
+        if gap > 0
+    ]
+
 
 _UNKNOWN_TIMEOUT = 120.0
 START_TIME_FACTOR = 1.2
@@ -130,8 +216,8 @@ class Preparation:
         return SwapSide(self._given.options.get("--swap-config"), self._settings)
 
     @cached_property
-    def _stop_watch(self) -> StopWatch:
-        return StopWatch(self._swap, self._record.leader, self._given)
+    def _stop_watch(self) -> StopDetector:
+        return StopDetector(self._swap, self._record.leader, self._given)
 
     @cached_property
     def _surveyor(self) -> Surveyor:
@@ -160,7 +246,7 @@ class Preparation:
         return inner.wrapped and argv[-len(inner.argv) :] == inner.argv
 
     def _described(self, argv: list[str], model: str) -> Launch:
-        from sidecar.launch.describe import describe
+        from sidecar.launch.shapes import describe
 
         return describe(Command(argv=argv, env=self._given.env, cwd=os.getcwd()), self._settings.for_model(model))
 
@@ -201,7 +287,7 @@ class Preparation:
 
     def _plan(self, record: LaunchRecord, mode: Mode | None) -> Plan:
         given = self._given
-        host = take_census(self._read(), []).snapshot
+        host = find_occupancy(self._read(), []).snapshot
         command = Command(argv=given.argv, env=given.env, cwd=os.getcwd(), swap_path=self._first_path)
         subject = planning.subject_of(record.model, command, self._settings, mode, host, self._store, may_run=True)
         launch = subject.launch
@@ -209,42 +295,42 @@ class Preparation:
         record.planned_by = self._wrapper.id if launch.takes_value else None
         self._entry.save(record)
 
-        census, probe = self._settled(record, subject, is_on_gpus=launch.gpus != [] and bool(host.gpus))
-        if launch.wakes and (plan := wake_plan(subject, census)):
+        occupancy, probe = self._settled(record, subject, is_on_gpus=launch.gpus != [] and bool(host.gpus))
+        if launch.wakes and (plan := wake_plan(subject, occupancy)):
             return plan
-        snapshot = census.snapshot
+        snapshot = occupancy.snapshot
         if any(gpu.unified for gpu in snapshot.gpus):  # it does come back, and a value sized around it would be tiny
             snapshot = without_holders(snapshot, lambda holder: holder.kind == "leaving" and holder.pid is None)
-        snapshot = with_full_budgets(snapshot, [tenant for tenant in census.tenants if tenant.phase == "starting"])
-        situation = planning.situation_of(subject, snapshot, self._store, probe)
-        record.setup = situation.setup
+        snapshot = with_full_budgets(snapshot, [tenant for tenant in occupancy.tenants if tenant.phase == "starting"])
+        inputs = planning.situation_of(subject, snapshot, self._store, probe)
+        record.setup = inputs.setup
         if subject.settings.mode == "max" and self._swap.config:
-            from sidecar.preflight.neighbours import Neighbours
+            from sidecar.survey.neighbours import Neighbours
 
-            situation.beside = Neighbours(self._swap.config, self._settings, self._store).room_beside(subject, snapshot)
+            inputs.beside = Neighbours(self._swap.config, self._settings, self._store).room_beside(subject, snapshot)
         return planning.finished_plan(
-            subject, situation, lambda: planning.guard_files_for(launch, self._settings, self._state_dir, install=True)
+            subject, inputs, lambda: planning.guard_files_for(launch, self._settings, self._state_dir, install=True)
         )
 
     def _settled(
-        self, record: LaunchRecord, subject: Subject, *, is_on_gpus: bool
-    ) -> tuple[Census, ProbeResult | None]:
+        self, record: LaunchRecord, subject: ResolvedCommand, *, is_on_gpus: bool
+    ) -> tuple[Occupancy, ProbeResult | None]:
         is_named = "--model" in self._given.options or record is self._entry.outer
         settler = Settler(record, self._entry, self._swap, self._surveyor, is_named=is_named)
         if is_on_gpus:
             cancel_probes(self._state_dir, _CANCEL_SECONDS, subject.launch.gpus)
             self._await_last_verdict(record)
         if is_on_gpus and subject.settings.mode != "observe":
-            census = settler.settle(self._read, lambda: self._deadline, self._say)
+            occupancy = settler.settle(self._read, lambda: self._deadline, self._say)
         else:
-            census = settler.look(self._read())
+            occupancy = settler.look(self._read())
         if not self._entry.daemon_listens:
-            self._surveyor.close_ended(tenant.record for tenant in census.tenants if tenant.phase == "gone")
-        probe = planning.known_probe(subject, census.snapshot, self._store)
-        is_needless = subject.settings.mode == "observe" or (subject.launch.wakes and wake_plan(subject, census))
-        if probe or is_needless or not planning.wants_probe(subject, census.snapshot):
-            return census, probe
-        probe = self._probe(subject, census)
+            self._surveyor.close_ended(tenant.record for tenant in occupancy.tenants if tenant.phase == "gone")
+        probe = planning.known_probe(subject, occupancy.snapshot, self._store)
+        is_needless = subject.settings.mode == "observe" or (subject.launch.wakes and wake_plan(subject, occupancy))
+        if probe or is_needless or not planning.wants_probe(subject, occupancy.snapshot):
+            return occupancy, probe
+        probe = self._probe(subject, occupancy)
         return settler.look(self._read()), probe
 
     def _await_last_verdict(self, record: LaunchRecord) -> None:
@@ -257,13 +343,13 @@ class Preparation:
                 return
             time.sleep(POLL_SECONDS)
 
-    def _probe(self, subject: Subject, census: Census) -> ProbeResult | None:
+    def _probe(self, subject: ResolvedCommand, occupancy: Occupancy) -> ProbeResult | None:
         timeout = min(self._settings.probe_timeout, self._deadline - uptime())
         if timeout < min(_SHORTEST_PROBE, self._settings.probe_timeout):
             return None
         from sidecar.probe.service import probe
 
-        return probe(subject.launch, census.snapshot, self._store, timeout=timeout, for_launch=True)
+        return probe(subject.launch, occupancy.snapshot, self._store, timeout=timeout, for_launch=True)
 
 
 def _take_down(launch: Launch, record: LaunchRecord) -> None:

@@ -2,18 +2,51 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from sidecar.core.clock import uptime
 from sidecar.core.readings import Reading
 from sidecar.core.records import LaunchRecord
-from sidecar.core.units import size_text
+from sidecar.core.units import MIB, size_text
 from sidecar.host.processes import is_alive, read_process
+from sidecar.occupancy.holders import Occupancy, Tenant
 from sidecar.preflight.entry import Entry
-from sidecar.preflight.steadiness import AFTER_CHANGE, NOTICEABLE, Steadiness
-from sidecar.preflight.survey import Surveyor
 from sidecar.preflight.swap_side import SwapSide
-from sidecar.tenants.census import Census, Tenant
+from sidecar.survey.cards import Surveyor
+
+NOTICEABLE = 64 * MIB
+WORTH_WATCHING = 4 * NOTICEABLE
+FIRST_LOOK = 0.25
+AFTER_CHANGE = 1.5
+LONGEST = 15.0  # a training job never holds still
+
+Held = Mapping[int, int]  # by GPU, what may yet be let go
+
+
+class Steadiness:
+    def __init__(self, held: Held, now: float, *, is_profiled: bool) -> None:
+        self._last = self._high = self._first = held
+        self._steady_at = now + (FIRST_LOOK if is_profiled else 0)
+        self._leftover_until = now
+        self._give_up_at = now + LONGEST
+
+    def after_a_wait(self, now: float) -> None:
+        """The last of a leaver's memory may show as nobody's, and still be falling."""
+        self._leftover_until, self._give_up_at = now + AFTER_CHANGE, now + LONGEST
+
+    def is_steady(self, held: Held, now: float) -> bool:
+        if any(size < self._high.get(gpu, 0) - NOTICEABLE for gpu, size in held.items()):
+            self._high, self._steady_at = held, now + AFTER_CHANGE
+        else:
+            # A rise counts once it is seen twice: a process that ends during a reading shows as nobody's memory.
+            confirmed = {gpu: min(size, self._last.get(gpu, 0)) for gpu, size in held.items()}
+            self._high = {gpu: max(size, self._high.get(gpu, 0)) for gpu, size in confirmed.items()}
+        self._last = held
+        if max(held.values(), default=0) <= WORTH_WATCHING or now >= self._give_up_at:
+            return True
+        has_leftover = any(size > self._first.get(gpu, 0) + WORTH_WATCHING for gpu, size in held.items())
+        return now >= self._steady_at and not (has_leftover and now < self._leftover_until)
+
 
 POLL_SECONDS = 0.05
 DOWNLOAD_SECONDS = 60.0  # an engine with no GPU memory by then is counted, not waited for
@@ -37,32 +70,34 @@ class Settler:
         self._stopping: dict[int, bool] = {}
         self._last_fall: dict[int, tuple[int, float]] = {}  # by launch: what it holds, and when that last fell
 
-    def settle(self, read: Callable[[], Reading], deadline: Callable[[], float], say: Callable[[str], None]) -> Census:
+    def settle(
+        self, read: Callable[[], Reading], deadline: Callable[[], float], say: Callable[[str], None]
+    ) -> Occupancy:
         """`deadline` is called only once there is something to wait for, since it reads llama-swap's config."""
-        census = self.look(read())
+        occupancy = self.look(read())
         began, told, hindrance = uptime(), False, None
-        steadiness = Steadiness(self._may_let_go(census), began, is_profiled=self._own.engine in ("vllm", "sglang"))
+        steadiness = Steadiness(self._may_let_go(occupancy), began, is_profiled=self._own.engine in ("vllm", "sglang"))
         while True:
-            hindered, hindrance = hindrance, self._hindrance(census)
+            hindered, hindrance = hindrance, self._hindrance(occupancy)
             if hindered and not hindrance:
-                census = self.look(read())  # an engine may have taken more between the reading and its port's answer
+                occupancy = self.look(read())  # an engine may have taken more between the reading and its port's answer
                 steadiness.after_a_wait(uptime())
-            is_steady = steadiness.is_steady(self._may_let_go(census), uptime())  # all along, so waits do not add up
+            is_steady = steadiness.is_steady(self._may_let_go(occupancy), uptime())  # all along, so waits do not add up
             if is_steady and not hindrance:
-                return census
+                return occupancy
             awaited = hindrance or "free memory to be steady"
             if (hindrance or uptime() - began > AFTER_CHANGE) and uptime() >= deadline():
                 say(f"out of time to wait for {awaited}; planning with what is known")
-                return census
+                return occupancy
             if not told and uptime() - began > QUIET_SECONDS:
                 say(f"waiting for {awaited}")
                 told = True
             time.sleep(POLL_SECONDS)
-            census = self.look(read())
+            occupancy = self.look(read())
 
-    def look(self, reading: Reading) -> Census:
+    def look(self, reading: Reading) -> Occupancy:
         records = [record for record in self._surveyor.records() if self._entry.is_neighbour(record)]
-        census = self._surveyor.census(
+        occupancy = self._surveyor.occupancy(
             reading,
             records,
             stopping=[record.id for record in records if self._is_stopping(record, records)],
@@ -70,11 +105,11 @@ class Settler:
             elsewhere=[record.id for record in records if not self._shares_cards(record)],
             waking=self._own.url if self._own.wakes else None,
         )
-        for tenant in census.tenants:
+        for tenant in occupancy.tenants:
             held = sum(tenant.held.values())
             before, fell = self._last_fall.get(tenant.record.id, (held, -STILL_FALLING_SECONDS))
             self._last_fall[tenant.record.id] = (held, uptime()) if held < before - NOTICEABLE else (before, fell)
-        return census
+        return occupancy
 
     def _is_stopping(self, record: LaunchRecord, records: list[LaunchRecord]) -> bool:
         """Whether llama-swap has let go of a launch whose leader still runs, as it does in a reload."""
@@ -115,8 +150,8 @@ class Settler:
         ours, theirs = self._own.gpus, record.gpus
         return theirs != [] and (ours is None or theirs is None or not set(ours).isdisjoint(theirs))
 
-    def _hindrance(self, census: Census) -> str | None:
-        for tenant in census.tenants:
+    def _hindrance(self, occupancy: Occupancy) -> str | None:
+        for tenant in occupancy.tenants:
             record = tenant.record
             held = [size for gpu, size in tenant.held.items() if self._own.gpus is None or gpu in self._own.gpus]
             if tenant.phase == "leaving" and (held or (tenant.leader_alive and self._shares_cards(record))):
@@ -139,6 +174,6 @@ class Settler:
             return False
         return age < (LONGEST_START if self._swap.url_of(record) else LONGEST_BLIND_START)
 
-    def _may_let_go(self, census: Census) -> dict[int, int]:
-        gpus = [gpu for gpu in census.snapshot.gpus if self._own.gpus is None or gpu.index in self._own.gpus]
+    def _may_let_go(self, occupancy: Occupancy) -> dict[int, int]:
+        gpus = [gpu for gpu in occupancy.snapshot.gpus if self._own.gpus is None or gpu.index in self._own.gpus]
         return {gpu.index: sum(each.bytes or 0 for each in gpu.holders if each.kind in _MAY_LET_GO) for gpu in gpus}

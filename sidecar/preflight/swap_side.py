@@ -4,10 +4,14 @@ import os
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from sidecar.core.clock import uptime
 from sidecar.core.errors import InputError
+from sidecar.core.invocation import Invocation, reaped_by
+from sidecar.core.readings import ProcessId
 from sidecar.core.records import LaunchRecord
 from sidecar.core.settings import Settings
-from sidecar.preflight.swap_lookup import RunningSwap, locate_config, parent_swap
+from sidecar.host import processes
+from sidecar.survey.swap_lookup import RunningSwap, locate_config, parent_swap
 
 if TYPE_CHECKING:
     from sidecar.swap.config import Entry, SwapConfig
@@ -47,6 +51,64 @@ class SwapSide:
         """From the llama-swap that started this launch."""
         if not self.process:
             return None
-        from sidecar.preflight.asking import swap_states
+        from sidecar.survey.local_http import swap_states
 
         return swap_states(self.process.url, next(iter(self.config.api_keys), None) if self.config else None)
+
+
+_KILLED_WITHIN = 5.5
+_LONGEST_HOLD = 35.0  # a model that needs no health check counts as ready, and is given longer to stop
+_QUICK = 0.3
+
+
+class StopDetector:
+    def __init__(self, swap: SwapSide, leader: ProcessId, given: Invocation) -> None:
+        self._swap = swap
+        self._leader = leader
+        is_parent = swap.process is not None and swap.process.pid == given.parent
+        self._reaped = given.reaped_by_parent if is_parent else self._reaped_so_far()
+        self._reaped_at: float | None = None
+
+    def note(self) -> None:
+        """Call this often: the sooner a sign is seen, the sooner its seconds are over."""
+        if (reaped := self._reaped_so_far()) != self._reaped:
+            self._reaped, self._reaped_at = reaped, uptime()
+
+    def seconds_to_hold(self, model: str) -> float:
+        if not self._swap.process:
+            return 0.0
+        # A quick launch with no sign of a stop is spared reading the config.
+        if uptime() - self._leader.start < _QUICK and not self._newer_siblings():
+            self.note()
+            if self._reaped_at is None:
+                return 0.0
+        entry = self._swap.entry(model)
+        if not entry or not entry.stop_command:
+            return 0.0
+        if (self._swap.states() or {}).get(model) == "stopping":
+            return _LONGEST_HOLD
+        if self._is_running(entry.stop_command):
+            return _KILLED_WITHIN
+        self.note()
+        return 0.0 if self._reaped_at is None else max(0.0, self._reaped_at + _KILLED_WITHIN - uptime())
+
+    def _reaped_so_far(self) -> bytes | None:
+        return reaped_by(self._swap.process.pid) if self._swap.process else None
+
+    def _is_running(self, stop_command: str) -> bool:
+        from sidecar.swap.splitting import split_command
+
+        # A script's command line starts with its interpreter, so only the arguments are compared.
+        words = split_command(stop_command.replace("${PID}", str(self._leader.pid)))
+        lines = map(processes.command_line, self._newer_siblings())
+        return any(words and line and line[len(line) - len(words) + 1 :] == words[1:] for line in lines)
+
+    def _newer_siblings(self) -> list[int]:
+        """llama-swap's other children, of those that began no earlier than this launch."""
+        swap, leader = self._swap.process, self._leader
+        pids = processes.all_pids()
+        if uptime() - leader.start < _QUICK:  # too soon for PIDs to have started over, so older ones are skipped
+            pids = [pid for pid in pids if pid > leader.pid]
+        found = map(processes.read_process, pids)
+        newer = (each for each in found if each and each.id != leader and each.id.start >= leader.start)
+        return [each.id.pid for each in newer if swap and [parent.pid for parent in each.ancestors[:1]] == [swap.pid]]

@@ -9,8 +9,8 @@ import os
 import signal
 import time
 
+from sidecar.core.invocation import Invocation
 from sidecar.preflight.child import Child, Send
-from sidecar.preflight.invocation import Invocation
 from sidecar.preflight.light_imports import prefer_light_imports
 
 USAGE = "usage: sidecar exec [--model ID] [--mode observe|fit|max] [--config FILE] [--swap-config FILE] -- COMMAND..."

@@ -11,8 +11,8 @@ from sidecar.core.probes import PROBE_NAME
 from sidecar.core.readings import GpuReading, Reading
 from sidecar.core.units import MIB
 from sidecar.host import sampler
-from sidecar.probe.failures import Limit, ProbeError
 from sidecar.probe.layout import Layout
+from sidecar.probe.safety import Limit, ProbeError
 
 NVML_SECONDS = 10.0
 RETURN_SECONDS = 5.0

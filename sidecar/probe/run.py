@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from sidecar.core.probes import ProbeResult, RankProbe
 from sidecar.core.units import MIB
-from sidecar.probe.failures import AllReduceError, Limit, NotNowError, ProbeError
 from sidecar.probe.layout import Layout
 from sidecar.probe.meter import Meter
-from sidecar.probe.safety import lack_of_memory
+from sidecar.probe.safety import AllReduceError, Limit, NotNowError, ProbeError, lack_of_memory
 from sidecar.probe.team import Team
 
 # NCCL picks its protocol by size and connects on first use, so its memory shows only after both.
@@ -23,12 +22,12 @@ MOST_REPEATS = 2000
 class Timing:
     """The work spent on each of latency and bandwidth. The best round counts."""
 
-    rounds: int
+    sample_loop: int
     round_seconds: float
 
 
-QUICK = Timing(rounds=1, round_seconds=0.01)
-STEADY = Timing(rounds=7, round_seconds=0.06)
+QUICK = Timing(sample_loop=1, round_seconds=0.01)
+STEADY = Timing(sample_loop=7, round_seconds=0.06)
 
 
 @dataclass(frozen=True)
@@ -96,8 +95,8 @@ class Run:
             return seconds
 
         best = timed(1)
-        if best > self.timing.rounds * self.timing.round_seconds:
+        if best > self.timing.sample_loop * self.timing.round_seconds:
             return best  # one is as long as all the rounds together
-        for _ in range(self.timing.rounds):
+        for _ in range(self.timing.sample_loop):
             best = min(best, timed(max(1, min(MOST_REPEATS, int(self.timing.round_seconds / best)))))
         return best

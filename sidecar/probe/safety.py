@@ -1,7 +1,9 @@
 """When a probe could do harm."""
 
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from sidecar.core.clock import boot_id, uptime
 from sidecar.core.launches import Launch
@@ -12,6 +14,36 @@ from sidecar.core.units import MIB, size_text
 from sidecar.host.processes import is_alive, read_process
 from sidecar.probe.layout import Layout
 from sidecar.state.store import Store, unless_broken
+
+
+class ProbeError(Exception):
+    """The probe cannot run, or went wrong. This is remembered."""
+
+
+class AllReduceError(ProbeError):
+    """An all-reduce hung or gave a wrong result, as happens where P2P is broken."""
+
+
+class NotNowError(Exception):
+    """The probe was cancelled or would be unsafe. That says nothing of the next try."""
+
+
+@dataclass(frozen=True)
+class Limit:
+    """When to give up."""
+
+    deadline: float  # on the monotonic clock
+    cancelled: Callable[[], bool]
+
+    def left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def check(self, doing: str) -> None:
+        if self.cancelled():
+            raise NotNowError("the probe was cancelled")
+        if self.left() <= 0:
+            raise ProbeError(f"the time limit passed while {doing}")
+
 
 # Upper estimates. On an H100 a context takes 526 MiB, and a rank with NCCL 934; NVLink adds some hundreds.
 CONTEXT_NEED = 768 * MIB

@@ -17,8 +17,8 @@ import msgspec
 from sidecar.core.launches import Container
 from sidecar.core.probes import PROBE_NAME
 from sidecar.core.secrets import is_secret_name
-from sidecar.probe.failures import AllReduceError, Limit, ProbeError
 from sidecar.probe.layout import Layout, image_of
+from sidecar.probe.safety import AllReduceError, Limit, ProbeError
 
 POLL_SECONDS = 0.02
 ENDING_SECONDS = 5.0

@@ -5,7 +5,7 @@ import stat
 from contextlib import suppress
 
 OFF_FILE = "off"
-BELL_FILE = "bell"
+WAKEUP_FIFO = "bell"
 
 
 def is_enabled(folder: str) -> bool:
@@ -23,9 +23,9 @@ def set_enabled(folder: str, enabled: bool) -> None:
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600))
 
 
-def open_bell(folder: str) -> int:
+def open_wakeup_fifo(folder: str) -> int:
     """A descriptor that becomes readable whenever a launch's record changes, so that the daemon need not poll."""
-    path = os.path.join(folder, BELL_FILE)
+    path = os.path.join(folder, WAKEUP_FIFO)
     if os.path.isfile(path):  # as a backup may restore it
         os.unlink(path)
     with suppress(FileExistsError):
@@ -33,15 +33,15 @@ def open_bell(folder: str) -> int:
     return os.open(path, os.O_RDWR | os.O_NONBLOCK)  # also a writer, or it would read as closed between rings
 
 
-def ring_bell(folder: str) -> bool:
+def wake_daemon(folder: str) -> bool:
     """Never blocks. True if a daemon is listening."""
     try:
-        descriptor = os.open(os.path.join(folder, BELL_FILE), os.O_WRONLY | os.O_NONBLOCK)
+        descriptor = os.open(os.path.join(folder, WAKEUP_FIFO), os.O_WRONLY | os.O_NONBLOCK)
     except OSError:
         return False
-    is_bell = stat.S_ISFIFO(os.fstat(descriptor).st_mode)
-    if is_bell:
+    is_fifo = stat.S_ISFIFO(os.fstat(descriptor).st_mode)
+    if is_fifo:
         with suppress(OSError):
             os.write(descriptor, b"\n")
     os.close(descriptor)
-    return is_bell
+    return is_fifo

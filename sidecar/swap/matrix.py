@@ -1,12 +1,126 @@
 """Routing by a matrix. Its sets are never multiplied out: a few lines can stand for 2^100 combinations."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, reduce
 from itertools import accumulate
 from operator import or_
 
-from sidecar.swap.expressions import Term
+from msgspec import Struct
+
+from sidecar.swap import limits
+from sidecar.swap.nodes import ConfigError, Node, quoted, text_of
 from sidecar.swap.routing import Routing
+
+_TOKEN = re.compile(r"\+?[\w.-]+|\S")
+_NAME = re.compile(r"[\w.-]+")
+
+
+class Term(Struct, frozen=True):
+    """A model, or else all of its parts (`together`) or any one of them. Parts are indexes of earlier terms."""
+
+    model: str | None = None
+    together: bool = False
+    parts: tuple[int, ...] = ()
+
+
+def compile_sets(sets: Mapping[str, Node], model_of: Callable[[str], str | None]) -> tuple[list[Term], list[int]]:
+    """All terms, and the index of each set in the order in which llama-swap breaks ties."""
+    tokens: dict[str, list[str]] = {}
+    count = 0
+    for name in sorted(sets, key=_natural_order):  # llama-swap's loader sorts the keys on the way
+        tokens[name] = _TOKEN.findall(text_of(sets[name]))
+        if (count := count + len(tokens[name])) > limits.MATRIX_TERMS:
+            raise _error(sets, name, f"takes the matrix past the limit of {limits.MATRIX_TERMS:,} names and operators")
+    compiler = _Compiler(sets, model_of)
+    for name in _referenced_first(sets, tokens):
+        compiler.add(name, tokens[name])
+    return compiler.terms, list(compiler.roots.values())
+
+
+def _natural_order(name: str) -> list[tuple[bool, int, str]]:
+    parts = re.findall(r"[0-9]{1,18}|.", name)
+    return [(part.isalpha(), int(part) if part.isdecimal() else 0, part) for part in parts]
+
+
+def _error(sets: Mapping[str, Node], name: str, cause: str) -> ConfigError:
+    return ConfigError(sets[name].place, f"matrix set {quoted(name)} {cause}")
+
+
+def _referenced_first(sets: Mapping[str, Node], tokens: Mapping[str, list[str]]) -> Iterator[str]:
+    def references(name: str) -> Iterator[str]:
+        return (token[1:] for token in tokens[name] if token[0] == "+" and token[1:] in sets)
+
+    done: set[str] = set()
+    for start in tokens:
+        path = {} if start in done else {start: references(start)}
+        while path:
+            name = next(reversed(path))
+            needed = next(path[name], None)
+            if needed is None:
+                done.add(path.popitem()[0])
+                yield name
+            elif needed in path:
+                raise _error(sets, needed, "refers to itself, in a circle")
+            elif needed not in done:
+                path[needed] = references(needed)
+
+
+class _Compiler:
+    def __init__(self, sets: Mapping[str, Node], model_of: Callable[[str], str | None]) -> None:
+        self.terms: list[Term] = []
+        self.roots: dict[str, int] = {}
+        self._sets, self._model_of = sets, model_of
+        self._indexes: dict[Term, int] = {}
+        self._name = ""
+        self._ahead: list[str] = []  # the tokens that are left, last first
+
+    def add(self, name: str, tokens: list[str]) -> None:
+        self._name, self._ahead = name, tokens[::-1]
+        root = self._joined("|", 0)
+        if self._ahead:
+            raise self._error(f"has {quoted(self._ahead[-1])} where & or | belongs; an ID with / or : needs a var")
+        self.roots[name] = root
+
+    def _error(self, cause: str) -> ConfigError:
+        return _error(self._sets, self._name, cause)
+
+    def _index(self, term: Term) -> int:
+        if term not in self._indexes:
+            self._indexes[term] = len(self.terms)
+            self.terms.append(term)
+        return self._indexes[term]
+
+    def _take(self, token: str) -> bool:
+        return self._ahead[-1:] == [token] and bool(self._ahead.pop())
+
+    def _joined(self, operator: str, depth: int) -> int:
+        parts: list[int] = []
+        while not parts or self._take(operator):
+            parts.append(self._joined("&", depth) if operator == "|" else self._operand(depth))
+        return parts[0] if len(parts) == 1 else self._index(Term(together=operator == "&", parts=tuple(parts)))
+
+    def _operand(self, depth: int) -> int:
+        if not self._ahead:
+            raise self._error("ends where a name belongs")
+        token = self._ahead.pop()
+        if token == "(":
+            if depth == limits.DEPTH:
+                raise self._error(f"is nested too deeply: the limit is {limits.DEPTH} levels")
+            inner = self._joined("|", depth + 1)
+            if not self._take(")"):
+                raise self._error("lacks a closing parenthesis")
+            return inner
+        if token[0] == "+":
+            if token[1:] not in self.roots:
+                raise self._error(f"refers to the unknown set {quoted(token[1:])}")
+            return self.roots[token[1:]]
+        if not _NAME.fullmatch(token):
+            raise self._error(f"has {quoted(token)} where a name belongs")
+        if (model := self._model_of(token)) is None:
+            raise self._error(f"names {quoted(token)}, which is no var or model ID (aliases do not count)")
+        return self._index(Term(model))
+
 
 # The search keeps this many rival outcomes for each term. It is exact unless more than six models are running.
 _OUTCOMES = 40

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 
 from sidecar.swap.documents import is_unresolved
 from sidecar.swap.entries import Entry
-from sidecar.swap.expressions import compile_sets
-from sidecar.swap.matrix import MatrixRouting
+from sidecar.swap.matrix import MatrixRouting, compile_sets
 from sidecar.swap.nodes import ConfigError, Node, Table, child, children, located, quoted, scalars_in, text_of
 from sidecar.swap.routing import Group, GroupRouting, Routing
 from sidecar.swap.schema import number_at, switch_at

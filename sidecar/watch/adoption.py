@@ -10,13 +10,13 @@ from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import mask_argv, mask_text
 from sidecar.core.settings import Settings
 from sidecar.engines.identity import find_engine
-from sidecar.launch.describe import describe
+from sidecar.launch.shapes import describe
+from sidecar.occupancy.holders import owner_of
 from sidecar.swap.config import Entry, SwapConfig
 from sidecar.swap.wrapping import unwrap
-from sidecar.tenants.owners import owner_of
-from sidecar.watch.roster import Roster
-from sidecar.watch.swap_view import ACTIVE
-from sidecar.watch.system import System
+from sidecar.watch.frame import ACTIVE
+from sidecar.watch.processes import System
+from sidecar.watch.tracked import TrackedLaunches
 
 YOUNGEST_CHILD = 2.0  # seconds; a younger one may be a wrapper that has yet to write its record
 LOOK_SECONDS = (2.0, 4.0, 30.0)  # between looks while a model that llama-swap runs has not been found
@@ -24,10 +24,10 @@ _LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
 class Adopter:
-    def __init__(self, system: System, roster: Roster) -> None:
+    def __init__(self, system: System, tracked: TrackedLaunches) -> None:
         self.swap_pid: int | None = None
         self._system = system
-        self._roster = roster
+        self._tracked = tracked
         self._settings = Settings()
         self._entries: Mapping[str, Entry] = {}
         self._examined: set[ProcessId] = set()
@@ -46,7 +46,7 @@ class Adopter:
         new = [process for process in reading.processes.values() if process.id not in self._examined]
         self._examined = users
         if new and self._unowned(new):
-            self._roster.reload()  # a ring of the bell can be missed
+            self._tracked.reload()  # a ring of the bell can be missed
             for process in new:
                 if self._unowned([process]):
                     self._adopt_user(process, reading, states)
@@ -57,18 +57,18 @@ class Adopter:
                 self._adopt_children(self.swap_pid, reading, states)
 
     def _unowned(self, processes: Sequence[Process]) -> list[Process]:
-        records = self._roster.records()
+        records = self._tracked.records()
         return [process for process in processes if not owner_of(process, records)]
 
     def _missing(self, states: Mapping[str, str] | None) -> list[str]:
         """The models that llama-swap runs and nobody follows."""
         active = (model for model, state in (states or {}).items() if state in ACTIVE)
-        return [model for model in active if not self._roster.running(model)]
+        return [model for model in active if not self._tracked.running(model)]
 
     def _adopt_children(self, swap: int, reading: Reading, states: Mapping[str, str] | None) -> None:
         children = [child for child in self._system.children(swap) if reading.uptime - child.id.start >= YOUNGEST_CHILD]
         if self._unowned(children):
-            self._roster.reload()
+            self._tracked.reload()
         for child in self._unowned(children):
             if model := self._model_of(self._system.command(child.id.pid).argv, states):
                 self._adopt(model, child, reading)
@@ -85,11 +85,11 @@ class Adopter:
                 break
         if not leader or not model:
             return
-        running = self._roster.running(model)
+        running = self._tracked.running(model)
         if not running:
             self._adopt(model, leader, reading)
         elif process.container and running.needs_containers:
-            self._roster.found_containers(running.record.id, [process.container])
+            self._tracked.found_containers(running.record.id, [process.container])
 
     def _lineage(self, process: Process) -> Iterator[Process]:
         yield process
@@ -109,7 +109,7 @@ class Adopter:
         return None
 
     def _adopt(self, model: str, leader: Process, reading: Reading) -> None:
-        if self._roster.running(model):
+        if self._tracked.running(model):
             return
         command, entry = self._system.command(leader.id.pid), self._entries.get(model)
         argv = unwrap(entry.argv).argv if entry else command.argv
@@ -117,7 +117,7 @@ class Adopter:
             return
         launch = describe(Command(argv=argv, env=command.env, cwd=command.cwd), self._settings.for_model(model))
         url = launch.url or (entry.proxy if entry else None)
-        self._roster.adopt(
+        self._tracked.adopt(
             LaunchRecord(
                 model=model,
                 time=reading.time - (reading.uptime - leader.id.start),

@@ -10,12 +10,12 @@ from sidecar.core.records import LaunchRecord
 from sidecar.core.status import GpuStatus, ModelState, ModelStatus, Share, ShareKind
 from sidecar.core.units import MIB
 from sidecar.engines.identity import find_engine
+from sidecar.occupancy.holders import Phase
 from sidecar.swap.config import Entry
 from sidecar.swap.wrapping import unwrap
-from sidecar.tenants.census import Phase
-from sidecar.watch.follower import Follower
 from sidecar.watch.frame import Frame, size_of
 from sidecar.watch.outcome import FAILURES
+from sidecar.watch.tracker import LaunchTracker
 
 SMALLEST_IDLE = 64 * MIB
 
@@ -32,23 +32,23 @@ _OF_SWAP: dict[str, ModelState] = {"starting": "starting", "ready": "ready", "st
 _PRECEDENCE = ("ready", "starting", "waiting", "asleep", "orphaned", "stopping")  # when a model has two launches
 
 
-def gpu_statuses(frame: Frame, followers: Mapping[int, Follower]) -> list[GpuStatus]:
-    idle = _idle(frame, followers)
+def gpu_statuses(frame: Frame, trackers: Mapping[int, LaunchTracker]) -> list[GpuStatus]:
+    idle = _idle(frame, trackers)
     return [
-        GpuStatus(**structs.asdict(gpu), shares=_shares(gpu, followers, idle.get(gpu.index)))
+        GpuStatus(**structs.asdict(gpu), shares=_shares(gpu, trackers, idle.get(gpu.index)))
         for gpu in frame.snapshot.gpus
     ]
 
 
-def _shares(gpu: HeldGpu, followers: Mapping[int, Follower], idle: Share | None) -> list[Share]:
+def _shares(gpu: HeldGpu, trackers: Mapping[int, LaunchTracker], idle: Share | None) -> list[Share]:
     launches: dict[int, list[Holder]] = {}
     outsiders: dict[str, int] = {}
     for holder in gpu.holders:
-        if holder.launch is not None and holder.launch in followers:
+        if holder.launch is not None and holder.launch in trackers:
             launches.setdefault(holder.launch, []).append(holder)
         else:
             outsiders[holder.name] = outsiders.get(holder.name, 0) + (holder.bytes or 0)
-    shares = [share for launch, held in launches.items() for share in _parts(followers[launch], gpu.index, held)]
+    shares = [share for launch, held in launches.items() for share in _parts(trackers[launch], gpu.index, held)]
     shares += [Share(kind="outsider", name=name, bytes=size) for name, size in outsiders.items()]
     shares += [idle] if idle else []
     shares.sort(key=lambda share: _ORDER.index(share.kind))
@@ -59,38 +59,38 @@ def _shares(gpu: HeldGpu, followers: Mapping[int, Follower], idle: Share | None)
     return [share for share in (*shares, Share(kind="free", bytes=left)) if share.bytes > 0]
 
 
-def _parts(follower: Follower, gpu: int, holders: list[Holder]) -> list[Share]:
-    seen, size = follower.record.seen, size_of(holders)
+def _parts(tracker: LaunchTracker, gpu: int, holders: list[Holder]) -> list[Share]:
+    seen, size = tracker.record.seen, size_of(holders)
     parts: dict[ShareKind, int]
     if holders[0].kind == "orphan":
         parts = {"orphan": size}
     else:
-        stray = sum(each.bytes for each in follower.footprint.strays.present.values() if each.gpu == gpu)
+        stray = sum(each.bytes for each in tracker.footprint.strays.present.values() if each.gpu == gpu)
         own = max(size - stray, 0)
         if seen.weights is None or holders[0].kind not in ("model", "starting"):
             parts = {"model": own}
         else:
-            ranks = max(follower.footprint.ranks_on(gpu, holders), 1)
+            ranks = max(tracker.footprint.ranks_on(gpu, holders), 1)
             weights = min(seen.weights * ranks, own)
             kv = min(max(seen.kv_bytes or 0, 0) * ranks, own - weights)
             rest: ShareKind = "overhead" if kv or seen.ready_after is None else "model"
             parts = {"weights": weights, "kv": kv, rest: own - weights - kv}
         parts["stray"] = stray
-    return [Share(kind=kind, name=follower.record.model, bytes=part) for kind, part in parts.items()]
+    return [Share(kind=kind, name=tracker.record.model, bytes=part) for kind, part in parts.items()]
 
 
-def _idle(frame: Frame, followers: Mapping[int, Follower]) -> dict[int, Share]:
+def _idle(frame: Frame, trackers: Mapping[int, LaunchTracker]) -> dict[int, Share]:
     """All ranks get one size, so what a card has free beyond the model's tightest card is of no use to that model.
 
     What a rank has gained since the start did not set that size, so it makes no card the tightest.
     """
     idle: dict[int, Share] = {}
-    for launch, follower in followers.items():
-        record = follower.record
+    for launch, tracker in trackers.items():
+        record = tracker.record
         if frame.phases.get(launch) != "serving" or record.engine not in ("vllm", "sglang"):
             continue
-        cards = [gpu for gpu, own in follower.footprint.own.items() if own and gpu in frame.gpus]
-        gains = follower.footprint.gains()
+        cards = [gpu for gpu, own in tracker.footprint.own.items() if own and gpu in frame.gpus]
+        gains = tracker.footprint.gains()
         free = {gpu: frame.gpus[gpu].free + gains.get(gpu, 0) for gpu in cards}
         tightest = min(free.values(), default=0)
         for gpu, size in free.items():
@@ -100,12 +100,16 @@ def _idle(frame: Frame, followers: Mapping[int, Follower]) -> dict[int, Share]:
 
 
 def model_status(
-    latest: LaunchRecord | None, followers: list[Follower], frame: Frame | None, swap_state: str | None, engine: Engine
+    latest: LaunchRecord | None,
+    trackers: list[LaunchTracker],
+    frame: Frame | None,
+    swap_state: str | None,
+    engine: Engine,
 ) -> ModelStatus:
     """`followers` are the model's own."""
     live: dict[ModelState, LaunchRecord] = {}
-    for follower in followers:
-        record = follower.record
+    for tracker in trackers:
+        record = tracker.record
         phase = frame.phases.get(record.id, "waiting") if frame and record.seen.ended is None else "gone"
         if phase in _OF_PHASE:
             live[_OF_PHASE[phase]] = record
@@ -118,7 +122,7 @@ def model_status(
         state=state,
         engine=latest.engine if latest and latest.engine != "unknown" else engine,
         kv_tokens=running.seen.kv_tokens if running else None,
-        launch=copy_of(latest) if latest and followers else latest,
+        launch=copy_of(latest) if latest and trackers else latest,
     )
 
 

@@ -4,30 +4,76 @@ The daemon's round: `observe` a reading, then act on `take_wants` and `take_aler
 called at any moment between two rounds. No method raises StateError: what cannot be written is written later.
 """
 
-from collections.abc import Mapping, Sequence
+import signal
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
 from sidecar.core.launches import Engine
 from sidecar.core.plans import Plan
-from sidecar.core.readings import Reading
+from sidecar.core.readings import Process, ProcessId, Reading
 from sidecar.core.records import LaunchRecord, Sample
 from sidecar.core.settings import Settings
 from sidecar.core.status import Alert, GpuStatus, ModelStatus
+from sidecar.core.text import printable
 from sidecar.engines.metrics import EngineReport
 from sidecar.state.database import StateError
 from sidecar.state.store import Store
 from sidecar.swap.config import SwapConfig
 from sidecar.watch import status
 from sidecar.watch.adoption import Adopter
-from sidecar.watch.alert_book import AlertBook
-from sidecar.watch.detectors.panel import Panel
-from sidecar.watch.detectors.scene import Scene
-from sidecar.watch.log_stream import LogStream
-from sidecar.watch.orphans import OrphanEnder
-from sidecar.watch.roster import Roster
-from sidecar.watch.system import System
-from sidecar.watch.wants import Wants
+from sidecar.watch.detectors.alerts import Detectors, OpenAlerts
+from sidecar.watch.detectors.inputs import DetectorInput
+from sidecar.watch.frame import Frame
+from sidecar.watch.logs import LogStream
+from sidecar.watch.polls import Requests
+from sidecar.watch.processes import System
+from sidecar.watch.tracked import TrackedLaunches
+from sidecar.watch.tracker import LaunchTracker
+
+KILL_AFTER = 10.0  # seconds from SIGTERM to SIGKILL
+
+
+class OrphanEnder:
+    def __init__(self, system: System) -> None:
+        self.notes: list[str] = []
+        self._system = system
+        self._kill_at: dict[ProcessId, float] = {}
+
+    def step(self, frame: Frame, trackers: Iterable[LaunchTracker]) -> None:
+        due: dict[ProcessId, float] = {}
+        for tracker in trackers:
+            record = tracker.record
+            if frame.phases.get(record.id) != "orphan" or not record.wrapped or record.wakes:
+                continue
+            pids = {holder.pid for holders in frame.held_by(record.id).values() for holder in holders}
+            for pid, process in frame.reading.processes.items():
+                if pid in pids and _is_surely_of(process, record, tracker.members.ids):
+                    due[process.id] = self._end(process, record, frame.now)
+        self._kill_at = due
+
+    def _end(self, process: Process, record: LaunchRecord, now: float) -> float:
+        """Returns when the next signal is due."""
+        kill_at = self._kill_at.get(process.id)
+        if kill_at is not None and now < kill_at:
+            return kill_at
+        number = signal.SIGTERM if kill_at is None else signal.SIGKILL
+        orphan = f"{process.name} (pid {process.id.pid}), an orphan of {printable(record.model)}"
+        try:
+            self._system.send(process.id, number)
+        except OSError as error:
+            self.notes.append(f"cannot end {orphan}: {error.strerror}")
+            return float("inf")
+        self.notes.append(f"sent {number.name} to {orphan}")
+        return now + KILL_AFTER if kill_at is None else float("inf")
+
+
+def _is_surely_of(process: Process, record: LaunchRecord, known: set[ProcessId]) -> bool:
+    """Members only: a process group's number can be reused, so that tie alone is not enough.
+
+    A container is left to its runtime: it may be serving well after its client has gone.
+    """
+    return process.container not in record.seen.containers and process.id in known
 
 
 class Watcher:
@@ -38,10 +84,10 @@ class Watcher:
         self._engines: dict[str, Engine] = {}
         self._states: Mapping[str, str] | None = None
         self._streams: dict[str, LogStream] = {}
-        self._roster = Roster(store, self._system)
-        self._adopter = Adopter(self._system, self._roster)
-        self._panel = Panel()
-        self._book = AlertBook(store)
+        self._tracked = TrackedLaunches(store, self._system)
+        self._adopter = Adopter(self._system, self._tracked)
+        self._panel = Detectors()
+        self._book = OpenAlerts(store)
         self._ender = OrphanEnder(self._system)
         self._adopter.configure(settings, None)
 
@@ -50,7 +96,7 @@ class Watcher:
         self._settings = settings
         entries = config.models.items() if config else ()
         self._engines = {model: settings.for_model(model).engine or status.engine_of(entry) for model, entry in entries}
-        self._roster.configure(config)
+        self._tracked.configure(config)
         self._adopter.configure(settings, config)
 
     def config_error(self, source: str, error: str | None, cure: str | None = None) -> None:
@@ -64,60 +110,62 @@ class Watcher:
 
     def ring(self) -> None:
         """The bell rang, so a record has changed. Take a reading soon after."""
-        self._roster.reload()
-        self._roster.conclude()
+        self._tracked.reload()
+        self._tracked.conclude()
 
     def observe(self, reading: Reading) -> None:
         """One step. Give readings with an `error` too."""
-        roster = self._roster
-        roster.begin_step(reading)
+        tracked = self._tracked
+        tracked.begin_step(reading)
         self._adopter.step(reading, self._states)
         for stream in self._streams.values():
             stream.step(reading.uptime)
-        frame = roster.step(reading)
-        followers = list(roster.followers.values())
-        serving = [each for each in followers if each.is_up and not each.record.seen.asleep]
-        self._book.update(self._panel.detect(Scene(frame, followers, serving, roster.latest, self._book.open)), reading)
+        frame = tracked.step(reading)
+        trackers = list(tracked.trackers.values())
+        serving = [each for each in trackers if each.is_up and not each.record.seen.asleep]
+        self._book.update(
+            self._panel.detect(DetectorInput(frame, trackers, serving, tracked.latest, self._book.open)), reading
+        )
         if self._settings.end_orphans:
-            self._ender.step(frame, followers)
-        roster.end_step()
+            self._ender.step(frame, trackers)
+        tracked.end_step()
 
     def swap_states(self, states: Mapping[str, str] | None) -> None:
         """Each change of llama-swap's model states, or None from when it cannot be asked or its stream ends."""
         self._states = None if states is None else dict(states)
-        self._roster.swap_changed(self._states)
+        self._tracked.swap_changed(self._states)
         self._adopter.look_again()
 
     def log_opened(self, model: str) -> None:
         """Call this at each connection to a model's log, before its first chunk: history follows."""
-        self._streams[model] = LogStream(partial(self._roster.logs_of, model))
+        self._streams[model] = LogStream(partial(self._tracked.logs_of, model))
 
     def log_chunk(self, model: str, chunk: bytes) -> None:
         if model not in self._streams:
             self.log_opened(model)
         self._streams[model].feed(chunk)
-        self._roster.conclude()
+        self._tracked.conclude()
 
     def health_answer(self, launch: int, healthy: bool) -> None:
         """`healthy` is true for status 200."""
-        if follower := self._roster.followers.get(launch):
-            follower.answered(healthy)
+        if tracker := self._tracked.trackers.get(launch):
+            tracker.answered(healthy)
 
     def engine_report(self, launch: int, report: EngineReport) -> None:
-        if follower := self._roster.followers.get(launch):
-            follower.reported(report)
+        if tracker := self._tracked.trackers.get(launch):
+            tracker.reported(report)
 
     def found_containers(self, launch: int, containers: Sequence[str]) -> None:
-        self._roster.found_containers(launch, containers)
+        self._tracked.found_containers(launch, containers)
 
     def fresh_plan(self, launch: int, plan: Plan) -> None:
         """What a reload of this running launch would be given now."""
-        if follower := self._roster.followers.get(launch):
-            follower.fresh_plan = plan
+        if tracker := self._tracked.trackers.get(launch):
+            tracker.fresh_plan = plan
 
-    def take_wants(self) -> Wants:
+    def take_wants(self) -> Requests:
         """Each poll and look-up is handed out once each time it falls due, so the daemon needs no timers for them."""
-        wants = self._roster.take_wants()
+        wants = self._tracked.take_wants()
         self._streams = {model: stream for model, stream in self._streams.items() if model in wants.logs}
         return wants
 
@@ -127,8 +175,8 @@ class Watcher:
 
     def take_notes(self) -> list[str]:
         """Lines for the daemon's log: launches that ended, orphans that it ended, state that cannot be written."""
-        notes = self._roster.notes + self._ender.notes
-        self._roster.notes, self._ender.notes = [], []
+        notes = self._tracked.notes + self._ender.notes
+        self._tracked.notes, self._ender.notes = [], []
         return notes
 
     def alerts(self) -> list[Alert]:
@@ -137,29 +185,29 @@ class Watcher:
 
     def gpus(self) -> list[GpuStatus]:
         """The cards at the latest reading, with holders and shares. Worked out on each call."""
-        return status.gpu_statuses(self._roster.frame, self._roster.followers) if self._roster.frame else []
+        return status.gpu_statuses(self._tracked.frame, self._tracked.trackers) if self._tracked.frame else []
 
     def models(self) -> dict[str, ModelStatus]:
         """Every model of the config, and any other that has been launched."""
-        roster, states = self._roster, self._states or {}
+        tracked, states = self._tracked, self._states or {}
         return {
             model: status.model_status(
-                roster.latest.get(model),
-                roster.of_model(model),
-                roster.frame,
+                tracked.latest.get(model),
+                tracked.of_model(model),
+                tracked.frame,
                 states.get(model),
                 self._engines.get(model, "unknown"),
             )
-            for model in {**self._engines, **states, **roster.latest}
+            for model in {**self._engines, **states, **tracked.latest}
         }
 
     def followed(self, launch: int) -> tuple[LaunchRecord, list[Sample]] | None:
         """A launch that is being followed, with its timeline: fresher than the store's copy."""
-        follower = self._roster.followers.get(launch)
-        return (status.copy_of(follower.record), follower.timeline.samples) if follower else None
+        tracker = self._tracked.trackers.get(launch)
+        return (status.copy_of(tracker.record), tracker.timeline.samples) if tracker else None
 
     def flush(self) -> None:
         """Writes all that is not yet written. Call it before the daemon stops."""
-        self._roster.flush()
+        self._tracked.flush()
         with suppress(StateError):
             self._book.flush()

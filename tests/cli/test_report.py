@@ -7,10 +7,10 @@ from contextlib import closing
 import pytest
 from markdown_it import MarkdownIt
 
-from sidecar.cli.report.markdown import Markdown
 from sidecar.core.readings import Holder, ProcessId
 from sidecar.core.records import GpuSeen, LaunchRecord, Seen, Stray
 from sidecar.core.units import MIB
+from sidecar.diagnosis.report import Markdown
 from sidecar.state.store import Store
 from tests.support import site as site_support
 from tests.support.http import request

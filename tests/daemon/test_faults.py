@@ -16,11 +16,11 @@ from sidecar.core.clock import boot_id, uptime
 from sidecar.core.readings import ProcessId
 from sidecar.core.records import LaunchRecord, Seen
 from sidecar.daemon import sampling
-from sidecar.daemon.backoff import Backoff
-from sidecar.daemon.board import Counters
 from sidecar.daemon.state_folder import PRUNE_RINGS
+from sidecar.daemon.status_cache import Counters
+from sidecar.daemon.tasks import Backoff
 from sidecar.host import processes
-from sidecar.state.signals import ring_bell
+from sidecar.state.signals import wake_daemon
 from sidecar.state.store import MOST_LAUNCHES_OF_A_MODEL, Store
 from tests.support.http import request
 from tests.support.processes import SIDECAR, run_sidecar
@@ -128,14 +128,14 @@ def test_one_daemon_for_each_state_folder(site):
     daemon = site.serve()
     second = run_sidecar("serve", "--listen", "127.0.0.1:0", env=site.host.env)
     assert (second.returncode, "another `sidecar serve`" in second.stderr) == (2, True), second.stderr
-    assert ring_bell(str(site.state))
+    assert wake_daemon(str(site.state))
     until_sampling(daemon)
 
 
 def test_a_removed_state_folder_is_made_again(site):
     daemon = site.serve()
     site.state.rename(site.state.with_name("removed"))
-    daemon.until(lambda: ring_bell(str(site.state)), "a new bell")
+    daemon.until(lambda: wake_daemon(str(site.state)), "a new bell")
 
 
 def test_a_read_only_state(site):
@@ -148,14 +148,14 @@ def test_a_read_only_state(site):
     until_state_alert(daemon, "state.db")
     assert request(f"{daemon.url}/launches")[0] == 503
     site.state.chmod(0o700)
-    daemon.until(lambda: not daemon.alerts() and ring_bell(str(site.state)), "the state to work")
+    daemon.until(lambda: not daemon.alerts() and wake_daemon(str(site.state)), "the state to work")
 
 
 def test_a_full_disk(site):
     daemon = site.serve()
     limits = resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (0, limits[1]))
-    ring_bell(str(site.state))
+    wake_daemon(str(site.state))
     until_state_alert(daemon, str(site.state))
     resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, limits)
     daemon.until(lambda: not daemon.alerts(), "the state to work")
@@ -187,7 +187,7 @@ def test_a_locked_database_blocks_no_request_and_loses_no_record(site):
     daemon.until(lambda: daemon.model("m")["state"] == "ready", "the launch")
     with closing(sqlite3.connect(site.state / "state.db", isolation_level=None, timeout=30)) as holder:
         holder.execute("BEGIN IMMEDIATE")
-        ring_bell(str(site.state))
+        wake_daemon(str(site.state))
         os.killpg(engine.pid, signal.SIGTERM)
         until_state_alert(daemon, "locked")
         daemon.until(lambda: daemon.model("m")["state"] == "stopped", "the end of the launch")
@@ -218,7 +218,7 @@ def test_a_run_of_launches_is_pruned_without_waiting_for_the_clock(site):
             for _ in range(MOST_LAUNCHES_OF_A_MODEL + PRUNE_RINGS):
                 store.save_seen(store.add_launch(old_record(leader=me)), Seen(ended=3.0, outcome="stopped"))
             for _ in range(PRUNE_RINGS):
-                ring_bell(str(site.state))
+                wake_daemon(str(site.state))
             daemon.until(lambda: len(store.launches("m")) <= MOST_LAUNCHES_OF_A_MODEL, "pruning")
 
 

@@ -12,8 +12,8 @@ from sidecar.core.plans import Plan, Utilization
 from sidecar.core.readings import Holder, ProcessId
 from sidecar.core.records import LaunchRecord, Seen
 from sidecar.core.status import Alert, AlertKind, GpuStatus, ModelStatus, Share, Status
-from sidecar.daemon.board import Counters
 from sidecar.daemon.metrics import render_metrics
+from sidecar.daemon.status_cache import Counters
 from tests.support.http import request
 
 PROJECT = Path(__file__).parents[2]

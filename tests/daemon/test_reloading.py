@@ -6,7 +6,7 @@ import sys
 
 from sidecar.daemon import configuration
 from sidecar.daemon.access import Address
-from sidecar.preflight.workspace import open_workspace
+from sidecar.survey.workspace import open_workspace
 from tests.support.http import request
 from tests.support.processes import run_sidecar
 
@@ -101,7 +101,7 @@ def test_it_stays_up_without_a_config_and_takes_one_that_appears(site, tmp_path)
 ALONE = """
 import os, sys
 from sidecar.host import processes
-from sidecar.preflight import swap_lookup
+from sidecar.survey import swap_lookup
 processes.all_pids = lambda: [os.getpid()]
 swap_lookup.usual_config_paths = lambda: [os.environ["USUAL_PLACE"]]
 from sidecar.__main__ import main

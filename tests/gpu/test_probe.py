@@ -12,8 +12,7 @@ from sidecar.core.units import GIB, MIB
 from sidecar.engines.installation import find_installation
 from sidecar.host.processes import is_alive
 from sidecar.probe.cache import cached_probe, cached_tuning
-from sidecar.probe.service import tune
-from sidecar.probe.trials import setting_text
+from sidecar.probe.service import setting_text, tune
 from tests.support.probes import launch_on, probe_command, probe_processes, run_probe, snapshot_now, state
 from tests.support.processes import started, wait_for
 

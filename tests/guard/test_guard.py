@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from sidecar.preflight.guard_files import install_guard
+from sidecar.survey.guard_files import install_guard
 from tests.support.http import complete
 from tests.support.simulated_engine import running_engine
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from sidecar.preflight import guard_files
-from sidecar.preflight.guard_files import guard_folder, install_guard
+from sidecar.survey import guard_files
+from sidecar.survey.guard_files import guard_folder, install_guard
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from sidecar.core.launches import Changes
 from sidecar.core.settings import ModelSettings
 from sidecar.launch.container import client, shape
 from sidecar.launch.container.shape import GUARD_MOUNT
-from sidecar.launch.describe import describe
 from sidecar.launch.guard_env import GuardFiles
+from sidecar.launch.shapes import describe
 from sidecar.state.store import Store
 from tests.support import container_client
 from tests.support.recording_engine import (

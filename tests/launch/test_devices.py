@@ -2,7 +2,7 @@ import pytest
 from msgspec import structs
 
 from sidecar.core.settings import ModelSettings
-from sidecar.launch.describe import describe
+from sidecar.launch.shapes import describe
 from tests.support.recording_engine import cards, command, resolved, rewritten
 
 MIXED = cards("RTX 3060", "RTX 3090", "RTX 3090")

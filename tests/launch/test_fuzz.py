@@ -7,9 +7,7 @@ from hypothesis import strategies as st
 from sidecar.core.launches import Changes, Command
 from sidecar.core.settings import ModelSettings
 from sidecar.launch.container.run_flags import SWITCHES, WITH_VALUE, read_run
-from sidecar.launch.describe import describe
-from sidecar.launch.resolve import resolve
-from sidecar.launch.rewrite import rewrite
+from sidecar.launch.shapes import describe, resolve, rewrite
 from sidecar.state.store import Store
 from tests.support.recording_engine import EVERYTHING, GUARD, cards
 

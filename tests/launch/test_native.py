@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 
 from sidecar.core.launches import Changes, Command
 from sidecar.core.settings import ModelSettings
-from sidecar.launch.describe import describe
 from sidecar.launch.guard_env import guard_env
 from sidecar.launch.programs import find_program
-from sidecar.launch.rewrite import rewrite
+from sidecar.launch.shapes import describe, rewrite
 from tests.support import container_client
 from tests.support.processes import free_port, started, wait_for
 from tests.support.recording_engine import (
@@ -211,8 +210,8 @@ import sys, msgspec
 sys.modules.pop("subprocess", None)  # on Python 3.10, msgspec brings it in
 from sidecar.core.launches import Changes, Command
 from sidecar.core.settings import ModelSettings
-from sidecar.launch.resolve import resolve
-from sidecar.launch.rewrite import rewrite
+from sidecar.launch.shapes import resolve
+from sidecar.launch.shapes import rewrite
 before = {{name for name in sys.modules if name.startswith("sidecar.launch.container")}}
 launch = Command(argv=["env", "A=1", "{prefix}/bin/vllm", "serve", "m"], env={{}}, cwd="/")
 rewrite(launch, ModelSettings(), resolve(launch, ModelSettings(), [], None), Changes(utilization=0.5), None)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sidecar.daemon.derived import DERIVED_NAME
+from sidecar.install.derived import DERIVED_NAME
 from tests.support.recording_engine import RECORDER, command, write_program
 
 FOLDER = Path(__file__).parents[2] / "container"

@@ -1,7 +1,7 @@
 import pytest
 
 from sidecar.core.settings import ModelSettings
-from sidecar.launch.describe import describe
+from sidecar.launch.shapes import describe
 from tests.support.recording_engine import command, fractions, received, resolved, rewritten, write_model, write_program
 
 SCRIPT = """#!/bin/sh

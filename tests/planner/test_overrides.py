@@ -8,7 +8,7 @@ from sidecar.core.probes import ProbeResult, Trial, Tuning
 from sidecar.core.records import Seen
 from sidecar.core.units import GIB, MIB
 from sidecar.planner.plan import make_plan
-from tests.support.planning import after, cards, codes, probed, said, situation
+from tests.support.planning import after, cards, codes, inputs, probed, said
 
 PLUGIN = {"genesis_v7": "7.63"}
 WORKED = Seen(ready_after=20, served=True, outcome="stopped")
@@ -18,7 +18,7 @@ CRASHED = Seen(ready_after=20, outcome="crashed", cause="cuda_error")
 
 def guards(*ends, given=None):
     """The guard's level in each launch, and in the one after the last."""
-    given, levels = given or situation(cards(2), plugins=PLUGIN), []
+    given, levels = given or inputs(cards(2), plugins=PLUGIN), []
     for seen in ends:
         levels.append(make_plan(given).changes.guard)
         given = after(given, seen)
@@ -44,7 +44,7 @@ def guards(*ends, given=None):
     ],
 )
 def test_when_the_guard_applies(options, level):
-    assert make_plan(situation(cards(2), **options)).changes == Changes(guard=level)
+    assert make_plan(inputs(cards(2), **options)).changes == Changes(guard=level)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_failure_that_the_user_has_since_edited_is_not_blamed_on_the_guard():
 
 
 def test_a_raised_value_is_withdrawn_like_any_other_change():
-    given = after(situation(cards(1), 0.5, mode="max"), BROKE)
+    given = after(inputs(cards(1), 0.5, mode="max"), BROKE)
     assert (make_plan(given).changes, make_plan(given).omitted) == (Changes(), ["raise"])
 
 
@@ -107,31 +107,31 @@ TUNING = tuned(
 
 
 def test_only_a_launch_that_is_short_of_room_gets_a_tuned_setting():
-    assert make_plan(situation(cards(2), tuning=TUNING)).changes == Changes()
+    assert make_plan(inputs(cards(2), tuning=TUNING)).changes == Changes()
     probe = probed(cards(2), 300 * MIB, 1000 * MIB)
-    plain, helped = (make_plan(situation(cards(2, 3 * GIB), probe=probe, tuning=each)) for each in (None, TUNING))
+    plain, helped = (make_plan(inputs(cards(2, 3 * GIB), probe=probe, tuning=each)) for each in (None, TUNING))
     assert helped.changes.env == {"NCCL_NVLS_ENABLE": "0"}
     assert helped.gpus[0].available - plain.gpus[0].available == 480 * MIB
 
 
 def test_a_variable_that_the_user_set_is_advised_on_and_never_replaced():
-    plan = make_plan(situation(cards(2, 3 * GIB), tuning=TUNING, env={"NCCL_NVLS_ENABLE": "1"}))
+    plan = make_plan(inputs(cards(2, 3 * GIB), tuning=TUNING, env={"NCCL_NVLS_ENABLE": "1"}))
     assert plan.changes.env == {"NCCL_BUFFSIZE": "2097152"}
     assert "Consider NCCL_NVLS_ENABLE=0" in said(plan)
 
 
 def test_broken_p2p_is_turned_off_unless_the_user_chose():
     probe = structs.replace(probed(cards(2), 300 * MIB), p2p_broken=True)
-    assert make_plan(situation(cards(2), probe=probe)).changes == Changes(env={"NCCL_P2P_DISABLE": "1"})
-    assert make_plan(situation(cards(2), probe=probe, env={"NCCL_P2P_DISABLE": "0"})).changes == Changes()
+    assert make_plan(inputs(cards(2), probe=probe)).changes == Changes(env={"NCCL_P2P_DISABLE": "1"})
+    assert make_plan(inputs(cards(2), probe=probe, env={"NCCL_P2P_DISABLE": "0"})).changes == Changes()
 
 
 def test_settings_that_do_nothing_are_pointed_out():
-    assert "does_nothing" in codes(make_plan(situation(cards(2), env={"CUDA_DEVICE_MAX_CONNECTIONS": "8"})))
+    assert "does_nothing" in codes(make_plan(inputs(cards(2), env={"CUDA_DEVICE_MAX_CONNECTIONS": "8"})))
 
 
 @pytest.mark.parametrize(("reads_it", "regime"), [(True, "B"), (False, "C2")])
 def test_the_early_snapshot_counts_only_where_it_is_read(reads_it, regime):
-    given = situation(cards(2), env={"VLLM_INIT_SNAPSHOT_BEFORE_NCCL": "1"})
+    given = inputs(cards(2), env={"VLLM_INIT_SNAPSHOT_BEFORE_NCCL": "1"})
     given.launch.installation.reads_early_snapshot = reads_it
     assert make_plan(given).regime == regime

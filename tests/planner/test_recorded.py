@@ -12,7 +12,7 @@ from sidecar.core.units import MIB
 from sidecar.engines.arguments import read_arguments
 from sidecar.engines.sizes import estimate_size
 from sidecar.planner.plan import make_plan
-from tests.support.planning import after, codes, gpu, situation
+from tests.support.planning import after, codes, gpu, inputs
 
 DATA = Path(__file__).parent.parent / "data" / "launches"
 STRAYS = Seen(
@@ -29,7 +29,7 @@ def recorded(tmp_path):
         total = case["total_bytes"] - case["reserved_bytes"]
         card = gpu(0, case["marks"]["launch"]["used"] * MIB, total, name="python", kind="other", capability=(9, 0))
         args = read_arguments("vllm", [str(tmp_path), *case["args"]], lambda path: None)
-        given = situation([card], model_size=estimate_size(args, {}, "/", card_bytes=total), **{"guard": "off", **more})
+        given = inputs([card], model_size=estimate_size(args, {}, "/", card_bytes=total), **{"guard": "off", **more})
         given.launch.args = args
         return given
 

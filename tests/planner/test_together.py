@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sidecar.core.units import GIB
 from sidecar.planner.plan import make_plan
 from sidecar.planner.together import Footprint, fitting_sets, independent_parts, planned_footprint, shortfall
-from tests.support.planning import RTX_3090, Engine, cards, situation
+from tests.support.planning import RTX_3090, Engine, cards, inputs
 
 
 def footprint(model, takes, needs=None):
@@ -22,13 +22,13 @@ def test_the_card_that_is_shortest_is_named():
 
 
 def test_an_engine_that_sizes_itself_fits_only_if_it_starts_last():
-    elastic = planned_footprint(make_plan(situation(cards(1), None, regime="D")), [])
+    elastic = planned_footprint(make_plan(inputs(cards(1), None, regime="D")), [])
     short = shortfall([elastic, footprint("small", {0: 4 * GIB})], {0: RTX_3090})
     assert (short.last, short.bytes) == ("small", 3 * GIB)
 
 
 def test_a_watched_model_takes_its_learned_peak():
-    _, seen, watched = Engine(load=[GIB]).run(situation(cards(2), 0.5))
+    _, seen, watched = Engine(load=[GIB]).run(inputs(cards(2), 0.5))
     learned = planned_footprint(make_plan(watched), watched.history)
     assert (learned.source, learned.takes) == ("learned", {gpu.index: gpu.peak for gpu in seen.gpus})
 

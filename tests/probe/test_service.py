@@ -10,8 +10,7 @@ from sidecar.core.probes import ProbeResult, RankProbe
 from sidecar.core.units import MIB
 from sidecar.probe import cache
 from sidecar.probe.cache import cached_probe, cached_tuning
-from sidecar.probe.service import probe, tune
-from sidecar.probe.trials import judge, setting_text
+from sidecar.probe.service import judge, probe, setting_text, tune
 from sidecar.state.store import Store
 from tests.support.probes import launch_on, probe_processes, run_probe, snapshot_now, state
 

@@ -10,8 +10,8 @@ from sidecar.core.readings import HeldGpu, Holder, ProcessId, Snapshot
 from sidecar.core.records import GpuSeen, LaunchRecord, Seen, Stray
 from sidecar.core.settings import ModelSettings
 from sidecar.core.units import GIB, KIB, MIB
+from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.plan import make_plan
-from sidecar.planner.situation import Situation
 
 RTX_3090 = 25_295_323_136
 VERSIONS = {"A": "0.9.0", "B": "0.10.2", "C1": "0.15.0", "C2": "0.20.2", "C3": "0.30.0", "D": "0.35.0"}
@@ -47,7 +47,7 @@ def probed(gpus, context, total=None):
     return ProbeResult(time=0, ranks=ranks)
 
 
-def situation(gpus, value=0.9, *, regime="C2", engine="vllm", model_size=None, plugins=None, env=None, **more):
+def inputs(gpus, value=0.9, *, regime="C2", engine="vllm", model_size=None, plugins=None, env=None, **more):
     """Other keywords go to whichever of the arguments, the settings, the launch or the situation has them."""
 
     def of(kind):
@@ -55,7 +55,7 @@ def situation(gpus, value=0.9, *, regime="C2", engine="vllm", model_size=None, p
 
     used = more.pop("uses", [each.index for each in gpus])
     takes = {"takes_value": True, "takes_env": True, "takes_guard": engine == "vllm", "launcher": "native"}
-    outer = of(Situation)
+    outer = of(PlanInputs)
     launch = Launch(
         engine=engine,
         args=EngineArgs(utilization=value, **{"tp": len(used), **of(EngineArgs)}),
@@ -77,7 +77,7 @@ def situation(gpus, value=0.9, *, regime="C2", engine="vllm", model_size=None, p
         "cards": str(used),
         "flags": "",
     }
-    return Situation(
+    return PlanInputs(
         model="m", launch=launch, snapshot=Snapshot(gpus=gpus), settings=settings, **{"setup": setup, **outer}
     )
 
@@ -90,8 +90,8 @@ def said(plan):
     return " ".join(plan.reasons)
 
 
-def record_of(situation, plan, seen):
-    number = len(situation.history) + 1
+def record_of(inputs, plan, seen):
+    number = len(inputs.history) + 1
     return LaunchRecord(
         id=number,
         model="m",
@@ -99,20 +99,20 @@ def record_of(situation, plan, seen):
         boot="b",
         began=0,
         leader=ProcessId(1, 0),
-        setup=situation.setup,
+        setup=inputs.setup,
         plan=plan,
         seen=seen,
     )
 
 
-def after(situation, seen, plan=None):
+def after(inputs, seen, plan=None):
     """The situation of the next launch. As in the store, only the last twenty launches are kept."""
-    record = record_of(situation, plan or make_plan(situation), seen)
-    return structs.replace(situation, history=[record, *situation.history][:20])
+    record = record_of(inputs, plan or make_plan(inputs), seen)
+    return structs.replace(inputs, history=[record, *inputs.history][:20])
 
 
-def on(situation, gpus):
-    return structs.replace(situation, snapshot=Snapshot(gpus=gpus))
+def on(inputs, gpus):
+    return structs.replace(inputs, snapshot=Snapshot(gpus=gpus))
 
 
 class Engine:
@@ -124,19 +124,19 @@ class Engine:
         self.non_kv, self.per_token, self.overhead, self.load = int(non_kv), per_token, int(overhead), load
         self.stray, self.curable = int(stray), curable
 
-    def run(self, situation):
+    def run(self, inputs):
         """The plan, what was seen of it, and the next situation."""
-        plan = make_plan(situation)
-        seen = self._seen(situation, plan)
-        return plan, seen, after(situation, seen, plan)
+        plan = make_plan(inputs)
+        seen = self._seen(inputs, plan)
+        return plan, seen, after(inputs, seen, plan)
 
-    def _seen(self, situation, plan):
-        roles = ["api_server", "engine_core", *["worker"] * (len(situation.gpus) - 1)]
+    def _seen(self, inputs, plan):
+        roles = ["api_server", "engine_core", *["worker"] * (len(inputs.gpus) - 1)]
         roles = {"off": roles, "pin": roles[:2], "full": []}[plan.changes.guard if self.curable else "off"]
         strays = [Stray(0, pid, role, role, self.stray) for pid, role in enumerate(roles) if self.stray]
-        value, first = plan.utilization.planned, situation.gpus[0]
+        value, first = plan.utilization.planned, inputs.gpus[0]
         could_have = {
-            each.index: each.free - (len(strays) * self.stray if each is first else 0) for each in situation.gpus
+            each.index: each.free - (len(strays) * self.stray if each is first else 0) for each in inputs.gpus
         }
         budget = math.ceil(value * first.total)
 
@@ -150,8 +150,8 @@ class Engine:
         peak, cache = self.overhead + budget, budget - self.non_kv
         if peak > min(could_have.values()):
             return seen(self.overhead, outcome="failed_start", cause="refused")
-        args = situation.launch.args
-        context = args.max_model_len or situation.launch.size.own_length
+        args = inputs.launch.args
+        context = args.max_model_len or inputs.launch.size.own_length
         if args.auto_length:
             context = min(context, cache // self.per_token)
         if cache < context * self.per_token:
@@ -164,10 +164,10 @@ class Engine:
             peak += allocation
         return seen(peak, outcome="stopped", served=bool(self.load), **facts)
 
-    def runs(self, situation, count):
+    def runs(self, inputs, count):
         """Each launch's (value, cause), and the situation after them."""
         results = []
         for _ in range(count):
-            plan, seen, situation = self.run(situation)
+            plan, seen, inputs = self.run(inputs)
             results.append((plan.utilization.planned, seen.cause))
-        return results, situation
+        return results, inputs

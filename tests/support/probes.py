@@ -11,16 +11,16 @@ import msgspec
 from sidecar.core.launches import Launch
 from sidecar.host.isolated import read_host_safely
 from sidecar.host.processes import all_pids, read_process
+from sidecar.occupancy.holders import find_occupancy
 from sidecar.probe.service import probe
 from sidecar.state.store import Store
-from sidecar.tenants.census import take_census
 
 _PROBE_SCRIPT = """
 import os, sys, msgspec
 from sidecar.core.launches import Launch
 from sidecar.probe.service import probe
 from sidecar.state.store import Store
-from sidecar.tenants.census import take_census
+from sidecar.occupancy.holders import take_census
 from sidecar.host.isolated import read_host_safely
 
 launch = msgspec.json.decode(sys.argv[1], type=Launch)
@@ -31,7 +31,7 @@ probe(launch, snapshot, Store(os.environ["SIDECAR_STATE_DIR"]), timeout=600, pro
 
 
 def snapshot_now():
-    return take_census(read_host_safely(60), []).snapshot
+    return find_occupancy(read_host_safely(60), []).snapshot
 
 
 def launch_on(gpus, env=None, **fields):

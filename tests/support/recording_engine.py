@@ -11,8 +11,7 @@ from sidecar.core.launches import Changes, Command
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.launch.guard_env import GuardFiles
-from sidecar.launch.resolve import resolve
-from sidecar.launch.rewrite import rewrite
+from sidecar.launch.shapes import resolve, rewrite
 from sidecar.state.store import Store
 
 RECORDER = "import json, os, sys\nprint(json.dumps({'argv': sys.argv[1:], 'env': dict(os.environ)}))\n"

@@ -12,7 +12,7 @@ from sidecar.core.settings import Settings
 from sidecar.core.units import MIB
 from sidecar.state.store import Store
 from sidecar.swap.config import Entry, SwapConfig
-from sidecar.watch.system import System
+from sidecar.watch.processes import System
 from sidecar.watch.watcher import Watcher
 
 RECORDED = Path(__file__).parents[1] / "data" / "launches"

@@ -4,11 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.swap.deriving import Derivation, Prefix
+from sidecar.swap.deriving import Derivation, Prefix, write_document
 from sidecar.swap.documents import read_document
 from sidecar.swap.source import ConfigSource, origin_of
 from sidecar.swap.wrapping import Unwrapped, unwrap
-from sidecar.swap.writing import write_document
 from tests.support.configs import CASES, VALID, answer_of, load
 
 PREFIX = ["/my state/sidecar-launch", "--config", "/it's ${x}: #"]

@@ -7,14 +7,14 @@ import aiohttp
 import pytest
 
 from sidecar.core.settings import Settings
-from sidecar.preflight.swap_lookup import locate_config, running_swap
+from sidecar.survey.swap_lookup import locate_config, running_swap
 from sidecar.swap.api import SwapClient, SwapError
 from sidecar.swap.source import ConfigSource, derived_head, source_from_arguments, url_from_arguments
 from tests.support.http import request
 from tests.support.llama_swap import running_llama_swap
 from tests.support.processes import free_port, free_ports
 
-SHOW_PARENT = "from sidecar.preflight.swap_lookup import *; print('parent', parent_swap().pid, flush=True)"
+SHOW_PARENT = "from sidecar.survey.swap_lookup import *; print('parent', parent_swap().pid, flush=True)"
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from sidecar.core.settings import Settings
 from sidecar.host.isolated import read_host_safely
 from sidecar.host.processes import identify, is_alive
 from sidecar.state.store import Store
-from sidecar.watch.system import System
+from sidecar.watch.processes import System
 from sidecar.watch.watcher import Watcher
 from tests.support.processes import free_port, started, wait_for
 

@@ -1,7 +1,7 @@
 import pytest
 
 from sidecar.core.units import GIB
-from sidecar.preflight.steadiness import Steadiness
+from sidecar.preflight.settle import Steadiness
 
 
 def tenths_until_steady(gibs, *, wait_ends=0, is_profiled=True):

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sidecar.core.clock import uptime
+from sidecar.core.invocation import reaped_by
 from sidecar.host.processes import is_alive
-from sidecar.preflight.invocation import reaped_by
 from tests.support.http import complete, request
 from tests.support.llama_swap import running_llama_swap
 from tests.support.processes import free_port, wait_for

@@ -10,9 +10,9 @@ from sidecar.core.clock import uptime
 from sidecar.core.records import Seen
 from sidecar.core.units import GIB, MIB
 from sidecar.host.processes import identify
-from sidecar.preflight.survey import Sighting
 from sidecar.sim.host import card
 from sidecar.state.store import note_key
+from sidecar.survey.cards import Sighting
 from tests.support.processes import wait_for
 from tests.support.wrapped import SHORTEST_TIMEOUT, port_of, shell_words
 

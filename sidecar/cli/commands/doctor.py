@@ -8,15 +8,13 @@ from contextlib import closing
 from rich.table import Table
 from rich.text import Text
 
-from sidecar.cli.doctor.check import Check, sentence
-from sidecar.cli.doctor.configs import check_entries, check_settings, check_swap_config, check_timeout
-from sidecar.cli.doctor.derived import check_derived
-from sidecar.cli.doctor.host import check_driver, check_pids
-from sidecar.cli.doctor.setup import Setup
-from sidecar.cli.doctor.sharing import check_daemon, check_state, check_wrapper
-from sidecar.cli.doctor.swap import check_swap
 from sidecar.cli.output import console, print_json
 from sidecar.core.text import printable
+from sidecar.diagnosis.doctor.configs import check_entries, check_settings, check_swap_config, check_timeout
+from sidecar.diagnosis.doctor.derived import check_derived
+from sidecar.diagnosis.doctor.running import check_driver, check_pids, check_swap
+from sidecar.diagnosis.doctor.setup import Check, Setup, sentence
+from sidecar.diagnosis.doctor.state import check_daemon, check_state, check_wrapper
 
 _CHECKS = {
     "driver": check_driver,

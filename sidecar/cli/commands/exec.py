@@ -3,9 +3,9 @@
 import argparse
 from typing import get_args
 
+from sidecar.core.invocation import OPTIONS
 from sidecar.core.plans import Mode
 from sidecar.preflight import wrapper
-from sidecar.preflight.invocation import OPTIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,10 +3,9 @@
 import argparse
 import os
 
-from sidecar.cli.setup.installing import plan_install
-from sidecar.cli.setup.steps import add_options, carry_out
-from sidecar.cli.setup.systemd import managers
-from sidecar.preflight.workspace import open_workspace
+from sidecar.install.procedure import add_options, carry_out, plan_install
+from sidecar.install.systemd import managers
+from sidecar.survey.workspace import open_workspace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,8 +11,8 @@ from sidecar.cli.output import console, print_json, warn
 from sidecar.core.launches import Engine, Launch, Launcher
 from sidecar.core.secrets import mask_text
 from sidecar.core.text import printable, storable
-from sidecar.launch.describe import describe
-from sidecar.preflight.workspace import Workspace, open_workspace
+from sidecar.launch.shapes import describe
+from sidecar.survey.workspace import Workspace, open_workspace
 from sidecar.swap.config import Entry
 from sidecar.swap.wrapping import is_wrapped
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from sidecar.cli.setup.switch import switch
+from sidecar.cli.switch import switch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

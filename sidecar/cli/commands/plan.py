@@ -10,14 +10,13 @@ from sidecar.cli.plan_view import show_overview, show_plan
 from sidecar.core.errors import InputError
 from sidecar.core.plans import Mode, Plan
 from sidecar.core.text import printable
-from sidecar.preflight.dry_run import Probing, dry_run
-from sidecar.preflight.masking import masked_plan, storable_plan
-from sidecar.preflight.neighbours import Neighbours
-from sidecar.preflight.packing import check_packing, fitting_combinations
-from sidecar.preflight.snapshots import load_snapshot
-from sidecar.preflight.survey import survey
-from sidecar.preflight.workspace import Workspace, open_workspace
-from sidecar.tenants.census import Census
+from sidecar.occupancy.holders import Occupancy
+from sidecar.survey.cards import survey
+from sidecar.survey.dry_run import Probing, dry_run
+from sidecar.survey.neighbours import Neighbours
+from sidecar.survey.packing import check_packing, fitting_combinations
+from sidecar.survey.planning import masked_plan, storable_plan
+from sidecar.survey.workspace import Workspace, load_snapshot, open_workspace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,23 +36,23 @@ def run(arguments: argparse.Namespace) -> int:
     chosen = config.find(arguments.model).id if arguments.model else None
     for warning in workspace.warnings():
         warn(warning)
-    census = Census(load_snapshot(arguments.snapshot), []) if arguments.snapshot else survey(workspace)
+    occupancy = Occupancy(load_snapshot(arguments.snapshot), []) if arguments.snapshot else survey(workspace)
     if arguments.matrix:
-        return _print_matrix(workspace, census)
+        return _print_matrix(workspace, occupancy)
 
     probing: Probing = "cache" if arguments.snapshot or arguments.no_probe else "run"
     progress = (lambda step: warn(f"probe: {step}")) if sys.stderr.isatty() else None
     neighbours = Neighbours(config, workspace.settings, workspace.store)
     plans = [
         dry_run(
-            workspace, model, census, mode=arguments.mode, probing=probing, progress=progress, neighbours=neighbours
+            workspace, model, occupancy, mode=arguments.mode, probing=probing, progress=progress, neighbours=neighbours
         )
         for model in ([chosen] if chosen else config.models)
     ]
     if arguments.json and chosen:
         print_json(storable_plan(plans[0]))
         return int(plans[0].verdict == "will_not_fit")
-    packing = check_packing(workspace, census.snapshot, chosen)
+    packing = check_packing(workspace, occupancy.snapshot, chosen)
     if arguments.json:
         print_json({"models": {plan.model: storable_plan(plan) for plan in plans}, "together": packing})
     else:
@@ -73,11 +72,11 @@ def _show(workspace: Workspace, plans: list[Plan]) -> None:
         terminal.print(printable(f"{workspace.source} has no models."))
 
 
-def _print_matrix(workspace: Workspace, census: Census) -> int:
-    if census.snapshot.error:
-        warn(f"cannot read the GPUs: {census.snapshot.error}")
+def _print_matrix(workspace: Workspace, occupancy: Occupancy) -> int:
+    if occupancy.snapshot.error:
+        warn(f"cannot read the GPUs: {occupancy.snapshot.error}")
         return 1
-    parts, unknown = fitting_combinations(workspace, census.snapshot)
+    parts, unknown = fitting_combinations(workspace, occupancy.snapshot)
     if not parts:
         warn("no model's size is known yet; it is learned from a launch that `sidecar serve` watches")
         return 1

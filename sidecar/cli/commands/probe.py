@@ -13,11 +13,10 @@ from sidecar.core.launches import Launch
 from sidecar.core.probes import P2P_DISABLE, ProbeResult, Trial, Tuning
 from sidecar.core.text import printable
 from sidecar.core.units import GIB, MIB, size_text
-from sidecar.preflight.dry_run import resolve_model
-from sidecar.preflight.survey import survey
-from sidecar.preflight.workspace import open_workspace
-from sidecar.probe.service import probe, tune
-from sidecar.probe.trials import LEAST_SAVING, MOST_SLOWDOWN, memory_by_card, setting_text
+from sidecar.probe.service import LEAST_SAVING, MOST_SLOWDOWN, memory_by_card, probe, setting_text, tune
+from sidecar.survey.cards import survey
+from sidecar.survey.dry_run import resolve_model
+from sidecar.survey.workspace import open_workspace
 
 MOST_RANKS = 64
 

@@ -4,10 +4,10 @@ import argparse
 import os
 
 from sidecar.cli.output import console, warn
-from sidecar.cli.setup.accounts import other_runner, refuse_to_take_over
 from sidecar.core.text import printable
-from sidecar.daemon.derived import STATIC_NOTE, derived_path, render_derived, render_static
-from sidecar.preflight.workspace import open_workspace
+from sidecar.install.derived import STATIC_NOTE, derived_path, render_derived, render_static
+from sidecar.install.discovery import other_runner, refuse_to_take_over
+from sidecar.survey.workspace import open_workspace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,9 +3,8 @@
 import argparse
 import sys
 
-from sidecar.cli.report.document import report_text
-from sidecar.cli.report.sources import gather
-from sidecar.preflight.workspace import open_workspace
+from sidecar.diagnosis.report import gather, report_text
+from sidecar.survey.workspace import open_workspace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,8 @@
 import argparse
 
 from sidecar.cli.output import json_bytes, print_json, warn
-from sidecar.preflight.survey import survey
-from sidecar.preflight.workspace import open_workspace
+from sidecar.survey.cards import survey
+from sidecar.survey.workspace import open_workspace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

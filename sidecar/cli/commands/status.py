@@ -18,9 +18,9 @@ from sidecar.core.readings import HeldGpu
 from sidecar.core.status import GpuStatus, Share, ShareKind, Status
 from sidecar.daemon.access import Address, token_for
 from sidecar.host.nvml import MODULE_VARIABLE
-from sidecar.preflight.survey import survey
-from sidecar.preflight.workspace import Workspace, open_workspace
 from sidecar.state.signals import is_enabled
+from sidecar.survey.cards import survey
+from sidecar.survey.workspace import Workspace, open_workspace
 
 WATCH_SECONDS = 2.0
 

@@ -2,9 +2,8 @@
 
 import argparse
 
-from sidecar.cli.setup.installing import plan_uninstall
-from sidecar.cli.setup.steps import add_options, carry_out
-from sidecar.cli.setup.systemd import managers
+from sidecar.install.procedure import add_options, carry_out, plan_uninstall
+from sidecar.install.systemd import managers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

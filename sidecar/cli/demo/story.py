@@ -47,16 +47,16 @@ class Story:
 
     def give_the_memory_back(self) -> None:
         self._refused()
-        self._scene("2. The plan, with the guard off", f"sidecar plan {MODEL}")
+        self._inputs("2. The plan, with the guard off", f"sidecar plan {MODEL}")
         self._stage.show_plan()
-        self._scene("3. Fitted: a lower value", f"sidecar exec --model {MODEL} -- vllm serve ...")
+        self._inputs("3. Fitted: a lower value", f"sidecar exec --model {MODEL} -- vllm serve ...")
         fitted = self._served()
         self._say(
             f"But {size_text(total_of(fitted.gpus, 'stray'))} of strays on one card leave "
             f"{size_text(total_of(fitted.gpus, 'idle'))} idle on the others.",
             "yellow",
         )
-        self._scene("4. The guard, on as it is by default", f"sidecar exec --model {MODEL} -- vllm serve ...")
+        self._inputs("4. The guard, on as it is by default", f"sidecar exec --model {MODEL} -- vllm serve ...")
         self._stage.set_guard("auto")
         guarded = self._served()
         before, after = (_latest(status).seen.kv_tokens or 0 for status in (fitted, guarded))
@@ -67,7 +67,7 @@ class Story:
 
     def leak(self) -> None:
         stage = self._stage
-        self._scene("5. A leak")
+        self._inputs("5. A leak")
         self._say(
             f"The worker on GPU{LEAKING_RANK} now takes {LEAK_MIB_A_SECOND} MiB a second. It takes the daemon about a "
             "minute to tell that from a warm-up."
@@ -91,7 +91,7 @@ class Story:
             self._stage.pause(math.inf)
 
     def _refused(self) -> None:
-        self._scene(
+        self._inputs(
             "1. Unaided: the sidecar only watches", f"sidecar exec --model {MODEL} --mode observe -- vllm serve ..."
         )
         seen = _latest(self._launched(REFUSED_STEP_SECONDS, "--mode", "observe")).seen
@@ -137,7 +137,7 @@ class Story:
 
         return self._stage.status_when(is_settled, "the launch")
 
-    def _scene(self, title: str, command: str | None = None) -> None:
+    def _inputs(self, title: str, command: str | None = None) -> None:
         self._stage.pause(self._pace.linger)
         self._console.print(Text(f"\n{title}", "bold"))
         if command:

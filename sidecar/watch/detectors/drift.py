@@ -1,16 +1,125 @@
 """A serving model's own memory: steady growth, a rank that drifts, and too little left."""
 
+from collections import deque
 from collections.abc import Iterator
+from itertools import pairwise
 from statistics import median
 
 from sidecar.core.readings import HeldGpu, ProcessId
 from sidecar.core.status import Alert
-from sidecar.core.units import MIB, size_text
+from sidecar.core.units import GIB, MIB, size_text
 from sidecar.watch.detectors.cures import promise_or_advice
-from sidecar.watch.detectors.scene import Patience, Scene, about, key_of, process_text
-from sidecar.watch.follower import Follower
+from sidecar.watch.detectors.inputs import DetectorInput, Patience, about, key_of, process_text
 from sidecar.watch.frame import size_of
-from sidecar.watch.trend import Trend
+from sidecar.watch.tracker import LaunchTracker
+
+SPANS = 6  # a leak lifts the floor from each span to the next; a warm-up is over after a step or two
+QUICK_SPAN = 2  # minutes
+SLOW_SPAN = 20
+QUICK_RISE = 10 * MIB  # the least that counts, per span
+SLOW_RISE = 20 * MIB
+FADING = 0.6  # the latest rises against the usual one: below this, the growth is levelling off
+
+# A leak that will fill the card before the quick spans could show it is judged on shorter ones. The shorter they are,
+# the more it must have taken: for a minute or two, only more than any gradual warm-up counts.
+TICK_SECONDS = 10
+URGENT_SPANS = ((1, GIB), (2, GIB), (3, GIB), (4, 128 * MIB))  # ticks, and the least rise over all spans
+URGENT_MINUTES = SPANS * QUICK_SPAN
+URGENT_FADING = 0.8
+
+
+class _Floors:
+    """Each period's lowest value, which the peaks of passing requests do not touch."""
+
+    def __init__(self, seconds: int, kept: int) -> None:
+        self.values: deque[int] = deque(maxlen=kept)
+        self._seconds = seconds
+        self._began: float | None = None
+        self._floor = 0
+
+    def add(self, now: float, size: int) -> bool:
+        """True if the values have changed."""
+        is_due = self._began is None or now - self._began >= self._seconds
+        if self._began is None or now - self._began >= 3 * self._seconds:  # the first value, or the first after a gap
+            self.values.clear()
+            self._began, self._floor = now, size
+        while now - self._began >= self._seconds:
+            self.values.append(self._floor)
+            self._began, self._floor = self._began + self._seconds, size
+        self._floor = min(self._floor, size)
+        return is_due
+
+
+class Trend:
+    def __init__(self) -> None:
+        self._minutes = _Floors(60, SPANS * SLOW_SPAN)
+        self._ticks = _Floors(TICK_SECONDS, SPANS * URGENT_SPANS[-1][0])
+        self._usual_rate: float | None = None
+        self._urgent_rate: float | None = None
+        self._is_flat = self._was_just_urgent = False
+        self._urgent_at = float("-inf")
+
+    @property
+    def rate(self) -> float | None:
+        """Bytes a minute while the rise is steady."""
+        return self._urgent_rate or self._usual_rate
+
+    @property
+    def is_level(self) -> bool:
+        """Long enough without a rise to call a leak over."""
+        return self._is_flat and not self._was_just_urgent
+
+    def add(self, now: float, size: int, free: int) -> None:
+        if self._minutes.add(now, size):
+            self._judge_minutes()
+        if self._ticks.add(now, size):
+            self._urgent_rate = _urgent_rate(list(self._ticks.values), free)
+            self._urgent_at = now if self._urgent_rate else self._urgent_at
+            self._was_just_urgent = now - self._urgent_at < URGENT_MINUTES * 60
+
+    def _judge_minutes(self) -> None:
+        floors = list(self._minutes.values)
+        quick, slow = _rises(floors, QUICK_SPAN), _rises(floors, SLOW_SPAN)
+        if _is_steady(quick, QUICK_RISE, exceptions=1) and not _is_noise(floors[-SPANS * QUICK_SPAN :], median(quick)):
+            self._usual_rate = median(quick) / QUICK_SPAN
+        elif _is_steady(slow, SLOW_RISE, exceptions=0):
+            self._usual_rate = median(slow) / SLOW_SPAN
+        else:
+            self._usual_rate = None
+        self._is_flat = bool(quick) and self._usual_rate is None and sum(quick) < QUICK_RISE
+
+
+def _urgent_rate(floors: list[int], free: int) -> float | None:
+    for span, least in URGENT_SPANS:
+        rises = _rises(floors, span)
+        keeps_its_pace = sum(rises[-2:]) >= URGENT_FADING * sum(rises[1:3])  # the first rise may be a partial one
+        if keeps_its_pace and _is_steady(rises, least // (SPANS - 1), exceptions=0):
+            rate = median(rises) * 60 / (span * TICK_SECONDS)
+            if free < rate * URGENT_MINUTES and not _is_noise(floors[-SPANS * span :], median(rises)):
+                return rate
+    return None
+
+
+def _rises(floors: list[int], span: int) -> list[int]:
+    """From each of the last spans to the next. Empty until there are enough of them."""
+    first = len(floors) - SPANS * span
+    if first < 0:
+        return []
+    lows = [min(floors[start : start + span]) for start in range(first, len(floors), span)]
+    return [later - earlier for earlier, later in pairwise(lows)]
+
+
+def _is_steady(rises: list[int], least: int, exceptions: int) -> bool:
+    if not rises or (usual := median(rises)) < least:
+        return False
+    unusual = sum(not usual / 3 <= rise <= usual * 3 for rise in rises)
+    return unusual <= exceptions and min(rises) > -usual / 2 and sum(rises[-2:]) / 2 >= FADING * usual
+
+
+def _is_noise(floors: list[int], usual_rise: float) -> bool:
+    """Chance can lift a few floors in a row, but then they also fall from one minute to the next."""
+    return sum(min(max(earlier - later, 0), usual_rise) for earlier, later in pairwise(floors)) > usual_rise
+
 
 IMBALANCE = 512 * MIB
 IMBALANCE_SECONDS = 20.0
@@ -28,10 +137,10 @@ class Growth:
     def __init__(self) -> None:
         self._trends: dict[tuple[ProcessId, int], Trend] = {}
 
-    def detect(self, scene: Scene) -> Iterator[Alert]:
+    def detect(self, inputs: DetectorInput) -> Iterator[Alert]:
         before, self._trends = self._trends, {}
-        for follower in scene.serving:
-            record, frame = follower.record, scene.frame
+        for tracker in inputs.serving:
+            record, frame = tracker.record, inputs.frame
             held = frame.held_by(record.id)
             trends = {gpu: before.get((record.leader, gpu)) or Trend() for gpu in held}
             for gpu, trend in trends.items():
@@ -53,7 +162,7 @@ class Growth:
                     pid=held[gpu][0].pid,
                     size=size_of(held[gpu]),
                 )
-            elif (known := scene.open.get(key_of("growth", record))) and not all(t.is_level for t in trends.values()):
+            elif (known := inputs.open.get(key_of("growth", record))) and not all(t.is_level for t in trends.values()):
                 yield known
 
 
@@ -69,20 +178,20 @@ class Imbalance:
     def __init__(self) -> None:
         self._patience = Patience(IMBALANCE_SECONDS)
 
-    def detect(self, scene: Scene) -> Iterator[Alert]:
-        return self._patience.lasting((alert for each in scene.serving for alert in self._of(each, scene)), scene)
+    def detect(self, inputs: DetectorInput) -> Iterator[Alert]:
+        return self._patience.lasting((alert for each in inputs.serving for alert in self._of(each, inputs)), inputs)
 
-    def _of(self, follower: Follower, scene: Scene) -> Iterator[Alert]:
-        record, gains = follower.record, follower.footprint.gains()
+    def _of(self, tracker: LaunchTracker, inputs: DetectorInput) -> Iterator[Alert]:
+        record, gains = tracker.record, tracker.footprint.gains()
         if len(gains) < 2 or max(gains.values()) - min(gains.values()) < IMBALANCE / 2:
             return
-        held = scene.frame.held_by(record.id)
+        held = inputs.frame.held_by(record.id)
         names = [holders[0].name for holders in held.values()]
         if record.engine == "llama.cpp" or any("_PP" in name or "_DP" in name for name in names):
             return  # stages and replicas do different work, so they warm up unevenly
         for gpu, gain in gains.items():
             lead = int(gain - median(other for index, other in gains.items() if index != gpu))
-            limit = IMBALANCE / 2 if key_of("imbalance", record, gpu) in scene.open else IMBALANCE
+            limit = IMBALANCE / 2 if key_of("imbalance", record, gpu) in inputs.open else IMBALANCE
             if lead >= limit and gain >= limit:
                 yield about(
                     record,
@@ -104,19 +213,19 @@ class LowHeadroom:
     def __init__(self) -> None:
         self._patience = Patience(HEADROOM_SECONDS)
 
-    def detect(self, scene: Scene) -> Iterator[Alert]:
-        return self._patience.lasting((alert for each in scene.serving for alert in self._of(each, scene)), scene)
+    def detect(self, inputs: DetectorInput) -> Iterator[Alert]:
+        return self._patience.lasting((alert for each in inputs.serving for alert in self._of(each, inputs)), inputs)
 
-    def _of(self, follower: Follower, scene: Scene) -> Iterator[Alert]:
-        record, frame = follower.record, scene.frame
+    def _of(self, tracker: LaunchTracker, inputs: DetectorInput) -> Iterator[Alert]:
+        record, frame = tracker.record, inputs.frame
         held = frame.held_by(record.id)
         cards = [frame.gpus[gpu] for gpu in held if frame.gpus[gpu].free < ROOM_TO_WARM_UP + RECOVERY]
-        is_open = key_of("low_headroom", record) in scene.open
+        is_open = key_of("low_headroom", record) in inputs.open
         thin = [
             card
             for card in cards
             if (is_open or not _is_changing_hands(card))
-            and frame.free(card) < _needed(follower, card.index, scene) + (RECOVERY if is_open else 0)
+            and frame.free(card) < _needed(tracker, card.index, inputs) + (RECOVERY if is_open else 0)
         ]
         if not thin:
             return
@@ -140,20 +249,20 @@ def _is_changing_hands(card: HeldGpu) -> bool:
     return any(holder.kind in ("starting", "leaving") for holder in card.holders)
 
 
-def _needed(follower: Follower, gpu: int, scene: Scene) -> int:
+def _needed(tracker: LaunchTracker, gpu: int, inputs: DetectorInput) -> int:
     """How much should be free. An engine's fraction is no cap: one whose peak is not known yet needs room to grow."""
-    record, own = follower.record, follower.footprint.own.get(gpu, 0)
+    record, own = tracker.record, tracker.footprint.own.get(gpu, 0)
     if record.engine not in ("vllm", "sglang"):
         return LEAST_FREE_IF_PROVEN
-    peak = follower.precedent.peak(record.setup, gpu)
-    if _was_fitted_to_its_peak(follower, gpu) or (peak is not None and abs(peak - own) <= ROOM_TO_WARM_UP):
+    peak = tracker.precedent.peak(record.setup, gpu)
+    if _was_fitted_to_its_peak(tracker, gpu) or (peak is not None and abs(peak - own) <= ROOM_TO_WARM_UP):
         return LEAST_FREE_IF_PROVEN if peak is None or own <= peak + LEAST_FREE_IF_PROVEN else LEAST_FREE
-    warmed_up = sum(max(each.footprint.gains().get(gpu, 0), 0) for each in scene.serving)
+    warmed_up = sum(max(each.footprint.gains().get(gpu, 0), 0) for each in inputs.serving)
     return max(ROOM_TO_WARM_UP - warmed_up, LEAST_FREE)
 
 
-def _was_fitted_to_its_peak(follower: Follower, gpu: int) -> bool:
-    plan = follower.record.plan
+def _was_fitted_to_its_peak(tracker: LaunchTracker, gpu: int) -> bool:
+    plan = tracker.record.plan
     if not plan or not plan.wanted_room or plan.wanted_room.source == "estimated" or plan.mode == "observe":
         return False
     return all(each.room >= plan.wanted_room.bytes - LEAST_FREE_IF_PROVEN for each in plan.gpus if each.index == gpu)

@@ -10,7 +10,7 @@ from sidecar.core.status import Alert
 from sidecar.core.text import printable
 from sidecar.core.units import MIB, size_text
 from sidecar.watch.detectors.cures import promise_or_advice
-from sidecar.watch.detectors.scene import Patience, Scene, about, key_of, listed, process_text, processes_text
+from sidecar.watch.detectors.inputs import DetectorInput, Patience, about, key_of, listed, process_text, processes_text
 from sidecar.watch.frame import Frame
 
 INTRUDER = 64 * MIB
@@ -29,25 +29,25 @@ class Intruders:
         self._patience = Patience(INTRUDER_SECONDS)
         self._residents: dict[ProcessId, set[Place]] = {}
 
-    def detect(self, scene: Scene) -> Iterator[Alert]:
-        return self._patience.lasting(self._found(scene), scene)
+    def detect(self, inputs: DetectorInput) -> Iterator[Alert]:
+        return self._patience.lasting(self._found(inputs), inputs)
 
-    def _found(self, scene: Scene) -> Iterator[Alert]:
-        frame = scene.frame
+    def _found(self, inputs: DetectorInput) -> Iterator[Alert]:
+        frame = inputs.frame
         outsiders = {_place(frame, gpu, holder): holder for gpu, holder in frame.outsiders}
-        leaders = [each.record.leader for each in scene.followers if each.record.launched is not None]
+        leaders = [each.record.leader for each in inputs.trackers if each.record.launched is not None]
         self._residents = {leader: self._residents.get(leader, set(outsiders)) for leader in leaders}
         for (gpu, process), holder in outsiders.items():
             key = f"intruder:{holder.pid}@{process.start if isinstance(process, ProcessId) else 0:.2f}:{gpu}"
             disturbed = [
                 each.record
-                for each in scene.serving
+                for each in inputs.serving
                 if gpu in frame.held_by(each.record.id)
-                and (key in scene.open or (gpu, process) not in self._residents[each.record.leader])
+                and (key in inputs.open or (gpu, process) not in self._residents[each.record.leader])
             ]
             least = INTRUDER_IF_GRAPHICS if holder.kind == "desktop" else INTRUDER
-            is_large = holder.bytes is None or holder.bytes >= (least / 2 if key in scene.open else least)
-            if disturbed and is_large and not _may_be_a_launch(process, scene):
+            is_large = holder.bytes is None or holder.bytes >= (least / 2 if key in inputs.open else least)
+            if disturbed and is_large and not _may_be_a_launch(process, inputs):
                 alert = about(
                     disturbed[0],
                     "intruder",
@@ -67,21 +67,21 @@ def _place(frame: Frame, gpu: int, holder: Holder) -> Place:
     return gpu, process.id if process else holder.pid
 
 
-def _may_be_a_launch(process: ProcessId | int | None, scene: Scene) -> bool:
+def _may_be_a_launch(process: ProcessId | int | None, inputs: DetectorInput) -> bool:
     """A container that has not been looked up yet, or a launch's process that has left /proc before the card."""
     if isinstance(process, ProcessId):
-        in_container = scene.frame.reading.processes[process.pid].container is not None
-        return in_container and any(each.needs_containers for each in scene.followers)
-    return any(process in each.members.roles for each in scene.followers)
+        in_container = inputs.frame.reading.processes[process.pid].container is not None
+        return in_container and any(each.needs_containers for each in inputs.trackers)
+    return any(process in each.members.roles for each in inputs.trackers)
 
 
-def orphans(scene: Scene) -> Iterator[Alert]:
-    for follower in scene.followers:
-        record = follower.record
-        held = scene.frame.held_by(record.id)
+def orphans(inputs: DetectorInput) -> Iterator[Alert]:
+    for tracker in inputs.trackers:
+        record = tracker.record
+        held = inputs.frame.held_by(record.id)
         places = [(gpu, holder) for gpu, holders in held.items() for holder in holders]
-        phase = scene.frame.phases.get(record.id)
-        is_shrinking = phase == "leaving" and key_of("orphan", record) in scene.open  # one of several has gone
+        phase = inputs.frame.phases.get(record.id)
+        is_shrinking = phase == "leaving" and key_of("orphan", record) in inputs.open  # one of several has gone
         if not places or not (phase == "orphan" or is_shrinking):
             continue
         gpu, largest = max(places, key=lambda place: place[1].bytes or 0)
@@ -111,18 +111,18 @@ class StrayContexts:
     def __init__(self) -> None:
         self._patience = Patience(1.5)  # a context takes a moment to reach its size
 
-    def detect(self, scene: Scene) -> Iterator[Alert]:
-        return self._patience.lasting(self._found(scene), scene)
+    def detect(self, inputs: DetectorInput) -> Iterator[Alert]:
+        return self._patience.lasting(self._found(inputs), inputs)
 
-    def _found(self, scene: Scene) -> Iterator[Alert]:
-        for follower in scene.followers:
-            if not follower.is_up:
+    def _found(self, inputs: DetectorInput) -> Iterator[Alert]:
+        for tracker in inputs.trackers:
+            if not tracker.is_up:
                 continue
             groups: dict[str, list[Stray]] = {}
-            for stray in follower.footprint.strays.present.values():
+            for stray in tracker.footprint.strays.present.values():
                 groups.setdefault(f"{stray.gpu}:{stray.pid if stray.late else ''}", []).append(stray)
             for part, strays in groups.items():
-                yield _stray_alert(follower.record, part, strays)
+                yield _stray_alert(tracker.record, part, strays)
 
 
 def _stray_alert(record: LaunchRecord, part: str, strays: list[Stray]) -> Alert:
@@ -149,12 +149,12 @@ def _stray_alert(record: LaunchRecord, part: str, strays: list[Stray]) -> Alert:
     return about(record, "stray_context", problem, cure, part=part, gpu=first.gpu, pid=first.pid, size=size)
 
 
-def sleep_residues(scene: Scene) -> Iterator[Alert]:
-    for follower in scene.followers:
-        record, held = follower.record, scene.frame.held_by(follower.record.id)
-        if not record.seen.asleep or not follower.sleep.is_measured:
+def sleep_residues(inputs: DetectorInput) -> Iterator[Alert]:
+    for tracker in inputs.trackers:
+        record, held = tracker.record, inputs.frame.held_by(tracker.record.id)
+        if not record.seen.asleep or not tracker.sleep.is_measured:
             continue
-        earlier = follower.precedent.residues | follower.sleep.least_kept
+        earlier = tracker.precedent.residues | tracker.sleep.least_kept
         jumps = [
             (gpu.asleep - before, gpu.index, gpu.asleep, before)
             for gpu in record.seen.gpus

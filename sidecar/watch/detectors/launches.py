@@ -11,9 +11,9 @@ from sidecar.core.units import size_text
 from sidecar.engines.failures import CANNOT_RUN
 from sidecar.planner.blame import changes_of, unexplained_failure
 from sidecar.watch.detectors.cures import PASS_THE_VALUE_ON, lost_its_correction, promise_or_advice
-from sidecar.watch.detectors.scene import Scene, about, key_of
-from sidecar.watch.follower import Follower
+from sidecar.watch.detectors.inputs import DetectorInput, about, key_of
 from sidecar.watch.outcome import FAILURES
+from sidecar.watch.tracker import LaunchTracker
 
 FAILURE_SECONDS = 3600.0
 WORTH_A_RELOAD = 1.10
@@ -39,17 +39,17 @@ _NO_PROGRAM = ("its program cannot be run", "Install it, or correct its path in 
 _ON_TRIAL = "The next launch goes without the guard, overrides or a raised value, to show whether they were why."
 
 
-def failures(scene: Scene) -> Iterator[Alert]:
+def failures(inputs: DetectorInput) -> Iterator[Alert]:
     """One alert for a model, however often its clients retry."""
-    now = scene.frame.reading.time
-    for model, record in scene.latest.items():
+    now = inputs.frame.reading.time
+    for model, record in inputs.latest.items():
         seen, key = record.seen, f"launch_failed:{model}"
         if seen.outcome in FAILURES:
             failed = record.time + (seen.leader_gone or record.began) - record.began
             if now - failed < FAILURE_SECONDS:
                 yield structs.replace(failure_alert(record), key=key)
-        elif seen.outcome is None and seen.ready_after is None and key in scene.open:
-            yield scene.open[key]  # a retry is under way
+        elif seen.outcome is None and seen.ready_after is None and key in inputs.open:
+            yield inputs.open[key]  # a retry is under way
 
 
 def _reason_and_cure(record: LaunchRecord) -> tuple[str, str]:
@@ -80,15 +80,15 @@ def failure_alert(record: LaunchRecord) -> Alert:
     return about(record, "launch_failed", text, cure, gpu=gpu, pid=record.leader.pid, size=seen.failed_allocation)
 
 
-def degradations(scene: Scene) -> Iterator[Alert]:
-    for follower in scene.followers:
-        record = follower.record
-        if not follower.is_up or (record.wakes and not record.seen.gpus):  # a wake starts no engine
+def degradations(inputs: DetectorInput) -> Iterator[Alert]:
+    for tracker in inputs.trackers:
+        record = tracker.record
+        if not tracker.is_up or (record.wakes and not record.seen.gpus):  # a wake starts no engine
             continue
         yield from _lost_correction(record)
-        known = scene.open.get(key_of("degraded", record, "reload"))
-        if follower.fresh_plan:
-            yield from _gain_of_reload(follower, follower.fresh_plan, STILL_WORTH_A_RELOAD if known else WORTH_A_RELOAD)
+        known = inputs.open.get(key_of("degraded", record, "reload"))
+        if tracker.fresh_plan:
+            yield from _gain_of_reload(tracker, tracker.fresh_plan, STILL_WORTH_A_RELOAD if known else WORTH_A_RELOAD)
         elif known:
             yield known
 
@@ -108,9 +108,9 @@ def _lost_correction(record: LaunchRecord) -> Iterator[Alert]:
         )
 
 
-def _gain_of_reload(follower: Follower, fresh: Plan, factor: float) -> Iterator[Alert]:
+def _gain_of_reload(tracker: LaunchTracker, fresh: Plan, factor: float) -> Iterator[Alert]:
     """Scales the engine's own figures by the change of budget, since a plan's token count may be an estimate."""
-    record, seen = follower.record, follower.record.seen
+    record, seen = tracker.record, tracker.record.seen
     running = seen.utilization or (record.plan.utilization.planned if record.plan else None)
     offered = fresh.utilization.planned
     if running is None or offered is None or fresh.verdict in ("will_not_fit", "passthrough") or not fresh.gpus:

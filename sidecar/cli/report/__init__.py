@@ -1,1 +1,0 @@
-"""`sidecar report`: a launch as Markdown for a bug report."""

@@ -1,1 +1,0 @@
-"""Setting the sidecar up beside llama-swap, and taking it away again."""

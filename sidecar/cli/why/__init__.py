@@ -1,1 +1,0 @@
-"""`sidecar why`: a launch explained from its record."""

@@ -1,0 +1,134 @@
+"""Checks of the two config files, and of llama-swap's entries."""
+
+import math
+import os
+from collections.abc import Iterator
+
+from sidecar.cli.commands.models import Understood, understood
+from sidecar.core.errors import InputError
+from sidecar.core.records import LaunchRecord
+from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, launcher_in, sentence
+from sidecar.launch.programs import find_program
+from sidecar.preflight.preparation import START_TIME_FACTOR
+from sidecar.swap.config import Entry
+from sidecar.swap.wrapping import unwrap
+from sidecar.watch.detectors.inputs import listed
+
+_TIME_TO_WAIT = 30  # seconds: as long as an earlier model may take to leave
+_DEFAULT_TIMEOUT = 120
+_TIMEOUT_SLACK = 10  # between llama-swap's giving up and the engine's end
+_WRAP = "Run `sidecar install`, or put `sidecar exec --model ${MODEL_ID} --` in front of each `cmd`."
+
+
+def check_settings(setup: Setup) -> Iterator[Check]:
+    if setup.settings_error:
+        fix = "Correct the file. Until then launches run as written, and the checks below assume the defaults."
+        yield Check("settings", "failed", sentence(setup.settings_error), fix)
+    else:
+        path = setup.workspace.settings_path
+        yield Check("settings", "ok", f"{path} is valid." if path else "There is no settings file; none is needed.")
+
+
+def check_swap_config(setup: Setup) -> Iterator[Check]:
+    workspace = setup.workspace
+    if workspace.source is None:
+        fix = "Name it with --swap-config FILE, or with `swap_config` in the settings."
+        yield Check("swap_config", "failed", "Found no llama-swap config.", fix)
+        return
+    try:
+        count = len(workspace.swap_config().models)
+    except InputError as error:
+        fix = "Correct the file, or name another with --swap-config FILE. Its entries cannot be checked until then."
+        yield Check("swap_config", "failed", sentence(error), fix)
+        return
+    yield Check("swap_config", "ok", f"{workspace.source} is valid, with {count} model{'s' * (count != 1)}.")
+    for warning in workspace.warnings():
+        yield Check("swap_config", "note", sentence(warning))
+
+
+def check_entries(setup: Setup) -> Iterator[Check]:
+    models = {model: understood(setup.workspace, entry) for model, entry in setup.entries.items()}
+    correctable = [model for model, each in models.items() if each.handling == "corrected"]
+    if wrapped := [model for model in correctable if models[model].wrapped]:
+        yield Check("entries", "ok", f"Wrapped, and can be corrected: {listed(wrapped)}.")
+    if bare := [model for model in correctable if not models[model].wrapped]:
+        yield Check("entries", "note", f"Could be corrected, but not wrapped: {listed(bare)}.", _WRAP)
+    yield from _only_watched(models)
+    if models and all(each.handling == "untouched" for each in models.values()):
+        yield Check("entries", "note", "No entry uses a GPU, so there is nothing to correct.")
+    yield from _broken_wrappers(setup)
+
+
+def _only_watched(models: dict[str, Understood]) -> Iterator[Check]:
+    groups: dict[tuple[bool, str, str | None], list[str]] = {}
+    for model, each in models.items():
+        if each.handling == "watched only":
+            obstacle = each.obstacle or "only vLLM and SGLang take a memory fraction"
+            groups.setdefault((each.wrapped, obstacle, each.remedy), []).append(model)
+    for (is_wrapped, obstacle, remedy), names in groups.items():
+        state = "Wrapped, but" if is_wrapped else "Not wrapped, and"
+        text = f"{state} cannot be corrected: {listed(names)} ({obstacle})."
+        yield Check("entries", "note", text, remedy and f"To improve: {sentence(remedy)}")
+
+
+def _broken_wrappers(setup: Setup) -> Iterator[Check]:
+    """Of those written by hand. Where llama-swap has other files or its PATH is not known, nothing can be told."""
+    swap = setup.workspace.swap
+    missing: dict[str, list[str]] = {}
+    for model, entry in setup.wrapped.items():
+        program, named = entry.argv[0], unwrap(entry.argv).model
+        if named not in (None, model):
+            text = f"The wrapper of {model} has `--model {named}`, so its launches are taken for another model's."
+            yield Check("entries", "failed", text, f"Write `--model ${{MODEL_ID}}` at {entry.file}:{entry.line}.")
+        is_known = not is_elsewhere(swap.pid, "mnt") and swap.env if swap else os.path.isabs(program)
+        if is_known and not launcher_in(entry) and not _can_start(setup, entry):
+            missing.setdefault(program, []).append(model)
+    for program, names in missing.items():
+        text = f"llama-swap cannot find {program}, and so cannot start: {listed(names)}."
+        yield Check("entries", "failed", text, "Write the full path in `cmd`; `command -v sidecar` shows it.")
+
+
+def _can_start(setup: Setup, entry: Entry) -> bool:
+    command = setup.workspace.command_for(entry)
+    if swap := setup.workspace.swap:  # today's PATH, not that of the last launch
+        command.swap_path = command.env["PATH"] = (swap.env or {}).get("PATH", "")
+    return find_program(entry.argv[0], command) is not None
+
+
+def check_timeout(setup: Setup) -> Iterator[Check]:
+    if not setup.config or not setup.config.models:
+        return
+    timeout = setup.config.health_timeout
+    histories = {model: setup.store.history(model) for model in setup.config.models}
+    starts = {
+        model: start
+        for model, history in histories.items()
+        if (start := next((each.seen.ready_after for each in history if each.seen.ready_after), None))
+    }
+    has = f"healthCheckTimeout is {timeout} s"
+    if late := [model for model, history in histories.items() if _would_time_out_again(history, timeout)]:
+        fix = f"Raise it in llama-swap's config; try {max(2 * timeout, 300)}."
+        yield Check("timeout", "failed", f"{has}, and the last start timed out: {listed(late)}.", fix)
+    elif starts:
+        model = max(starts, key=starts.__getitem__)
+        spare = timeout - START_TIME_FACTOR * starts[model]
+        text = f"{has}, and the slowest start ({model}) took {starts[model]:.0f} s"
+        fix = f"Raise it to {math.ceil((timeout - spare + _TIME_TO_WAIT) / 10) * 10} or more in llama-swap's config."
+        if spare <= 0:
+            yield Check("timeout", "failed", f"{text}, which leaves no margin and no time to wait for memory.", fix)
+        elif spare < _TIME_TO_WAIT:
+            yield Check("timeout", "note", f"{text}, which leaves only about {spare:.0f} s to wait for memory.", fix)
+        else:
+            yield Check("timeout", "ok", f"{text}, which leaves about {spare:.0f} s to wait for memory.")
+    else:
+        hint = "A large model in vLLM can take minutes; raise it if starts time out."
+        text = f"{has}. No start has been watched, so it is not known whether that is enough."
+        yield Check("timeout", "note", text, hint if timeout <= _DEFAULT_TIMEOUT else None)
+
+
+def _would_time_out_again(history: list[LaunchRecord], timeout: int) -> bool:
+    """Not if the limit has been raised since."""
+    last = next((each for each in history if each.seen.ready_after or each.seen.cause == "timeout"), None)
+    if last is None or last.seen.cause != "timeout" or last.seen.leader_gone is None:
+        return False
+    return last.seen.leader_gone - last.began + _TIMEOUT_SLACK >= timeout

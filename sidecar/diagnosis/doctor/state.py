@@ -1,0 +1,186 @@
+"""Checks of the state folder, and that the wrapper and the daemon both use it."""
+
+import os
+import pwd
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+from sidecar.core.paths import APP, SYSTEM_STATE, writable_by_others
+from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, launcher_in
+from sidecar.host import processes
+from sidecar.install.discovery import other_runner, user_name
+from sidecar.state import database, signals
+from sidecar.survey.fingerprint import entry_env
+from sidecar.swap.config import Entry
+from sidecar.swap.source import original, source_at
+from sidecar.swap.wrapping import unwrap
+from sidecar.watch.detectors.inputs import listed
+
+_VARIABLE = "SIDECAR_STATE_DIR"
+
+
+def check_state(setup: Setup) -> Iterator[Check]:
+    folder = Path(setup.state_dir)
+    if problem := _folder_problem(folder):
+        yield Check("state", "failed", *problem)
+    if setup.state_problem:
+        yield Check("state", "failed", *setup.state_problem)
+    if not (problem or setup.state_problem):
+        state = "can be written, and by no other user" if folder.exists() else "will be made at the first launch"
+        yield Check("state", "ok", f"{folder} {state}.")
+    kept = sorted(each.name for each in folder.glob(f"{database.FILE_NAME}.corrupt-*"))
+    if names := [name for name in kept if not name.endswith(("-wal", "-shm"))]:
+        text = f"A corrupt database was set aside, and what it had learned is not used: {listed(names)}."
+        yield Check("state", "note", text, f"Check the disk, then delete {folder / database.FILE_NAME}.corrupt-*.")
+    if not signals.is_enabled(setup.state_dir):
+        yield Check("switch", "note", "The sidecar is off: launches run as written.", "`sidecar on` undoes that.")
+
+
+def _folder_problem(folder: Path) -> tuple[str, str] | None:
+    nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    if not nearest.is_dir():
+        return f"{nearest} is not a folder.", f"Move it away, or set {_VARIABLE}."
+    if nearest == folder and (owner := folder.stat().st_uid) != os.geteuid():
+        user = user_name(owner)
+        return f"{folder} belongs to {user}.", f"Run this as {user}, or give the folder to llama-swap's user."
+    if not os.access(nearest, os.W_OK | os.X_OK) or not os.statvfs(nearest).f_bavail:
+        return f"{nearest} is read-only or full, so nothing is recorded.", f"Make it writable, or set {_VARIABLE}."
+    if part := writable_by_others(str(folder)):
+        text = f"Another user can write to {part}, so neither the guard nor the launcher can be kept in {folder}."
+        return text, f"Run `chmod go-w {shlex.quote(part)}`, or set {_VARIABLE} to a private folder."
+    return None
+
+
+def check_wrapper(setup: Setup) -> Iterator[Check]:
+    swap = setup.workspace.swap
+    name = _other_user(setup)
+    if setup.config and not setup.wrapped and not name:  # a config that cannot be read may be the other user's
+        return
+    if swap and is_elsewhere(swap.pid, "mnt") and is_elsewhere(swap.pid, "pid"):
+        yield Check("wrapper", "note", "llama-swap runs in a container.", "Run `sidecar doctor` in there too.")
+        return
+    if name:
+        text = f"llama-swap runs as {name}, and so does the wrapper, whose records this user does not share."
+        yield Check("wrapper", "failed", text, f"Run the daemon and these commands as {name}: sudo -u {name} ...")
+        return
+    folders: dict[str | None, list[str]] = {}
+    for model, entry in setup.wrapped.items():
+        folders.setdefault(_wrapper_folder(setup, entry), []).append(model)
+    others = {folder: names for folder, names in folders.items() if folder and not _is_same(folder, setup.state_dir)}
+    for folder, names in others.items():
+        text = f"The wrapper keeps its state in {folder}, not in {setup.state_dir}, for: {listed(names)}."
+        yield Check("wrapper", "failed", text, f"Give llama-swap, the daemon and your shell the same {_VARIABLE}.")
+    if not others and (unrecorded := _unrecorded(setup)):
+        text = f"Running, but the wrapper has no record of the launch: {listed(unrecorded)}."
+        fix = "llama-swap may have an older config, or the sidecar was off or broken then; the model's log says which."
+        yield Check("wrapper", "note", text, fix)
+    elif folders and not others and None not in folders:
+        yield Check("wrapper", "ok", "The wrapper uses this state folder.")
+
+
+def _other_user(setup: Setup) -> str | None:
+    """Who runs llama-swap, if this user does not. Where its process says nothing, the service's state folder may."""
+    swap, source = setup.workspace.swap, setup.workspace.source
+    if not swap and source and (name := other_runner(source, os.geteuid())):
+        return name
+    owner = _owner(swap.pid) if swap else None
+    if not swap and _VARIABLE not in os.environ and os.path.isdir(SYSTEM_STATE):
+        owner = os.stat(SYSTEM_STATE).st_uid
+    return None if owner is None or owner == os.geteuid() else user_name(owner)
+
+
+def _wrapper_folder(setup: Setup, entry: Entry) -> str | None:
+    """None if it cannot be told."""
+    if launcher := launcher_in(entry):
+        return os.path.dirname(launcher)
+    swap, own = setup.workspace.swap, entry_env(entry.env)
+    if _VARIABLE in own or (swap and swap.env is not None):
+        return _folder_of(((swap and swap.env) or {}) | own, os.geteuid(), swap.cwd if swap else None)
+    return None
+
+
+def _unrecorded(setup: Setup) -> list[str]:
+    if not signals.is_enabled(setup.state_dir) or setup.state_problem:
+        return []
+    recorded = {each.model for each in setup.store.open_launches() if each.wrapped and processes.is_alive(each.leader)}
+    ready = (model for model, state in (setup.states or {}).items() if state == "ready")
+    named = (model for model in ready if model in setup.wrapped and unwrap(setup.wrapped[model].argv).model)
+    return [model for model in named if model not in recorded]
+
+
+def check_daemon(setup: Setup) -> Iterator[Check]:
+    bell = os.path.join(setup.state_dir, signals.WAKEUP_FIFO)
+    if os.path.exists(bell) and not Path(bell).is_fifo():
+        text = f"{bell} is not a pipe, so a daemon does not hear of launches as they begin."
+        yield Check("daemon", "failed", text, "Delete it; the daemon makes it again.")
+        return
+    daemons = dict(_daemons(setup))
+    if signals.wake_daemon(setup.state_dir):  # this only has it read the records again
+        yield Check("daemon", "ok", "A daemon listens in this state folder.")
+        swap = setup.workspace.swap
+        for pid, folder in daemons.items():
+            is_apart = is_elsewhere(pid, "pid") and not (swap and is_elsewhere(swap.pid, "pid"))
+            if is_apart and _is_same(folder, setup.state_dir):
+                text = f"The daemon (pid {pid}) has a PID namespace of its own, so it cannot see the engines."
+                yield Check("daemon", "failed", text, "Run it on the host, or start its container with `--pid=host`.")
+        return
+    for pid, folder in daemons.items():
+        if _is_same(folder, setup.state_dir):
+            text = f"A daemon (pid {pid}) runs, but does not listen in {folder}."
+            yield Check("daemon", "failed", text, "Read its log, and restart it as llama-swap's user.")
+        else:
+            text = f"A daemon (pid {pid}) keeps its state in {folder}, not in {setup.state_dir}."
+            yield Check("daemon", "failed", text, f"Run it as llama-swap's user, with the same {_VARIABLE}.")
+    if not daemons:
+        text = "No daemon listens in this state folder, so launches are not watched or learned from."
+        yield Check("daemon", "note", text, "Run `sidecar install`, or keep `sidecar serve` running.")
+
+
+def _daemons(setup: Setup) -> Iterator[tuple[int, str]]:
+    """Each `sidecar serve` for this llama-swap whose environment can be read, with its state folder."""
+    for pid in processes.all_pids():
+        argv = processes.command_line(pid)
+        is_ours = any(os.path.basename(word) == "sidecar" for word in argv[:4]) and "serve" in argv
+        if not is_ours or {"exec", "--"} & set(argv):
+            continue
+        env, cwd, user = processes.environment(pid), processes.working_directory(pid), _owner(pid)
+        if env is not None and cwd and user is not None and _has_our_config(setup, argv, env, cwd):
+            yield pid, _folder_of(env, user, cwd)
+
+
+def _has_our_config(setup: Setup, argv: list[str], env: Mapping[str, str], cwd: str) -> bool:
+    options = dict(pairwise(argv)) | entry_env(argv)
+    source, path = setup.workspace.source, setup.workspace.settings_path
+    if named := options.get("--swap-config") or env.get("SIDECAR_SWAP_CONFIG"):
+        return source is not None and original(source_at(os.path.join(cwd, named))).resolved() == source.resolved()
+    if named := options.get("--config") or env.get("SIDECAR_CONFIG"):
+        return path is not None and _is_same(os.path.join(cwd, named), path)
+    return not os.environ.get("SIDECAR_CONFIG")
+
+
+def _folder_of(env: Mapping[str, str], user: int, cwd: str | None) -> str:
+    """What `core.paths.state_dir` gives another process."""
+    if chosen := env.get(_VARIABLE):
+        return os.path.normpath(os.path.join(cwd or "/", chosen))
+    with suppress(OSError):
+        if os.stat(SYSTEM_STATE).st_uid == user:
+            return SYSTEM_STATE
+    try:
+        home = pwd.getpwuid(user).pw_dir
+    except KeyError:
+        home = env.get("HOME", "/")
+    return os.path.join(home, ".local", "state", APP)
+
+
+def _is_same(path: str, other: str) -> bool:
+    return os.path.realpath(path) == os.path.realpath(other)
+
+
+def _owner(pid: int) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except OSError:
+        return None

@@ -1,0 +1,1 @@
+"""The derived config, its launch script, and the systemd units."""

@@ -1,0 +1,295 @@
+"""What `sidecar install` and `sidecar uninstall` do on this host."""
+
+import argparse
+import os
+import pwd
+import shlex
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from sidecar.cli.output import console
+from sidecar.core.errors import InputError
+from sidecar.core.paths import SYSTEM_STATE, write_if_changed
+from sidecar.core.secrets import mask_text
+from sidecar.core.text import printable
+from sidecar.host.processes import command_line
+from sidecar.install.derived import DERIVED_NAME
+from sidecar.install.discovery import (
+    account_of,
+    account_without_unit,
+    environment_of,
+    find_unit,
+    group_of,
+    other_runner,
+    source_of,
+    user_name,
+)
+from sidecar.install.systemd import SERVICE, Manager, Unit, run_systemctl
+from sidecar.install.units import Site, drop_in_text, service_text
+from sidecar.survey.swap_lookup import RunningSwap, running_swap
+from sidecar.survey.workspace import Workspace
+from sidecar.swap.config import load_config
+from sidecar.swap.source import ConfigSource, read_flags
+
+
+class StepError(Exception):
+    """A step failed, so the later ones were not taken."""
+
+
+@dataclass(frozen=True)
+class Step:
+    summary: str
+    take: Callable[[], object]
+    detail: str = ""
+
+
+@dataclass
+class Procedure:
+    steps: list[Step] = field(default_factory=list)
+    closing: list[str] = field(default_factory=list)  # what the user should know or do afterwards
+    needs_root: bool = False
+
+    def write(self, path: str, text: str) -> bool:
+        """False, and no step, if the file holds the text already."""
+        content = text.encode(errors="surrogateescape")
+        with suppress(OSError), open(path, "rb") as file:
+            if file.read() == content:
+                return False
+
+        def take() -> None:
+            os.makedirs(os.path.dirname(path), mode=0o755, exist_ok=True)
+            # llama-swap's ExecStart is copied into the drop-in, but `systemctl show` tells anyone that already.
+            write_if_changed(path, content, 0o644)
+
+        self.steps.append(Step(f"Write {path}", take, text))
+        return True
+
+    def remove(self, path: str) -> None:
+        def take() -> None:
+            os.unlink(path)
+            if path.endswith(".conf") and not os.listdir(os.path.dirname(path)):
+                os.rmdir(os.path.dirname(path))
+
+        self.steps.append(Step(f"Remove {path}", take))
+
+    def systemctl(self, manager: Manager, *arguments: str, effect: str = "") -> None:
+        """Where systemd is not running, as below a staging root, the command is only named."""
+        command = manager.command(*arguments)
+
+        def take() -> None:
+            if problem := run_systemctl(command):
+                raise StepError(problem)
+
+        if manager.is_running():
+            self.steps.append(Step(f"Run {shlex.join(command)}{effect and f' ({effect})'}", take))
+        else:
+            self.closing.append(f"Once systemd runs there: {shlex.join(command)}")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
+    parser.add_argument("--dry-run", action="store_true", help="only show what would be done")
+    scope = parser.add_mutually_exclusive_group()
+    for name in ("user", "system"):
+        scope.add_argument(f"--{name}", dest="scope", action="store_const", const=name, help=f"only {name} units")
+    parser.add_argument("--root", metavar="FOLDER", default="/", help="read and write unit files below this folder")
+
+
+def _say(text: str, indent: str = "", *, stderr: bool = False) -> None:
+    for line in text.splitlines():
+        console(stderr=stderr).print((indent + printable(mask_text(line))).rstrip(), soft_wrap=True)
+
+
+def _agrees() -> bool:
+    try:
+        return input("Go ahead? [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        print()
+        raise InputError("nothing was changed, since no answer came; --yes goes ahead without asking") from None
+
+
+def carry_out(procedure: Procedure, arguments: argparse.Namespace) -> int:
+    for number, step in enumerate(procedure.steps, 1):
+        _say(f"{number}. {step.summary}")
+        _say(step.detail, "     ")
+    if procedure.steps and arguments.dry_run:
+        _say("\n".join([*procedure.closing, "This was a dry run: nothing was changed."]))
+        return 0
+    if procedure.steps and procedure.needs_root and os.geteuid() != 0:
+        # Root must neither import from the current folder, nor leave its bytecode in this user's installation.
+        again = shlex.join([sys.executable, "-IB", "-m", "sidecar", *sys.argv[1:]])
+        raise InputError(f"system units need root; run: sudo {again}")
+    if procedure.steps and not arguments.yes and not _agrees():
+        _say("Nothing was changed.")
+        return 1
+    for number, step in enumerate(procedure.steps, 1):
+        try:
+            step.take()
+        except (StepError, OSError) as error:
+            _say(f"sidecar: step {number} failed, and the later ones were not taken: {error}", stderr=True)
+            return 1
+    _say("\n".join(["Done.", *procedure.closing] if procedure.steps else procedure.closing))
+    return 0
+
+
+_RENDER_SECONDS = 120
+_RESTARTS = "this stops the loaded models"
+
+
+def plan_install(workspace: Workspace, managers: list[Manager], unit_name: str | None, *, is_named: bool) -> Procedure:
+    """`is_named` says that the user named llama-swap's config, and it was not merely found."""
+    has_systemd = managers[0].root != "/" or managers[0].is_running()
+    unit = find_unit(managers, unit_name, workspace.source) if has_systemd else None
+    source = _source(workspace, unit, is_named)
+    manager = unit.manager if unit else managers[0]
+    swap = running_swap(source)
+    account, group = (account_of(unit), group_of(unit)) if unit else (account_without_unit(swap), None)
+    if not unit and (user := other_runner(source, account.pw_uid)):
+        raise InputError(f"llama-swap runs as {user}; run this as that user")
+    _check_installation(account)
+    if account.pw_uid == os.geteuid() and (manager.for_user or not has_systemd):
+        site = _site(workspace, source, None, None)
+    else:
+        site = _site(workspace, source, account.pw_name, group.gr_name if group else None)
+    env = environment_of(unit) if unit else {}
+    load_config(source, env | ((swap and swap.env) or {}))  # a broken one is reported before anything changes
+    procedure = Procedure(needs_root=has_systemd and manager.root == "/" and not manager.for_user)
+    if manager.root == "/" or os.environ.get("SIDECAR_STATE_DIR"):  # else the state would land outside the root
+        summary = f"Render {site.derived} from {source}, which is not changed"
+        procedure.steps.append(
+            Step(summary, partial(_render, site, env, account, group.gr_gid if group else account.pw_gid))
+        )
+    if has_systemd:
+        _add_units(procedure, manager, site, unit, source)
+    if not unit:
+        procedure.closing += _by_hand(site, swap, account.pw_name, has_systemd)
+    return procedure
+
+
+def _check_installation(account: pwd.struct_passwd) -> None:
+    """Rendering would refuse it too, but only after the questions, and with advice about file modes."""
+    if (owner := os.stat(sys.prefix).st_uid) not in (0, account.pw_uid):
+        raise InputError(
+            f"llama-swap runs as {account.pw_name}, and must not run code that {user_name(owner)} can change. "
+            "Install the sidecar as root, from its clone:\n"
+            "  sudo python3 -m venv /opt/sidecar\n"
+            "  sudo /opt/sidecar/bin/pip install .\n"
+            "  sudo /opt/sidecar/bin/sidecar install"
+        )
+
+
+def _by_hand(site: Site, swap: RunningSwap | None, user: str, has_systemd: bool) -> list[str]:
+    reason = "No unit starts llama-swap directly" if has_systemd else "systemd is not running here"
+    folder = f" in {swap.cwd}" if swap and swap.cwd else ""
+    lines = [f"{reason}. Stop llama-swap, and start it as {user}{folder}:", f"  {_start(swap, site.derived)}"]
+    if has_systemd:
+        return lines
+    state = f"SIDECAR_STATE_DIR={shlex.quote(site.state_dir)} " if os.environ.get("SIDECAR_STATE_DIR") else ""
+    return [
+        *lines,
+        f"As {user}, run `sidecar render` after each edit of the config; or keep this running, which also learns:",
+        f"  {state}{shlex.join(site.command('serve'))}",
+    ]
+
+
+def _source(workspace: Workspace, unit: Unit | None, is_named: bool) -> ConfigSource:
+    in_unit = source_of(unit) if unit else None
+    if unit and in_unit and is_named and (named := workspace.source) and named.resolved() != in_unit.resolved():
+        raise InputError(f"{unit.name} loads {in_unit}, not {named}; name that config, or another unit with --unit")
+    if not (source := in_unit or workspace.source):
+        raise InputError("found no llama-swap config; name it with --swap-config FILE")
+    return source
+
+
+def _site(workspace: Workspace, source: ConfigSource, user: str | None, group: str | None) -> Site:
+    """With no `user`, everything is this user's own."""
+    state = SYSTEM_STATE if user and not os.environ.get("SIDECAR_STATE_DIR") else workspace.state_dir
+    options = ["--config", workspace.settings_path] if workspace.settings_path else []
+    options += ["--swap-config", source.argument()]
+    derived = workspace.settings.derived_config or os.path.join(state, DERIVED_NAME)
+    return Site(user is None, _sidecar_command(), options, state, derived, user, group)
+
+
+def _sidecar_command() -> list[str]:
+    for script in (os.path.abspath(sys.argv[0]), os.path.join(sysconfig.get_path("scripts"), "sidecar")):
+        if os.path.basename(script) == "sidecar" and os.path.isfile(script):
+            return [script]
+    return [sys.executable, "-I", "-m", "sidecar"]
+
+
+def _render(site: Site, env: dict[str, str], account: pwd.struct_passwd, group: int) -> None:
+    """As the units will, so that what would fail there fails here, before llama-swap is touched."""
+    is_other = account.pw_uid != os.geteuid()
+    if not os.path.isdir(site.state_dir):
+        os.makedirs(site.state_dir, mode=0o700)
+        if is_other:
+            os.chown(site.state_dir, account.pw_uid, group)
+    try:
+        done = subprocess.run(
+            site.render_command(),
+            env={"PATH": os.defpath, **env, "SIDECAR_STATE_DIR": site.state_dir},
+            cwd="/",
+            user=account.pw_uid if is_other else None,
+            group=group if is_other else None,
+            extra_groups=os.getgrouplist(account.pw_name, group) if is_other else None,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_RENDER_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise StepError(f"rendering took more than {_RENDER_SECONDS} s") from None
+    except OSError as error:
+        hint = "install the sidecar where that user can run it, such as in /opt"
+        raise StepError(f"{account.pw_name} cannot run {site.sidecar[0]}: {error.strerror}; {hint}") from None
+    if done.returncode:
+        raise StepError(f"as {account.pw_name}: {done.stderr.strip().removeprefix('sidecar: ')}")
+
+
+def _add_units(procedure: Procedure, manager: Manager, site: Site, unit: Unit | None, source: ConfigSource) -> None:
+    procedure.write(manager.service_path(), service_text(site))
+    is_new = unit and procedure.write(manager.drop_in_path(unit.name), drop_in_text(site, unit, bool(source.folder)))
+    procedure.systemctl(manager, "daemon-reload")
+    procedure.systemctl(manager, "enable", SERVICE)
+    procedure.systemctl(manager, "restart", SERVICE)
+    if unit and is_new:
+        procedure.systemctl(manager, "try-restart", unit.name, effect=_RESTARTS)
+    elif unit:
+        procedure.closing.append(f"{unit.name} has its drop-in already, and was not restarted.")
+    if manager.for_user:
+        procedure.closing.append("User units start at boot only after `loginctl enable-linger`.")
+
+
+def _start(swap: RunningSwap | None, derived: str) -> str:
+    """The running llama-swap's command line, on the derived config."""
+    argv = (command_line(swap.pid) if swap else None) or ["llama-swap", "-watch-config"]
+    kept = [word for name, _, words in read_flags(argv) if name not in ("config", "config-dir") for word in argv[words]]
+    return shlex.join([argv[0], "-config", derived, *kept])
+
+
+def plan_uninstall(managers: list[Manager]) -> Procedure:
+    procedure = Procedure()
+    for manager in managers:
+        drop_ins, has_service = manager.drop_ins(), os.path.exists(manager.service_path())
+        if not drop_ins and not has_service:
+            continue
+        procedure.needs_root |= manager.root == "/" and not manager.for_user
+        if has_service:
+            procedure.systemctl(manager, "disable", "--now", SERVICE)
+            procedure.remove(manager.service_path())
+        for path in drop_ins.values():
+            procedure.remove(path)
+        procedure.systemctl(manager, "daemon-reload")
+        for name in drop_ins:
+            if manager.read(name):
+                procedure.systemctl(manager, "try-restart", name, effect=_RESTARTS)
+    procedure.closing.append(
+        "The state folder is kept, with the launch history." if procedure.steps else "No unit is installed."
+    )
+    procedure.closing.append("If you start llama-swap on the derived config yourself, give it your own config again.")
+    return procedure

@@ -1,0 +1,1 @@
+"""Gathers what the planner needs and assembles the plan, for `plan`, `exec` and HTTP."""

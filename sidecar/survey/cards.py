@@ -1,0 +1,165 @@
+"""Takes the census, finding out by itself what a daemon would otherwise have put on record."""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from msgspec import Struct, structs
+
+from sidecar.core.clock import boot_id, uptime
+from sidecar.core.probes import PROBE_NAME
+from sidecar.core.readings import Reading
+from sidecar.core.records import LaunchRecord, Seen
+from sidecar.host.processes import group_is_alive, is_alive
+from sidecar.occupancy.holders import ORPHAN_SECONDS, Occupancy, find_occupancy, owner_of
+from sidecar.state.database import StateError
+from sidecar.state.store import Store, note_key, unless_broken
+
+if TYPE_CHECKING:
+    from sidecar.survey.workspace import Workspace
+
+READING_SECONDS = 12.0  # without persistence mode, starting NVML takes about a second a card
+_ASK_EVERY = 0.1
+
+
+class Sighting(Struct, kw_only=True):
+    """What wrappers have noticed about another launch. It is kept apart from `Seen`, which only the daemon writes."""
+
+    ready: bool = False
+    leader_gone: float | None = None
+    containers: list[str] = []
+
+
+class Surveyor:
+    def __init__(self, store: Store, url_of: Callable[[LaunchRecord], str | None], *, keeps_notes: bool) -> None:
+        """Only a surveyor that `keeps_notes` can time a leaver. To another, what outlived its leader is an orphan."""
+        self._store = store
+        self._url_of = url_of
+        self._keeps_notes = keeps_notes
+        self._sightings: dict[int, Sighting] = {}
+        self._asked: dict[int, float] = {}
+        self._asleep: dict[int, bool] = {}
+        self._noted: dict[int, Sighting] = {}
+        self._searched: set[int] = set()
+
+    def records(self) -> list[LaunchRecord]:
+        """The open launches of this boot."""
+        records = unless_broken(self._store.open_launches) or []
+        if self._keeps_notes:
+            for record in records:
+                if record.boot != boot_id():
+                    self._close(record)
+        return [record for record in records if record.boot == boot_id()]
+
+    def close_ended(self, records: Iterable[LaunchRecord]) -> None:
+        """Spares those that have a process left, which a reading does not show when NVML is at fault."""
+        for record in records:
+            if not is_alive(record.leader) and not (record.group and group_is_alive(record.group)):
+                self._close(record)
+
+    def _close(self, record: LaunchRecord) -> None:
+        with suppress(StateError):
+            self._store.close_launch(record.id)
+
+    def occupancy(
+        self,
+        reading: Reading,
+        records: list[LaunchRecord],
+        *,
+        stopping: Collection[int] = (),
+        falling: Collection[int] = (),
+        elsewhere: Collection[int] = (),
+        waking: str | None = None,
+    ) -> Occupancy:
+        """The ports of launches `elsewhere` are not asked. `waking` is the engine that the caller is about to wake."""
+        for record in records:
+            alive = is_alive(record.leader)
+            sighting = self._sighting(record, alive)
+            if not (record.seen.containers or sighting.containers):
+                sighting.containers = self._containers(record, reading, records)
+            if record.launched is None and _has_started(record, reading, records):
+                record.launched = record.began
+            is_going = record.id in stopping and not _can_sleep(record)  # its port may take its time to say so
+            if record.id not in elsewhere and not is_going and (alive or record.wakes):
+                self._ask(record, sighting, alive, waking)
+            self._fill_in(record.seen, sighting, self._asleep.get(record.id))
+        occupancy = find_occupancy(reading, records, stopping=stopping, falling=falling)
+        for tenant in occupancy.tenants:
+            if self._keeps_notes and tenant.phase != "gone":
+                self._note(tenant.record.id)
+        return occupancy
+
+    def _sighting(self, record: LaunchRecord, alive: bool) -> Sighting:
+        if record.id not in self._sightings:
+            noted = unless_broken(lambda: self._store.cached(note_key(record.id, "sighting"), Sighting)) or Sighting()
+            self._noted[record.id], self._sightings[record.id] = noted, structs.replace(noted)
+        sighting = self._sightings[record.id]
+        if not alive and record.seen.leader_gone is None and sighting.leader_gone is None:
+            sighting.leader_gone = uptime() - (0 if self._keeps_notes else ORPHAN_SECONDS + 60)
+        return sighting
+
+    def _note(self, launch: int) -> None:
+        if (sighting := self._sightings[launch]) != self._noted[launch]:
+            self._noted[launch] = structs.replace(sighting)
+            with suppress(StateError):
+                self._store.remember(note_key(launch, "sighting"), sighting)
+
+    @staticmethod
+    def _fill_in(seen: Seen, sighting: Sighting, asleep: bool | None) -> None:
+        seen.leader_gone = seen.leader_gone or sighting.leader_gone
+        seen.containers = seen.containers or sighting.containers
+        seen.asleep = seen.asleep if asleep is None else asleep
+        if sighting.ready and seen.ready_after is None:
+            seen.ready_after = 0.0
+
+    def _ask(self, record: LaunchRecord, sighting: Sighting, alive: bool, waking: str | None) -> None:
+        is_ready = sighting.ready or record.seen.ready_after is not None
+        can_sleep = _can_sleep(record)
+        is_due = uptime() - self._asked.get(record.id, 0.0) >= _ASK_EVERY
+        if record.launched is None or (is_ready and not can_sleep) or not is_due or not (url := self._url_of(record)):
+            return
+        from sidecar.survey.local_http import is_serving, is_sleeping
+
+        sighting.ready = is_ready or is_serving(url)
+        if sighting.ready and can_sleep:
+            asleep = is_sleeping(url)
+            # An engine that was left for a later wake, and answers, is no orphan even if it does not say so.
+            is_kept = not alive and (asleep is None or url == waking) and is_serving(url)
+            self._asleep[record.id] = bool(asleep) or is_kept
+        self._asked[record.id] = uptime()
+
+    def _containers(self, record: LaunchRecord, reading: Reading, records: list[LaunchRecord]) -> list[str]:
+        if not record.container or record.launched is None:
+            return []
+        strangers = {
+            each.id.pid for each in reading.processes.values() if each.container and not owner_of(each, records)
+        }
+        if strangers and (search := hash((record.id, *sorted(strangers)))) not in self._searched:
+            from sidecar.launch.containers import find_containers
+
+            self._searched.add(search)
+            return find_containers(record)
+        return []
+
+
+def _can_sleep(record: LaunchRecord) -> bool:
+    return record.wakes or record.sleep_mode
+
+
+def _has_started(record: LaunchRecord, reading: Reading, records: list[LaunchRecord]) -> bool:
+    """For a launch whose wrapper could not write that it had stopped waiting."""
+    return any(each.name != PROBE_NAME and owner_of(each, records) is record for each in reading.processes.values())
+
+
+def survey(workspace: "Workspace", reading: Reading | None = None) -> Occupancy:
+    """For a command that only looks. Without a reading it takes one, in a child."""
+    from sidecar.core.errors import InputError
+    from sidecar.host.isolated import read_host_safely
+
+    def url_of(record: LaunchRecord) -> str | None:
+        with suppress(InputError):
+            return record.url or workspace.swap_config().find(record.model).proxy
+        return None
+
+    surveyor = Surveyor(workspace.store, url_of, keeps_notes=False)
+    return surveyor.occupancy(reading or read_host_safely(READING_SECONDS), surveyor.records())
