@@ -1,10 +1,37 @@
-"""What the wrapper was given. Standard library only, so that it works when all else is broken."""
+"""The arguments and the environment of `sidecar exec`. Standard library only, so it works when all else is broken."""
 
 import os
 
 OPTIONS = ("--model", "--mode", "--config", "--swap-config")
 
+_GLOBAL_OPTIONS = ("--config", "--swap-config")
 _CHILD_FAULTS_FIELD = 8
+
+
+def exec_arguments(words: list[str]) -> list[str] | None:
+    """The words that follow `sidecar`, without `exec`. None if they are another command."""
+    at = 0
+    while at < len(words) and words[at].partition("=")[0] in _GLOBAL_OPTIONS:
+        at += 1 if "=" in words[at] else 2
+    return words[:at] + words[at + 1 :] if words[at : at + 1] == ["exec"] else None
+
+
+def read_exec_options(words: list[str], path: str) -> tuple[dict[str, str], list[str]]:
+    """The options, known or not, and the command. The `--` between them may be left out. `path` is a PATH."""
+    options: dict[str, str] = {}
+    at, name = 0, None
+    while at < len(words) and words[at] != "--":
+        word, at = words[at], at + 1
+        if word.startswith("-"):
+            name, equals, value = word.partition("=")
+            if not equals and words[at : at + 1] not in ([], ["--"]):
+                at, value = at + 1, words[at]
+            options[name] = value
+        elif name and "--" in words[at:] and (options.keys() - OPTIONS or not find_on_path(word, path)):
+            options[name] += f" {word}"  # ${MODEL_ID} is not quoted, and an ID may hold spaces
+        else:
+            return options, words[at - 1 :]
+    return options, words[at + 1 :]
 
 
 class Invocation:
@@ -15,27 +42,9 @@ class Invocation:
         self.pid = os.getpid()
         self.parent = os.getppid()
         self.reaped_by_parent = reaped_by(self.parent)
-        self.options: dict[str, str] = {}
-        self.mistake: str | None = None
-        self.argv = self._read_options(arguments)
-
-    def _read_options(self, words: list[str]) -> list[str]:
-        """Returns the command. The `--` before it may be left out."""
-        at, name = 0, None
-        while at < len(words) and words[at] != "--":
-            word, at = words[at], at + 1
-            if word.startswith("-"):
-                name, equals, value = word.partition("=")
-                if not equals and words[at : at + 1] not in ([], ["--"]):
-                    at, value = at + 1, words[at]
-                self.options[name] = value
-                if name not in OPTIONS:
-                    self.mistake = f"`sidecar exec` has no option {name}"
-            elif name and "--" in words[at:] and (self.mistake or not _on_path(word, self._own_path())):
-                self.options[name] += f" {word}"  # ${MODEL_ID} is not quoted, and an ID may hold spaces
-            else:
-                return words[at - 1 :]
-        return words[at + 1 :]
+        self.options, self.argv = read_exec_options(arguments, self._own_path())
+        unknown = [name for name in self.options if name not in OPTIONS]
+        self.mistake = f"`sidecar exec` has no option {unknown[-1]}" if unknown else None
 
     def swap_path(self) -> str | None:
         """llama-swap's own PATH, if it is what started the wrapper."""
@@ -48,7 +57,7 @@ class Invocation:
         name = self.argv[0]
         if "/" in name:
             return name
-        return (_on_path(name, first_path) if first_path else None) or _on_path(name, self._own_path())
+        return (find_on_path(name, first_path) if first_path else None) or find_on_path(name, self._own_path())
 
     def _own_path(self) -> str:
         return self.env.get("PATH", os.defpath)
@@ -66,8 +75,9 @@ def reaped_by(pid: int) -> bytes | None:
     return fields[_CHILD_FAULTS_FIELD] if len(fields) > _CHILD_FAULTS_FIELD else None
 
 
-def _on_path(name: str, path: str) -> str | None:
-    files = [name] if "/" in name else (os.path.join(folder or ".", name) for folder in path.split(":"))
+def find_on_path(name: str, path: str, cwd: str = ".") -> str | None:
+    """The executable file that `name` stands for in the folder `cwd`."""
+    files = (os.path.join(cwd, folder, name) for folder in ([""] if "/" in name else path.split(":")))
     return next((file for file in files if os.path.isfile(file) and os.access(file, os.X_OK)), None)
 
 

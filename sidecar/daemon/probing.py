@@ -10,7 +10,8 @@ from sidecar.core.status import Status
 from sidecar.daemon.tasks import InterruptibleSleep, Workers
 from sidecar.daemon.watcher_thread import WatcherThread
 from sidecar.probe.cache import failed_ahead
-from sidecar.probe.service import probe, unsafe_because
+from sidecar.probe.safety import unsafe_because
+from sidecar.probe.service import probe
 from sidecar.state.database import StateError
 from sidecar.survey.cards import survey
 from sidecar.survey.dry_run import subject_in

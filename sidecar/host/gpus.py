@@ -1,4 +1,4 @@
-"""One reading of every GPU and its users, taken in this process. NVML may hang or crash; see `isolated`."""
+"""Every GPU, its users and its links, read in this process. NVML may hang or crash; `isolated` guards against that."""
 
 import os
 import time
@@ -8,16 +8,23 @@ from msgspec import Struct
 
 from sidecar.core.clock import uptime
 from sidecar.core.readings import GpuReading, GpuUse, Reading
-from sidecar.core.units import KIB
-from sidecar.host.namespaces import PidJudge
+from sidecar.host.namespaces import PidFilter
 from sidecar.host.nvml import MODULE_VARIABLE, NOT_SUPPORTED, Nvml, as_text, error_code, explain
 from sidecar.host.processes import ProcessReader
 
 _FACTS_SECONDS = 60  # MIG can be switched while we run
+# The names that `nvidia-smi topo -m` uses.
+_PATHS = {0: "BOARD", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
+_P2P_READ, _P2P_NVLINK = 0, 2  # the binding's constant for the first is a tuple by mistake
+_P2P_OK = 0
+_LEGEND = (
+    "PIX: one PCIe switch; PXB: several; PHB: host bridge; NODE: one NUMA node; SYS: across nodes; NV: NVLink.\n"
+    "+: the driver offers P2P, which does not show that transfers work."
+)
 
 
 class _Card(Struct):
-    """What is asked of a card only now and then."""
+    """The facts of a card that rarely change."""
 
     uuid: str = ""
     name: str = "unknown GPU"
@@ -33,12 +40,13 @@ def is_wsl() -> bool:
 
 
 def _host_memory() -> tuple[int, int]:
-    with open("/proc/meminfo", "rb") as file:
-        sizes = dict(line.split()[:2] for line in file)
-    return int(sizes[b"MemTotal:"]) * KIB, int(sizes[b"MemAvailable:"]) * KIB
+    import psutil  # only cards with unified memory need it
+
+    memory = psutil.virtual_memory()
+    return memory.total, memory.available
 
 
-class HostReader:
+class _HostReader:
     """Keeps NVML started, and its handles, between readings."""
 
     def __init__(self) -> None:
@@ -46,7 +54,7 @@ class HostReader:
         self._driver: str | None = None
         self._cards: dict[int, _Card] = {}
         self._processes = ProcessReader()
-        self._judge: PidJudge | None = None
+        self._pid_filter: PidFilter | None = None
 
     def read(self) -> Reading:
         reading = Reading(time=time.time(), uptime=uptime(), wsl=is_wsl())
@@ -69,18 +77,18 @@ class HostReader:
     def _stop(self) -> None:
         if self._nvml:
             self._nvml.optional("nvmlShutdown")
-        self._nvml = self._judge = None
+        self._nvml = self._pid_filter = None
         self._cards.clear()
 
     def _fill(self, reading: Reading) -> None:
         nvml = self._nvml or self._start()
-        self._judge = self._judge or PidJudge()
+        self._pid_filter = self._pid_filter or PidFilter()
         reading.driver = self._driver
         reading.gpus = self._read_cards(nvml)
         listed = _pids(reading.gpus)
         found = self._processes.read(sorted(listed))
-        reading.processes = self._judge.genuine(listed, found, lambda: _pids(self._read_cards(nvml)))
-        reading.foreign_pids = self._judge.foreign
+        reading.processes = self._pid_filter.genuine(listed, found, lambda: _pids(self._read_cards(nvml)))
+        reading.foreign_pids = self._pid_filter.foreign
 
     def _read_cards(self, nvml: Nvml) -> list[GpuReading]:
         count = max(nvml.calls.nvmlDeviceGetCount(), len(self._cards))  # a card that vanishes stays listed, as lost
@@ -146,11 +154,37 @@ def _mig_instances(nvml: Nvml, card: _Card) -> list[object]:
 
 
 @cache
-def _reader_of(_pid: int, _module: str | None) -> HostReader:
+def _reader_of(_pid: int, _module: str | None) -> _HostReader:
     """A forked child gets a reader of its own, and so does a stand-in for NVML."""
-    return HostReader()
+    return _HostReader()
 
 
 def read_host() -> Reading:
     """Never raises: a fault is in `Reading.error`, or in the `error` of the card that has it."""
     return _reader_of(os.getpid(), os.environ.get(MODULE_VARIABLE)).read()
+
+
+def _link(nvml: Nvml, one: object, other: object) -> str:
+    if one is None or other is None:
+        return "?"
+    if nvml.optional("nvmlDeviceGetP2PStatus", one, other, _P2P_NVLINK) == _P2P_OK:
+        return "NV+"
+    path = _PATHS.get(nvml.optional("nvmlDeviceGetTopologyCommonAncestor", one, other), "?")
+    return f"{path}+" if nvml.optional("nvmlDeviceGetP2PStatus", one, other, _P2P_READ) == _P2P_OK else path
+
+
+def describe_links() -> str:
+    """How the GPUs are connected, as a table. Empty with fewer than two GPUs, or without NVML."""
+    try:
+        nvml = Nvml()
+        indexes = range(nvml.calls.nvmlDeviceGetCount())
+    except Exception:
+        return ""
+    if len(indexes) < 2:
+        return ""
+    handles = [nvml.optional("nvmlDeviceGetHandleByIndex", index) for index in indexes]
+    rows = [["", *(f"GPU{index}" for index in indexes)]]
+    for row in indexes:
+        links = ("X" if row == column else _link(nvml, handles[row], handles[column]) for column in indexes)
+        rows.append([f"GPU{row}", *links])
+    return "\n".join([*("".join(cell.ljust(7) for cell in cells).rstrip() for cells in rows), _LEGEND])

@@ -1,4 +1,4 @@
-"""Whether NVML's PIDs mean anything here. In a container they may be the host's, or translated for us."""
+"""Whether NVML's PIDs are those of this PID namespace. In a container they may be the host's."""
 
 import os
 from collections.abc import Callable, Collection
@@ -44,8 +44,8 @@ def _target(link: str) -> str:
         return ""
 
 
-class PidJudge:
-    """Judges by evidence, and keeps its last verdict while the GPUs have no users."""
+class PidFilter:
+    """Keeps the PIDs that name the same process here as in NVML. `foreign` stays as it is while no GPU has a user."""
 
     def __init__(self) -> None:
         self._nested = not _in_first_namespace()
@@ -61,8 +61,8 @@ class PidJudge:
         genuine = {pid: process for pid, process in found.items() if self._is_genuine(process.id)}
         if genuine:
             self.foreign = False
-        elif not self.foreign and listed and all(self._is_stranger(pid, pid in found) for pid in listed):
-            self.foreign = not set(listed).isdisjoint(list_again())  # or they had only just ended
+        elif not self.foreign and listed and all(self._is_foreign(pid, pid in found) for pid in listed):
+            self.foreign = not set(listed).isdisjoint(list_again())  # otherwise they had only just ended
         ended = {pid: known for pid, known in self._genuine.items() if pid in listed}
         self._genuine = ended | {pid: process.id for pid, process in genuine.items()}
         return genuine
@@ -73,7 +73,7 @@ class PidJudge:
         is_open = has_gpu_open(process.pid)
         return not self.foreign if is_open is None else is_open
 
-    def _is_stranger(self, pid: int, is_lookalike: bool) -> bool:
+    def _is_foreign(self, pid: int, matches_local_process: bool) -> bool:
         if not self._nested:
             return pid > _PID_LIMIT  # any other is a dead process that the driver still lists
-        return pid not in self._genuine and (is_lookalike or not _exists(pid))
+        return pid not in self._genuine and (matches_local_process or not _exists(pid))

@@ -1,4 +1,4 @@
-"""The gate to NVML: loading it, and bridging what older drivers and bindings lack."""
+"""Loads NVML, and falls back on older calls where the driver or the binding lacks the newer ones."""
 
 import os
 import sys

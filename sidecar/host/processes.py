@@ -1,4 +1,7 @@
-"""Processes, read from /proc. Any of them may vanish between two reads."""
+"""What psutil does not give of a process (start ticks, cgroup, namespace), and what `exec` reads without importing it.
+
+Any process may end between two reads.
+"""
 
 import os
 from collections.abc import Iterable
@@ -49,7 +52,7 @@ def is_alive(process: ProcessId) -> bool:
 
 
 class ProcessReader:
-    """Reads much the same processes again and again, and keeps what cannot change about each."""
+    """For repeated readings: it reads each process's cgroup only once."""
 
     def __init__(self) -> None:
         self._containers: dict[ProcessId, str | None] = {}
@@ -97,6 +100,12 @@ def _container(pid: int) -> str | None:
         if len(word) == _CONTAINER_ID_LENGTH and not word.strip("0123456789abcdef"):
             return word
     return None
+
+
+def innermost_pid(pid: int) -> int:
+    """The PID that a process in a container has in its own namespace."""
+    lines = (_read(pid, "status") or b"").splitlines()
+    return next((int(line.split()[-1]) for line in lines if line.startswith(b"NSpid:")), pid)
 
 
 def command_line(pid: int) -> list[str]:

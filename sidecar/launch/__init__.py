@@ -1,1 +1,1 @@
-"""A command's outer shape: find the engine in it, and put changes back."""
+"""Finds the engine in a command, whatever starts it, and rewrites the command with a plan's changes."""

@@ -79,7 +79,7 @@ def place_as_set(launch: Launch, gpus: Sequence[Gpu], indexes: Sequence[int]) ->
         launch.gpus = None
         block(launch, f"the `gpus` setting names GPU{missing[0]}, which this host does not show", NAME_THE_GPUS)
     else:
-        _settle(launch, [by_index[index] for index in dict.fromkeys(indexes)])
+        _assign(launch, [by_index[index] for index in dict.fromkeys(indexes)])
 
 
 def place(launch: Launch, cards: Sequence[Gpu], *, ranks_known: bool = True) -> None:
@@ -100,7 +100,7 @@ def place(launch: Launch, cards: Sequence[Gpu], *, ranks_known: bool = True) -> 
         mixed = len({card.name for card in cards if not card.error}) > 1
         in_order = not mixed or _by_uuid(setting) or launch.env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
         if in_order or len(used) == len(cards):
-            _settle(launch, used)
+            _assign(launch, used)
         else:
             block(
                 launch,
@@ -115,7 +115,7 @@ def _of_ranks(launch: Launch, visible: list[Gpu]) -> list[Gpu]:
     return visible[: launch.args.ranks]
 
 
-def _settle(launch: Launch, used: Sequence[Gpu]) -> None:
+def _assign(launch: Launch, used: Sequence[Gpu]) -> None:
     launch.gpus = [card.index for card in used]
     if launch.engine not in VALUE_FLAGS:
         return

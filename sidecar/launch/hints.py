@@ -30,7 +30,7 @@ def loose_words(words: Sequence[str]) -> list[str]:
     return found
 
 
-def embedded_engine(words: Sequence[str]) -> tuple[Engine, int] | None:
+def _embedded_engine(words: Sequence[str]) -> tuple[Engine, int] | None:
     """An engine's command somewhere among the words, and where its arguments begin."""
     for at in range(len(words)):
         if found := find_engine(words[at : at + _LONGEST_ENGINE_CALL]):
@@ -47,7 +47,7 @@ def flag_value(words: Sequence[str], flags: Sequence[str]) -> str | None:
     return found
 
 
-def fraction(text: str | None) -> float | None:
+def _fraction(text: str | None) -> float | None:
     try:
         value = float(text or "")
     except ValueError:
@@ -60,7 +60,7 @@ def read_hints(
 ) -> tuple[Engine, EngineArgs]:
     """`named` is what an image's or a service's name suggests."""
     words = loose_words(words)
-    if found := embedded_engine(words):
+    if found := _embedded_engine(words):
         engine, start = found
     else:
         scripts = [word for word in words if word.endswith(SCRIPT_ENDINGS)] or words[:1]
@@ -77,7 +77,7 @@ def read_hints(
     return engine, structs.replace(
         args,
         tp=whole_number(flag_value(words, _TP_FLAGS) or "") or args.tp,
-        utilization=fraction(value),
+        utilization=_fraction(value),
         port=whole_number(flag_value(words, ["--port"]) or ""),
         host=args.host if found and "$" not in (args.host or "") else None,
         problem=None,

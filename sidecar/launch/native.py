@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from sidecar.core.invocation import find_on_path
 from sidecar.core.launches import Changes, Engine, EngineArgs, Installation, Launch
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
@@ -13,8 +14,7 @@ from sidecar.engines.sizes import estimate_size
 from sidecar.launch.devices import place, place_as_set, rule_out_gpus, stays_on_cpu
 from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.options import has_option, read_options
-from sidecar.launch.prefixes import Stage
-from sidecar.launch.programs import find_on_path, shebang
+from sidecar.launch.prefixes import InnerCommand, shebang
 from sidecar.launch.shape import (
     VALUE_FLAGS,
     Rewritten,
@@ -42,21 +42,21 @@ def python_has_option(words: Sequence[str], *names: str) -> bool:
 
 
 class NativeShape(Shape):
-    def __init__(self, stage: Stage, settings: ModelSettings, engine: Engine, arguments: list[str]) -> None:
-        super().__init__(stage, settings)
+    def __init__(self, inner: InnerCommand, settings: ModelSettings, engine: Engine, arguments: list[str]) -> None:
+        super().__init__(inner, settings)
         self.engine = engine
         self.arguments = arguments  # the engine's own, which end the command
         self.python, self.program = self._find_programs()
-        python_words = stage.tail if is_python(stage.name) else shebang(self.program)
+        python_words = inner.tail if is_python(inner.name) else shebang(self.program)
         self.ignores_pythonpath = python_has_option(python_words, "-I", "-E")
 
     def describe(self) -> Launch:
-        stage, engine = self.stage, self.engine
-        args = read_arguments(engine, self.arguments, stage.read_file) if engine != "other" else EngineArgs()
-        launch = Launch(engine=engine, launcher="native", args=args, env=stage.env)
+        inner, engine = self.inner, self.engine
+        args = read_arguments(engine, self.arguments, inner.read_file) if engine != "other" else EngineArgs()
+        launch = Launch(engine=engine, launcher="native", args=args, env=inner.env)
         launch.url = local_url(args.host, engine_port(engine, args))
         open_to_changes(launch)
-        if not stage.takes_env:
+        if not inner.takes_env:
             block_guard(launch, "sudo drops the variables that load the guard", "put `env` after `sudo`")
             launch.takes_env = False
         if self.ignores_pythonpath:
@@ -65,21 +65,21 @@ class NativeShape(Shape):
         return launch
 
     def resolve(self, gpus: Sequence[Gpu], store: Store, may_run: bool) -> Launch:
-        launch, stage = self.describe(), self.stage
+        launch, inner = self.describe(), self.inner
         if self.settings.gpus:
             place_as_set(launch, gpus, self.settings.gpus)
         else:
             place(launch, gpus)
         if self.engine in VALUE_FLAGS:
-            pinned = pinned_version(stage.uv, self.engine) if stage.uv else None
+            pinned = pinned_version(inner.uv, self.engine) if inner.uv else None
             launch.installation = self.installation(self.engine, self._find_installation(), pinned)
             launch.size = estimate_size(
-                self.model_args(launch.args), stage.env, stage.cwd, card_bytes=card_bytes(launch, gpus)
+                self.model_args(launch.args), inner.env, inner.cwd, card_bytes=card_bytes(launch, gpus)
             )
         return launch
 
     def rewrite(self, launch: Launch, changes: Changes, guard: GuardFiles | None) -> Rewritten:
-        words = self.stage.words
+        words = self.inner.words
         if changes.utilization is not None:
             head = words[: len(words) - len(self.arguments)]
             words = head + with_utilization(self.engine, self.arguments, changes.utilization)
@@ -87,22 +87,22 @@ class NativeShape(Shape):
 
     def _find_programs(self) -> tuple[str | None, str | None]:
         """uv's interpreter, if uv runs the command, and the file that the command's first word names."""
-        stage = self.stage
-        if not stage.uv or "/" in stage.tail[0]:
-            return None, stage.program()
-        if not (python := uv_python(stage.uv, self.engine, stage.env)):
+        inner = self.inner
+        if not inner.uv or "/" in inner.tail[0]:
+            return None, inner.program()
+        if not (python := uv_python(inner.uv, self.engine, inner.env)):
             return None, None
-        return python, find_on_path(stage.tail[0], os.path.dirname(python), stage.cwd) or stage.program()
+        return python, find_on_path(inner.tail[0], os.path.dirname(python), inner.cwd) or inner.program()
 
     def _find_installation(self) -> Installation | None:
-        stage = self.stage
-        as_module = is_python(stage.name)
+        inner = self.inner
+        as_module = is_python(inner.name)
         if as_module:
             interpreter = self.python or self.program
         else:
-            interpreter = interpreter_of(self.program, stage.env) if self.program else None
+            interpreter = interpreter_of(self.program, inner.env) if self.program else None
         if not interpreter:
             return None
-        env = stage.env | {"PYTHONPATH": ""} if self.ignores_pythonpath else stage.env
-        from_cwd = as_module and not python_has_option(stage.tail, "-I", "-P")
-        return find_installation(self.engine, interpreter, env, stage.cwd, extra_paths=[stage.cwd] if from_cwd else [])
+        env = inner.env | {"PYTHONPATH": ""} if self.ignores_pythonpath else inner.env
+        from_cwd = as_module and not python_has_option(inner.tail, "-I", "-P")
+        return find_installation(self.engine, interpreter, env, inner.cwd, extra_paths=[inner.cwd] if from_cwd else [])

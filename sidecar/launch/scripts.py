@@ -1,7 +1,6 @@
 """Commands that hide their engine: scripts, shell strings, and programs that the sidecar does not see through."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 from msgspec import structs
 
@@ -13,10 +12,11 @@ from sidecar.launch.devices import NAME_THE_GPUS, hides_every_card, place, place
 from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.hints import loose_words, read_hints, with_flag_value
 from sidecar.launch.options import has_option, name_set, read_options
-from sidecar.launch.prefixes import Stage
+from sidecar.launch.prefixes import InnerCommand
 from sidecar.launch.programs import SHELLS
 from sidecar.launch.shape import VALUE_FLAGS, Rewritten, Shape, block, card_bytes, local_url
 from sidecar.state.store import Store
+from sidecar.swap.wrapping import unwrap
 
 WITHOUT_GPU = name_set("ssh autossh kubectl socat nc ncat sleep tail cat true echo curl caddy nginx haproxy")
 # These ask a service to start the engine, which then has that service's environment and not the command's.
@@ -58,38 +58,37 @@ def count_ranks_by_gpus(launch: Launch) -> None:
 
 
 class ScriptShape(Shape):
-    def __init__(self, stage: Stage, settings: ModelSettings, launcher: Launcher) -> None:
-        super().__init__(stage, settings)
+    def __init__(self, inner: InnerCommand, settings: ModelSettings, launcher: Launcher) -> None:
+        super().__init__(inner, settings)
         self.launcher = launcher
 
     def describe(self) -> Launch:
-        stage, settings = self.stage, self.settings
-        engine, args = read_hints(stage.tail, stage.env, settings)
-        launch = Launch(engine=engine, launcher=self.launcher, args=args, env=stage.env)
-        if stage.name in WITHOUT_GPU and not settings.gpus:
+        inner, settings = self.inner, self.settings
+        engine, args = read_hints(inner.tail, inner.env, settings)
+        launch = Launch(engine=engine, launcher=self.launcher, args=args, env=inner.env)
+        if inner.name in WITHOUT_GPU and not settings.gpus:
             launch.engine = "other" if engine == "unknown" else engine
             use_no_gpu(launch, "it uses no GPU of this host")
             return launch
         launch.url = local_url(args.host, args.port)
         remedy = "put `sidecar exec --` before the engine's own command, or set the model's `value_env` or `value_flag`"
-        open_by_settings(launch, settings, stage.tail, remedy)
-        words = [word.rpartition("/")[2] for word in loose_words(stage.tail)]
-        if ("sidecar", "exec") in pairwise(words):
+        open_by_settings(launch, settings, inner.tail, remedy)
+        if unwrap(loose_words(inner.tail)).wrapped:
             launch.obstacle = None
             block(launch, "the `sidecar exec` inside it makes the changes")
-        if settings.value_env and (not stage.takes_env or stage.name in DELEGATING):
-            culprit = stage.name if stage.takes_env else "sudo"
+        if settings.value_env and (not inner.takes_env or inner.name in DELEGATING):
+            culprit = inner.name if inner.takes_env else "sudo"
             block(
                 launch, f"{culprit} does not pass {settings.value_env} on", "use `value_flag` in place of `value_env`"
             )
-        rule_out_gpus(launch, settings, hides_every_card(stage.env) and not self._delegates())
+        rule_out_gpus(launch, settings, hides_every_card(inner.env) and not self._delegates())
         return launch
 
     def resolve(self, gpus: Sequence[Gpu], store: Store, may_run: bool) -> Launch:
-        launch, stage = self.describe(), self.stage
+        launch, inner = self.describe(), self.inner
         if self.settings.gpus:
             place_as_set(launch, gpus, self.settings.gpus)
-        elif len(gpus) <= 1 or ("CUDA_VISIBLE_DEVICES" in stage.env and not self._delegates()):
+        elif len(gpus) <= 1 or ("CUDA_VISIBLE_DEVICES" in inner.env and not self._delegates()):
             place(launch, gpus, ranks_known=launch.args.tp is not None)
         elif launch.gpus is None:
             block(launch, "the command does not show which GPUs it uses", NAME_THE_GPUS)
@@ -97,18 +96,18 @@ class ScriptShape(Shape):
             count_ranks_by_gpus(launch)
             launch.installation = self.installation(launch.engine, None)
             launch.size = estimate_size(
-                self.model_args(launch.args), stage.env, stage.cwd, card_bytes=card_bytes(launch, gpus)
+                self.model_args(launch.args), inner.env, inner.cwd, card_bytes=card_bytes(launch, gpus)
             )
         return launch
 
     def rewrite(self, launch: Launch, changes: Changes, guard: GuardFiles | None) -> Rewritten:
-        stage, settings, value = self.stage, self.settings, str(changes.utilization)
+        inner, settings, value = self.inner, self.settings, str(changes.utilization)
         if settings.value_env:
-            return self.deliver(stage.words, {settings.value_env: value})
-        arguments = with_flag_value(stage.words[stage.start :], settings.value_flag or "", value)
-        return self.deliver(stage.words[: stage.start] + arguments, {})
+            return self.deliver(inner.words, {settings.value_env: value})
+        arguments = with_flag_value(inner.words[inner.start :], settings.value_flag or "", value)
+        return self.deliver(inner.words[: inner.start] + arguments, {})
 
     def _delegates(self) -> bool:
         """Whether the command's own CUDA_VISIBLE_DEVICES says nothing about the engine's."""
-        words = loose_words(self.stage.tail)
+        words = loose_words(self.inner.tail)
         return any(word.rpartition("/")[2] in DELEGATING or word.startswith("CUDA_VISIBLE_DEVICES=") for word in words)

@@ -1,4 +1,4 @@
-"""What every shape of launch can do, and the steps that they share."""
+"""The base class of the launch shapes, and the steps that they share."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,7 @@ from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.installation import installation_of_version
 from sidecar.launch.guard_env import GuardFiles, guard_env
-from sidecar.launch.prefixes import Stage
+from sidecar.launch.prefixes import InnerCommand
 from sidecar.state.store import Store
 
 VALUE_FLAGS: dict[Engine, str] = {"vllm": "--gpu-memory-utilization", "sglang": "--mem-fraction-static"}
@@ -24,8 +24,8 @@ class Rewritten(Struct, frozen=True):
 class Shape:
     """One kind of outer command. It finds the engine in the command, and puts changes back."""
 
-    def __init__(self, stage: Stage, settings: ModelSettings) -> None:
-        self.stage = stage
+    def __init__(self, inner: InnerCommand, settings: ModelSettings) -> None:
+        self.inner = inner
         self.settings = settings
 
     def describe(self) -> Launch:
@@ -40,11 +40,11 @@ class Shape:
 
     def deliver(self, words: list[str], env: Mapping[str, str]) -> Rewritten:
         """The new command, with each variable where no prefix will undo it."""
-        stage = self.stage
-        late = [name for name in env if stage.cleared or name in stage.shadowed]
+        inner = self.inner
+        late = [name for name in env if inner.cleared or name in inner.shadowed]
         if late:
-            words = [*words[: stage.assign_at], *(f"{name}={env[name]}" for name in late), *words[stage.assign_at :]]
-        argv = stage.command.argv if words == stage.words else words
+            words = [*words[: inner.assign_at], *(f"{name}={env[name]}" for name in late), *words[inner.assign_at :]]
+        argv = inner.command.argv if words == inner.words else words
         return Rewritten(list(argv), {name: value for name, value in env.items() if name not in late})
 
     def installation(self, engine: Engine, found: Installation | None, hint: str | None = None) -> Installation | None:

@@ -1,4 +1,4 @@
-"""Telling the shapes apart."""
+"""The entry points of this package: each picks the command's shape, and has it describe or rewrite the command."""
 
 import os
 from collections.abc import Sequence
@@ -9,49 +9,62 @@ from sidecar.core.settings import ModelSettings
 from sidecar.engines.identity import find_engine, is_python
 from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.native import NativeShape
-from sidecar.launch.prefixes import Stage, strip_prefixes
-from sidecar.launch.programs import SHELLS, shebang
+from sidecar.launch.options import read_options
+from sidecar.launch.prefixes import InnerCommand, shebang, strip_prefixes
+from sidecar.launch.programs import SHELLS
 from sidecar.launch.shape import Rewritten, Shape
 from sidecar.state.store import Store
 
 _CLIENTS = ("docker", "podman", "podman-remote", "docker-compose", "podman-compose")
 
 
-def shape_of(command: Command, settings: ModelSettings) -> Shape:
-    stage = strip_prefixes(command)
-    if found := find_engine(stage.tail):
-        return NativeShape(stage, settings, found[0], stage.tail[found[1] :])
-    if stage.name in _CLIENTS:
-        from sidecar.launch.container.choice import container_shape
-
-        if shape := container_shape(stage, settings):
-            return shape
-    return _hidden_shape(stage, settings)
+def _shape_of(command: Command, settings: ModelSettings) -> Shape:
+    inner = strip_prefixes(command)
+    if found := find_engine(inner.tail):
+        return NativeShape(inner, settings, found[0], inner.tail[found[1] :])
+    shape = _container_shape(inner, settings) if inner.name in _CLIENTS else None
+    return shape or _hidden_shape(inner, settings)
 
 
-def _hidden_shape(stage: Stage, settings: ModelSettings) -> Shape:
+def _container_shape(inner: InnerCommand, settings: ModelSettings) -> Shape | None:
+    """None for the verbs that start no new container, such as `start` and `exec`."""
+    from sidecar.launch.container.client import Client
+    from sidecar.launch.container.compose import OWN_VALUES, ComposeShape
+    from sidecar.launch.container.run import RunShape
+
+    client = Client(inner)
+    words, at = inner.words, client.verb_at
+    if client.is_compose or words[at : at + 1] == ["compose"]:
+        start = at + (not client.is_compose)
+        verb_at = read_options(words, start, OWN_VALUES)[1]
+        return ComposeShape(client, settings, start) if words[verb_at : verb_at + 1] in (["up"], ["run"]) else None
+    at += words[at : at + 1] == ["container"]
+    return RunShape(client, settings, at + 1) if words[at : at + 1] == ["run"] else None
+
+
+def _hidden_shape(inner: InnerCommand, settings: ModelSettings) -> Shape:
     from sidecar.launch.hints import SCRIPT_ENDINGS, read_hints
     from sidecar.launch.scripts import DELEGATING, WITHOUT_GPU, ScriptShape
 
-    name = stage.name
+    name = inner.name
     runs_script = (is_python(name) or name in ("wsl", "wsl.exe")) and any(
-        word.endswith(SCRIPT_ENDINGS) or word in SHELLS for word in stage.tail
+        word.endswith(SCRIPT_ENDINGS) or word in SHELLS for word in inner.tail
     )
     if name in SHELLS or name.endswith(SCRIPT_ENDINGS) or runs_script:
-        return ScriptShape(stage, settings, "script")
+        return ScriptShape(inner, settings, "script")
     if not name or name in WITHOUT_GPU | DELEGATING | {"env", "sudo", "vllm-wrapper", *_CLIENTS}:
-        return ScriptShape(stage, settings, "other")
-    if any(os.path.basename(word) in SHELLS for word in shebang(stage.program())[:1]):
-        return ScriptShape(stage, settings, "script")
-    if settings.value_env or settings.value_flag or read_hints(stage.tail, stage.env, settings)[0] != "unknown":
-        return ScriptShape(stage, settings, "other")
-    return NativeShape(stage, settings, "other", stage.tail[1:])
+        return ScriptShape(inner, settings, "other")
+    if any(os.path.basename(word) in SHELLS for word in shebang(inner.program())[:1]):
+        return ScriptShape(inner, settings, "script")
+    if settings.value_env or settings.value_flag or read_hints(inner.tail, inner.env, settings)[0] != "unknown":
+        return ScriptShape(inner, settings, "other")
+    return NativeShape(inner, settings, "other", inner.tail[1:])
 
 
-def behind_wrapper(stage: Stage, launch: Launch) -> Launch:
+def _behind_vllm_wrapper(inner: InnerCommand, launch: Launch) -> Launch:
     """vllm-wrapper answers on llama-swap's port, and may only wake the engine that the launch describes."""
-    if stage.sleeper_url:
-        launch.url, launch.wakes = stage.sleeper_url, True
+    if inner.sleeper_url:
+        launch.url, launch.wakes = inner.sleeper_url, True
         if launch.engine == "unknown":
             launch.engine = "vllm"
         if launch.launcher == "native":
@@ -61,8 +74,8 @@ def behind_wrapper(stage: Stage, launch: Launch) -> Launch:
 
 def describe(command: Command, settings: ModelSettings) -> Launch:
     """The engine, its arguments, and which changes can reach it. Needs no GPU and starts no container."""
-    shape = shape_of(command, settings)
-    return behind_wrapper(shape.stage, shape.describe())
+    shape = _shape_of(command, settings)
+    return _behind_vllm_wrapper(shape.inner, shape.describe())
 
 
 def resolve(
@@ -72,8 +85,8 @@ def resolve(
 
     Only with `may_run` is a container started, to read an image that is not in the cache.
     """
-    shape = shape_of(command, settings)
-    return behind_wrapper(shape.stage, shape.resolve(gpus, store, may_run))
+    shape = _shape_of(command, settings)
+    return _behind_vllm_wrapper(shape.inner, shape.resolve(gpus, store, may_run))
 
 
 def _deliverable(launch: Launch, changes: Changes, guard: GuardFiles | None) -> Changes:
@@ -97,4 +110,4 @@ def rewrite(
     changes = _deliverable(launch, changes, guard)
     if changes == Changes():
         return Rewritten(list(command.argv), {})
-    return shape_of(command, settings).rewrite(launch, changes, guard)
+    return _shape_of(command, settings).rewrite(launch, changes, guard)

@@ -1,72 +1,13 @@
-"""`uv run` and `uvx`: where the command begins, and which environment uv would give it. uv itself is never run."""
+"""Which Python environment `uv run` or `uvx` would give a command. uv itself is never run."""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from msgspec import Struct
-
-from sidecar.launch.options import Option, has_option, last_value, name_set, read_options, values_of
-from sidecar.launch.programs import ReadFile, find_on_path, read_small_file
-
-_WITH_VALUE = name_set("""
-    --extra --no-extra --group --no-group --only-group --no-editable-package --env-file -w --with --with-editable
-    --with-requirements --package --python-platform --index --default-index -i --index-url --extra-index-url -f
-    --find-links --index-strategy --keyring-provider -P --upgrade-package --upgrade-group --resolution --prerelease
-    --prerelease-package --fork-strategy --exclude-newer --exclude-newer-package --no-sources-package
-    --reinstall-package --link-mode -C --config-setting --config-settings-package --no-build-isolation-package
-    --no-build-package --no-binary-package --cache-dir --refresh-package -p --python --python-preference --color
-    --allow-insecure-host --directory --project --config-file --from -c --constraints -b --build-constraints
-    --overrides --torch-backend --preview-features
-""")
-
-
-class UvCall(Struct, kw_only=True):
-    options: list[Option]
-    start: int  # where its command stands
-    target: str  # that command's first word, such as `vllm@0.11.0`
-    cwd: str
-    tool: bool  # `uvx` or `uv tool run`
-    module: bool
-
-
-def read_uv(words: Sequence[str], start: int, env: Mapping[str, str], cwd: str) -> UvCall | None:
-    options, at = read_options(words, start + 1, _WITH_VALUE)
-    tool = os.path.basename(words[start]) == "uvx"
-    if not tool:
-        tool = list(words[at : at + 2]) == ["tool", "run"]
-        if not tool and list(words[at : at + 1]) != ["run"]:
-            return None
-        more, at = read_options(words, at + 1 + tool, _WITH_VALUE)
-        options += more
-    if at >= len(words):
-        return None
-    folder = last_value(options, "--directory") or env.get("UV_WORKING_DIR")
-    return UvCall(
-        options=options,
-        start=at,
-        target=words[at],
-        cwd=os.path.join(cwd, folder) if folder else cwd,
-        tool=tool,
-        module=has_option(options, "-m", "--module"),
-    )
-
-
-def env_from_files(call: UvCall, env: Mapping[str, str], read_file: ReadFile) -> dict[str, str]:
-    """What `--env-file` adds. A later file beats an earlier one, and the real environment beats both."""
-    if has_option(call.options, "--no-env-file") or env.get("UV_NO_ENV_FILE", "").lower() in ("1", "true"):
-        return {}
-    found: dict[str, str] = {}
-    for path in " ".join(values_of(call.options, "--env-file") or [env.get("UV_ENV_FILE", "")]).split():
-        for line in os.fsdecode(read_file(os.path.join(call.cwd, path)) or b"").splitlines():
-            if match := re.match(r"""\s*(?:export\s+)?([\w.]+)\s*=\s*(?:'([^']*)'|"([^"]*)"|([^\s#]\S*|))""", line):
-                literal, text = match[2], match[3] or match[4] or ""
-                found[match[1]] = literal or _substitute(text, {**found, **env})
-    return found
-
-
-def _substitute(text: str, env: Mapping[str, str]) -> str:
-    return re.sub(r"\$(?:\{(\w+)\}|([A-Za-z0-9]+))", lambda match: env.get(match[1] or match[2], ""), text)
+from sidecar.core.invocation import find_on_path
+from sidecar.launch.options import has_option, last_value, values_of
+from sidecar.launch.prefixes import UvCall
+from sidecar.launch.programs import read_small_file
 
 
 def pinned_version(call: UvCall, package: str) -> str | None:

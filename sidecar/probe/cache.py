@@ -1,4 +1,4 @@
-"""Earlier results, by everything that they depend on. On the hot path."""
+"""Earlier probe results, keyed by everything that they depend on. `exec` imports this."""
 
 import os
 import time

@@ -1,4 +1,4 @@
-"""What a launch's probe consists of. On the hot path."""
+"""The ranks, cards and settings with which a launch is probed. `exec` imports this."""
 
 from msgspec import Struct
 

@@ -1,18 +1,16 @@
-"""What each rank costs its card, from NVML's readings in a child that can be abandoned."""
+"""How much of its card each rank of a probe takes, from NVML's readings."""
 
-import os
-import select
-import subprocess
 import time
 from contextlib import suppress
-from typing import IO, NamedTuple, cast
+from typing import NamedTuple
 
 from sidecar.core.probes import PROBE_NAME
 from sidecar.core.readings import GpuReading, Reading
 from sidecar.core.units import MIB
-from sidecar.host import sampler
+from sidecar.host.isolated import NvmlChild, ReadingRequest
+from sidecar.host.processes import innermost_pid
 from sidecar.probe.layout import Layout
-from sidecar.probe.safety import Limit, ProbeError
+from sidecar.probe.safety import ProbeError, TimeLimit
 
 NVML_SECONDS = 10.0
 RETURN_SECONDS = 5.0
@@ -30,19 +28,17 @@ class Usage(NamedTuple):
 class Meter:
     """Starts NVML at once, so that it is ready when the ranks are. `close` must follow."""
 
-    def __init__(self, layout: Layout, limit: Limit) -> None:
+    def __init__(self, layout: Layout, limit: TimeLimit) -> None:
         self._layout, self._limit = layout, limit
         self._baseline: Reading | None = None
         self._pids: list[int] = []
         self._broken = False
-        pipe = subprocess.PIPE
-        self._child = subprocess.Popen(sampler.command(), bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-        self._requests, self._answers = cast(tuple[IO[bytes], IO[bytes]], (self._child.stdin, self._child.stdout))
-        self._request()
+        self._nvml = NvmlChild()
+        self._nvml.send(ReadingRequest())
         self._warming = True
 
     def begin(self, pids: list[int]) -> Reading:
-        """Takes the reading from which all is counted. `pids` are the ranks' own, so those inside a container."""
+        """Takes the baseline reading. `pids` are the ranks' own, so those inside a container."""
         self._pids = pids
         self._baseline = self._read()
         return self._baseline
@@ -59,11 +55,7 @@ class Meter:
                 while not self._broken and not self._memory_is_back() and time.monotonic() < deadline:
                     time.sleep(RETURN_POLL_SECONDS)
         finally:
-            self._child.kill()
-            self._requests.close()
-            self._answers.close()
-            with suppress(subprocess.TimeoutExpired):
-                self._child.wait(0.5)  # stuck in the driver, it outlives even SIGKILL
+            self._nvml.close()
 
     def _memory_is_back(self) -> bool:
         if not self._baseline:
@@ -73,12 +65,15 @@ class Meter:
 
     def _read(self) -> Reading:
         self._broken = True  # until the whole answer has been read
-        deadline = time.monotonic() + min(NVML_SECONDS, max(1.0, self._limit.left()))
-        if self._warming:
-            self._warming = False
-            self._receive(deadline)
-        self._request()
-        reading = self._receive(deadline)
+        timeout = min(NVML_SECONDS, max(1.0, self._limit.left()))
+        try:
+            if self._warming:
+                self._warming = False
+                self._nvml.receive(Reading, timeout)
+            self._nvml.send(ReadingRequest())
+            reading = self._nvml.receive(Reading, timeout)
+        except OSError as error:
+            raise ProbeError(str(error)) from error
         if reading.error:
             raise ProbeError(f"the GPUs cannot be read: {reading.error}")
         for index, uuid in zip(self._layout.gpus, self._layout.uuids, strict=True):
@@ -88,33 +83,10 @@ class Meter:
         self._broken = False
         return reading
 
-    def _request(self) -> None:
-        with suppress(BrokenPipeError):  # the missing answer will tell
-            self._requests.write(sampler.REQUEST)
-
-    def _receive(self, deadline: float) -> Reading:
-        try:
-            size = sampler.body_size(self._bytes(sampler.HEADER_SIZE, deadline))
-            return sampler.decode(self._bytes(size, deadline))
-        except ValueError as error:
-            raise ProbeError(str(error)) from error
-
-    def _bytes(self, size: int, deadline: float) -> bytes:
-        poller = select.poll()
-        poller.register(self._answers, select.POLLIN)
-        data = b""
-        while len(data) < size:
-            if not poller.poll(max(0.0, deadline - time.monotonic()) * 1000):
-                raise ProbeError("NVML did not answer")
-            if not (chunk := os.read(self._answers.fileno(), size - len(data))):
-                raise ProbeError("NVML crashed")
-            data += chunk
-        return data
-
 
 def usage_by_rank(gpus: list[int], pids: list[int], baseline: Reading, now: Reading) -> list[Usage]:
     """By process where NVML lists each rank of a card; otherwise they share the card's change equally."""
-    rank_of = {pid: pids.index(inner) for pid in _probe_processes(now) if (inner := _innermost_pid(pid)) in pids}
+    rank_of = {pid: pids.index(inner) for pid in _probe_processes(now) if (inner := innermost_pid(pid)) in pids}
     listed: list[dict[int, int]] = [{} for _ in gpus]
     for card in now.gpus:
         for use in card.uses:
@@ -139,15 +111,6 @@ def usage_by_rank(gpus: list[int], pids: list[int], baseline: Reading, now: Read
 
 def _probe_processes(*readings: Reading) -> set[int]:
     return {pid for reading in readings for pid, process in reading.processes.items() if process.name == PROBE_NAME}
-
-
-def _innermost_pid(pid: int) -> int:
-    """The PID by which a process in a container knows itself."""
-    with suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
-        for line in status:
-            if line.startswith(b"NSpid:"):
-                return int(line.split()[-1])
-    return pid
 
 
 def _card(index: int, reading: Reading) -> GpuReading:

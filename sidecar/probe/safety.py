@@ -1,4 +1,4 @@
-"""When a probe could do harm."""
+"""The errors and the time limit of a probe, and the checks that keep it from harming a launch."""
 
 import os
 import time
@@ -29,8 +29,8 @@ class NotNowError(Exception):
 
 
 @dataclass(frozen=True)
-class Limit:
-    """When to give up."""
+class TimeLimit:
+    """A probe's deadline, and whether it has been cancelled."""
 
     deadline: float  # on the monotonic clock
     cancelled: Callable[[], bool]

@@ -19,21 +19,89 @@ from sidecar.probe.layout import Layout, layout_of, obstacle_to_probing
 from sidecar.probe.run import QUICK, STEADY, Run, Timing
 from sidecar.probe.safety import (
     AllReduceError,
-    Limit,
     NotNowError,
     ProbeError,
+    TimeLimit,
     launch_under_way,
     unsafe_because,
     untrusted_library,
 )
-from sidecar.probe.turn import POLL_SECONDS, Turn
+from sidecar.probe.turn import POLL_SECONDS, ProbeLock
 from sidecar.state.store import Store
 
 LEAST_SAVING = 64 * MIB
 MOST_SLOWDOWN = 0.05
+HANG_SHARE = 0.2  # of the time limit, which must hold two hangs and three starts
+SHORTEST_HANG_SECONDS = 2.0
+
+Progress = Callable[[str], None]
+Cancelled = Callable[[], bool]
 
 
-def settings_to_try(layout: Layout, fixed: Collection[str]) -> list[dict[str, str]]:
+def probe(
+    launch: Launch,
+    snapshot: Snapshot,
+    store: Store,
+    *,
+    timeout: float,
+    progress: Progress | None = None,
+    cancelled: Cancelled | None = None,
+    for_launch: bool = False,
+    ahead: bool = False,
+    remember: bool = True,
+) -> ProbeResult:
+    """Runs the probe and caches its result, failures too. One that was cancelled or unsafe is not cached."""
+    asked = time.time()
+    try:
+        with _locked_run(launch, snapshot, store, timeout, QUICK, progress, cancelled, for_launch) as run:
+            known = cache.cached_probe(launch, snapshot, store)
+            if known and asked <= known.time <= time.time():
+                return known  # from the probe that this one waited for
+            result = _outcome(_measure_checking_p2p, run, layout_of(launch, snapshot))
+            if remember:
+                cache.remember(result, launch, snapshot, store, ahead=ahead)
+            return result
+    except NotNowError as reason:
+        return _failure(reason)
+
+
+def tune(
+    launch: Launch,
+    snapshot: Snapshot,
+    store: Store,
+    *,
+    timeout: float,
+    progress: Progress | None = None,
+    cancelled: Cancelled | None = None,
+    remember: bool = True,
+) -> Tuning:
+    """The probe as it is, then under each setting. `timeout` is for each run. Only a whole tuning is cached."""
+    try:
+        with _locked_run(launch, snapshot, store, timeout, STEADY, progress, cancelled, for_launch=False) as run:
+            layout = layout_of(launch, snapshot)
+            baseline = _outcome(_measure_checking_p2p, run, layout)
+            tuning = Tuning(time=time.time(), baseline=baseline)
+            if remember:
+                cache.remember(baseline, launch, snapshot, store)
+            if baseline.error:
+                return tuning
+            fixed = engine_nccl_env(launch) | ({P2P_DISABLE: "1"} if baseline.p2p_broken else {})
+            settings = _settings_to_try(layout, fixed)
+            for number, setting in enumerate(settings, 1):
+                run.progress(f"trial {number} of {len(settings)}: {setting_text(setting)}")
+                limit = replace(run.limit, deadline=time.monotonic() + timeout)
+                result = _outcome(
+                    Run.measure, replace(run, limit=limit, progress=_quiet), _with(layout, fixed | setting)
+                )
+                tuning.trials.append(judge(setting, result, baseline))
+            if remember:
+                cache.remember(tuning, launch, snapshot, store)
+            return tuning
+    except NotNowError as reason:
+        return Tuning(time=time.time(), baseline=_failure(reason))
+
+
+def _settings_to_try(layout: Layout, fixed: Collection[str]) -> list[dict[str, str]]:
     """One variable at a time, apart from the `fixed` ones and the values that are in force already."""
     env, tries = layout.env, []
     if layout.communicators:
@@ -71,80 +139,8 @@ def setting_text(setting: dict[str, str]) -> str:
     return " ".join(f"{name}={value}" for name, value in setting.items())
 
 
-__all__ = ["probe", "tune", "unsafe_because"]
-
-Progress = Callable[[str], None]
-Cancelled = Callable[[], bool]
-
-HANG_SHARE = 0.2  # of the time limit, which must hold two hangs and three starts
-SHORTEST_HANG_SECONDS = 2.0
-
-
-def probe(
-    launch: Launch,
-    snapshot: Snapshot,
-    store: Store,
-    *,
-    timeout: float,
-    progress: Progress | None = None,
-    cancelled: Cancelled | None = None,
-    for_launch: bool = False,
-    ahead: bool = False,
-    remember: bool = True,
-) -> ProbeResult:
-    """Runs the probe and caches its result, failures too. One that was cancelled or unsafe is not cached."""
-    asked = time.time()
-    try:
-        with _turn(launch, snapshot, store, timeout, QUICK, progress, cancelled, for_launch) as run:
-            known = cache.cached_probe(launch, snapshot, store)
-            if known and asked <= known.time <= time.time():
-                return known  # from the probe that this one waited for
-            result = _outcome(_measure_minding_p2p, run, layout_of(launch, snapshot))
-            if remember:
-                cache.remember(result, launch, snapshot, store, ahead=ahead)
-            return result
-    except NotNowError as reason:
-        return _failure(reason)
-
-
-def tune(
-    launch: Launch,
-    snapshot: Snapshot,
-    store: Store,
-    *,
-    timeout: float,
-    progress: Progress | None = None,
-    cancelled: Cancelled | None = None,
-    remember: bool = True,
-) -> Tuning:
-    """The probe as it is, then under each setting. `timeout` is for each run. Only a whole tuning is cached."""
-    try:
-        with _turn(launch, snapshot, store, timeout, STEADY, progress, cancelled, for_launch=False) as run:
-            layout = layout_of(launch, snapshot)
-            baseline = _outcome(_measure_minding_p2p, run, layout)
-            tuning = Tuning(time=time.time(), baseline=baseline)
-            if remember:
-                cache.remember(baseline, launch, snapshot, store)
-            if baseline.error:
-                return tuning
-            fixed = engine_nccl_env(launch) | ({P2P_DISABLE: "1"} if baseline.p2p_broken else {})
-            settings = settings_to_try(layout, fixed)
-            for number, setting in enumerate(settings, 1):
-                run.progress(f"trial {number} of {len(settings)}: {setting_text(setting)}")
-                limit = replace(run.limit, deadline=time.monotonic() + timeout)
-                result = _outcome(
-                    Run.measure, replace(run, limit=limit, progress=_quiet), _with(layout, fixed | setting)
-                )
-                tuning.trials.append(judge(setting, result, baseline))
-            if remember:
-                cache.remember(tuning, launch, snapshot, store)
-            return tuning
-    except NotNowError as reason:
-        return Tuning(time=time.time(), baseline=_failure(reason))
-
-
 @contextmanager
-def _turn(
+def _locked_run(
     launch: Launch,
     snapshot: Snapshot,
     store: Store,
@@ -159,19 +155,19 @@ def _turn(
         raise NotNowError(reason)
     if not for_launch and (reason := untrusted_library(layout_of(launch, snapshot))):
         raise NotNowError(reason)
-    with closing(Turn(store.folder, launch.gpus or [], for_launch=for_launch)) as turn:
-        limit = Limit(time.monotonic() + timeout, lambda: turn.is_cancelled() or bool(cancelled and cancelled()))
-        while not turn.take():
+    with closing(ProbeLock(store.folder, launch.gpus or [], for_launch=for_launch)) as lock:
+        limit = TimeLimit(time.monotonic() + timeout, lambda: lock.is_cancelled() or bool(cancelled and cancelled()))
+        while not lock.take():
             # A run on the last of the time would fail, and be remembered as a probe that cannot run.
             if limit.left() < timeout / 2 or limit.cancelled():
                 raise NotNowError("another probe is running")
             time.sleep(POLL_SECONDS)
         if limit.left() <= 0:
             raise NotNowError("there is no time for a probe")
-        # Only now: a launch that is recorded after this look finds the turn taken, and cancels it.
+        # Checked under the lock: a launch that is recorded later finds the lock taken, and cancels the probe.
         if reason := launch_under_way(launch, snapshot, store, for_launch=for_launch):
             raise NotNowError(reason)
-        yield Run(limit, timing, progress or _quiet, turn.lock)
+        yield Run(limit, timing, progress or _quiet, lock.descriptor)
 
 
 def _outcome(measure: Callable[[Run, Layout], ProbeResult], run: Run, layout: Layout) -> ProbeResult:
@@ -183,23 +179,23 @@ def _outcome(measure: Callable[[Run, Layout], ProbeResult], run: Run, layout: La
     return structs.replace(result, time=time.time(), seconds=time.monotonic() - began)
 
 
-def _measure_minding_p2p(run: Run, layout: Layout) -> ProbeResult:
+def _measure_checking_p2p(run: Run, layout: Layout) -> ProbeResult:
     """P2P is called broken only if the all-reduce fails with it, passes without it, and fails with it once more."""
     if P2P_DISABLE in layout.env or layout.shares_cards:
         return run.measure(layout)
-    patience = max(SHORTEST_HANG_SECONDS, run.limit.left() * HANG_SHARE)
+    hang_seconds = max(SHORTEST_HANG_SECONDS, run.limit.left() * HANG_SHARE)
     try:
-        return run.measure(layout, patience)
+        return run.measure(layout, hang_seconds)
     except AllReduceError as error:
         symptom = str(error)
     run.progress(f"{symptom}; trying without P2P")
     try:
-        without = run.measure(_with(layout, {P2P_DISABLE: "1"}), patience)
+        without = run.measure(_with(layout, {P2P_DISABLE: "1"}), hang_seconds)
     except ProbeError as error:
         raise ProbeError(f"{symptom}; and with {P2P_DISABLE}=1, {error}") from error
     run.progress("it passes without P2P; trying with it once more")
     try:
-        return run.measure(layout, patience)
+        return run.measure(layout, hang_seconds)
     except AllReduceError:
         return structs.replace(without, p2p_broken=True)
     except ProbeError as error:
@@ -215,4 +211,4 @@ def _failure(error: Exception) -> ProbeResult:
 
 
 def _quiet(step: str) -> None:
-    """Progress that nobody asked for."""
+    """Discards progress."""

@@ -1,6 +1,6 @@
-"""One probe at a time, and launches before probes. On the hot path.
+"""Lets one probe run at a time, and lets a launch cancel it. `exec` imports this.
 
-A running probe holds a lock on a file that says whom it serves. A launch asks it to stop by making a second file.
+A running probe holds a lock on a file that says whether it is a launch's own. A second file asks it to stop.
 """
 
 import fcntl
@@ -62,25 +62,25 @@ def _read_holder(lock: int) -> _Holder | None:
         return None
 
 
-class Turn:
-    """A probe's claim on the host. Without a usable state folder it is granted at once, and cannot be cancelled."""
+class ProbeLock:
+    """Held while a probe runs. Without a usable state folder it is granted at once, and nothing can cancel."""
 
     def __init__(self, state_dir: str | None, gpus: list[int], *, for_launch: bool) -> None:
         self._holder = _Holder(for_launch, gpus)
         self._cancel_file: str | None = None
         self._held = False
-        self.lock: int | None = None  # the probe's leader inherits it, so the turn outlasts a killed parent
+        self.descriptor: int | None = None  # the probe's leader inherits it, so it outlasts a killed parent
         if state_dir:
             with suppress(OSError):
                 os.makedirs(state_dir, mode=0o700, exist_ok=True)
-                self.lock = os.open(os.path.join(state_dir, LOCK_FILE), os.O_RDWR | os.O_CREAT, 0o600)
+                self.descriptor = os.open(os.path.join(state_dir, LOCK_FILE), os.O_RDWR | os.O_CREAT, 0o600)
                 self._cancel_file = os.path.join(state_dir, CANCEL_FILE)
 
     def take(self) -> bool:
         """False while another probe runs."""
-        if self.lock is None or self._cancel_file is None:
+        if self.descriptor is None or self._cancel_file is None:
             return True
-        if not _try_lock(self.lock, fcntl.LOCK_EX):
+        if not _try_lock(self.descriptor, fcntl.LOCK_EX):
             return False
         self._held = True
         try:
@@ -90,18 +90,18 @@ class Turn:
         except OSError:
             self._cancel_file = None  # an old request that cannot be removed would cancel every probe
         with suppress(OSError):
-            os.ftruncate(self.lock, 0)
-            os.pwrite(self.lock, msgspec.json.encode(self._holder), 0)
+            os.ftruncate(self.descriptor, 0)
+            os.pwrite(self.descriptor, msgspec.json.encode(self._holder), 0)
         return True
 
     def is_cancelled(self) -> bool:
         return self._held and not self._holder.for_launch and os.path.exists(self._cancel_file or "")
 
     def close(self) -> None:
-        if self.lock is None:
+        if self.descriptor is None:
             return
         if self._held:
             with suppress(OSError):
-                os.ftruncate(self.lock, 0)
-            _try_lock(self.lock, fcntl.LOCK_UN)  # closing is not enough while a stuck child has it open
-        os.close(self.lock)
+                os.ftruncate(self.descriptor, 0)
+            _try_lock(self.descriptor, fcntl.LOCK_UN)  # closing is not enough while a stuck child has it open
+        os.close(self.descriptor)

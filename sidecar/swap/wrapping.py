@@ -1,13 +1,14 @@
-"""The sidecar's own prefix in a command: `sidecar exec ... --`, or the launcher of a derived config."""
+"""Finds the sidecar's own prefix in a command: `sidecar exec ... --`, or the launcher of a derived config."""
 
 import os
 from collections.abc import Sequence
 
 from msgspec import Struct
 
+from sidecar.core.invocation import exec_arguments, read_exec_options
+
 LAUNCHER_NAME = "sidecar-launch"
 
-_OPTIONS = ("--model", "--mode", "--config", "--swap-config")
 _TOOL_RUNNERS = ("uvx", "pipx")  # what stands before the sidecar there only fetches it
 
 
@@ -22,30 +23,13 @@ class Unwrapped(Struct):
 def unwrap(argv: Sequence[str]) -> Unwrapped:
     """The command without the prefix, and the prefix's options. What precedes it, such as `env A=1`, is kept."""
     for at, word in enumerate(argv):
-        name = os.path.basename(word)
-        if name not in ("sidecar", LAUNCHER_NAME):
-            continue
-        options: dict[str, str] = {}
-        end = _read_options(argv, at + 1, options)
-        if name == "sidecar":
-            if list(argv[end : end + 1]) != ["exec"]:
-                continue
-            end = _read_options(argv, end + 1, options)
-        if list(argv[end : end + 1]) == ["--"]:
-            end += 1
-        command = [*argv[: _prefix_start(argv, at)], *argv[end:]]
-        return Unwrapped(command, True, options.get("--model"), options.get("--mode"), options.get("--config"))
+        name, rest = os.path.basename(word), list(argv[at + 1 :])
+        arguments = exec_arguments(rest) if name == "sidecar" else rest if name == LAUNCHER_NAME else None
+        if arguments is not None:
+            options, inner = read_exec_options(arguments, os.environ.get("PATH", os.defpath))
+            command = [*argv[: _prefix_start(argv, at)], *inner]
+            return Unwrapped(command, True, options.get("--model"), options.get("--mode"), options.get("--config"))
     return Unwrapped(list(argv))
-
-
-def _read_options(argv: Sequence[str], at: int, options: dict[str, str]) -> int:
-    while at < len(argv):
-        name, equals, value = argv[at].partition("=")
-        if name not in _OPTIONS or not (equals or at + 1 < len(argv)):
-            break
-        options[name] = value if equals else argv[at + 1]
-        at += 1 if equals else 2
-    return at
 
 
 def _prefix_start(argv: Sequence[str], at: int) -> int:

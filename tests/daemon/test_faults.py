@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import socket
 import sqlite3
 import sys
 from contextlib import closing
@@ -103,23 +104,25 @@ def test_it_starts_and_stops_while_nvml_hangs_on_load(site):
 def test_children_that_outlive_sigkill_are_bounded(monkeypatch):
     """No test can make a process that is stuck in a driver, so these are stand-ins."""
     children = []
+    silent, _other_end = socket.socketpair()
 
-    async def start(*command, **pipes):
-        stdin = SimpleNamespace(write=len)
-        children.append(SimpleNamespace(stdin=stdin, stdout=asyncio.StreamReader(), returncode=None, kill=list))
-        return children[-1]
+    class StuckChild:
+        def __init__(self):
+            self.answers, self.process = silent, SimpleNamespace(poll=lambda: None)
+            self.send = self.close = lambda *_, **__: None
+            children.append(self)
 
     async def read(sampler):
         for _ in range(10):
             assert await sampler.read() is None
 
-    monkeypatch.setattr(asyncio, "create_subprocess_exec", start)
+    monkeypatch.setattr(sampling, "NvmlChild", StuckChild)
     monkeypatch.setattr(sampling, "FIRST_ANSWER_SECONDS", 0.01)
     monkeypatch.setattr(Backoff, "next", lambda self: 0)
     sampler = sampling.Sampler(Counters())
     asyncio.run(read(sampler))
     assert len(children) == sampling.MOST_STUCK
-    children[0].returncode = -signal.SIGKILL
+    children[0].process.poll = lambda: -signal.SIGKILL
     asyncio.run(read(sampler))
     assert len(children) == sampling.MOST_STUCK + 1
 

@@ -11,7 +11,7 @@ from sidecar.core.plans import Plan
 from sidecar.core.readings import ProcessId
 from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import mask_argv
-from sidecar.launch.container.run_flags import SWITCHES, WITH_VALUE
+from sidecar.launch.container.run import SWITCHES, WITH_VALUE
 from sidecar.launch.container.shape import GUARD_MOUNT
 from sidecar.launch.containers import find_containers
 from tests.support.recording_engine import GUARD, command, fractions, resolved, rewritten, start

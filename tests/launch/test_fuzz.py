@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from sidecar.core.launches import Changes, Command
 from sidecar.core.settings import ModelSettings
-from sidecar.launch.container.run_flags import SWITCHES, WITH_VALUE, read_run
+from sidecar.launch.container.run import SWITCHES, WITH_VALUE, read_run
 from sidecar.launch.shapes import describe, resolve, rewrite
 from sidecar.state.store import Store
 from tests.support.recording_engine import EVERYTHING, GUARD, cards

@@ -156,7 +156,7 @@ def test_a_missing_image_gives_the_clients_message(in_container):
     assert "No such image: absent" in run_probe(in_container("absent")).error
 
 
-@pytest.mark.parametrize("rubbish", [r"b'\xff\x1b[2J\n'", "b'x' * 3000000", """b'{"rank": 7}\\n'"""])
+@pytest.mark.parametrize("rubbish", [r"b'\xff\x1b[2J\n'", "b'x' * 3000000", r"b'[7]\n'"])
 def test_rubbish_from_the_client_is_an_error(native, rubbish):
     client = [sys.executable, "-c", f"import sys; sys.stdout.buffer.write({rubbish})"]
     error = run_probe(native([0], launcher="container", container=Container(client=client, image="vllm"))).error

@@ -12,7 +12,8 @@ from sidecar.core.readings import Holder, ProcessId
 from sidecar.core.records import LaunchRecord
 from sidecar.host.processes import identify
 from sidecar.probe.cache import cached_probe
-from sidecar.probe.service import probe, unsafe_because
+from sidecar.probe.safety import unsafe_because
+from sidecar.probe.service import probe
 from sidecar.probe.turn import cancel_probes
 from tests.support.probes import launch_on, probing, run_probe, snapshot_now, state
 from tests.support.processes import started, wait_for

@@ -10,17 +10,18 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from sidecar.core.invocation import find_on_path
 from sidecar.core.paths import writable_by_others
 from sidecar.launch.options import Option, has_option, last_value, name_set, read_options
-from sidecar.launch.prefixes import Stage
-from sidecar.launch.programs import find_on_path, read_small_file
+from sidecar.launch.prefixes import InnerCommand
+from sidecar.launch.programs import read_small_file
 
 T = TypeVar("T")
 
 # local: its files are ours. sibling: on this host, but outside the container that the sidecar runs in.
 Place = Literal["local", "sibling", "remote", "unknown"]
 
-QUESTION_SECONDS = 5.0
+_TIMEOUT_SECONDS = 5.0
 _GLOBAL_VALUES = name_set("""
     --config -c --context -H --host -l --log-level --tlscacert --tlscert --tlskey --cdi-spec-dir --cgroup-manager
     --conmon --connection --events-backend --hooks-dir --identity --imagestore --module --network-cmd-path
@@ -36,7 +37,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "[::1]", "0.0.0.0", "")
 
 
 def ask(
-    words: Sequence[str], env: Mapping[str, str] | None = None, cwd: str = "/", seconds: float = QUESTION_SECONDS
+    words: Sequence[str], env: Mapping[str, str] | None = None, cwd: str = "/", seconds: float = _TIMEOUT_SECONDS
 ) -> bytes | None:
     """A client's output, or None if it fails or is late. It has no terminal, so nothing can prompt."""
     program = find_on_path(words[0], (os.environ if env is None else env).get("PATH", os.defpath), cwd)
@@ -83,35 +84,35 @@ def decode(answer: bytes | None, kind: type[T]) -> T | None:
 class Client:
     """`docker`, `podman` or a stand-alone Compose, as one command calls it."""
 
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
-        self.is_podman = stage.name.startswith("podman")
-        self.is_compose = stage.name.endswith("-compose")
+    def __init__(self, inner: InnerCommand) -> None:
+        self.inner = inner
+        self.is_podman = inner.name.startswith("podman")
+        self.is_compose = inner.name.endswith("-compose")
         self.options: list[Option] = []
-        self.verb_at = stage.start + 1
+        self.verb_at = inner.start + 1
         if not self.is_compose:
-            self.options, self.verb_at = read_options(stage.words, stage.start + 1, _GLOBAL_VALUES)
+            self.options, self.verb_at = read_options(inner.words, inner.start + 1, _GLOBAL_VALUES)
         # sudo looks a bare name up on a PATH of its own.
-        self._program = (None if stage.sudo else stage.program()) or stage.words[stage.start]
+        self._program = (None if inner.sudo else inner.program()) or inner.words[inner.start]
 
     def words(self) -> list[str]:
         """Calls the same container engine from any process, whatever its environment."""
-        stage = self.stage
-        chosen = {name: value for name, value in stage.env.items() if name in _CLIENT_VARIABLES}
-        kept = [f"{name}={value}" for name, value in chosen.items() if not (stage.sudo and name in stage.shadowed)]
+        inner = self.inner
+        chosen = {name: value for name, value in inner.env.items() if name in _CLIENT_VARIABLES}
+        kept = [f"{name}={value}" for name, value in chosen.items() if not (inner.sudo and name in inner.shadowed)]
         program = self._program
         if self.is_compose:
-            name = stage.name.removesuffix("-compose")
-            program = (None if stage.sudo else find_on_path(name, stage.env.get("PATH", os.defpath), "/")) or name
+            name = inner.name.removesuffix("-compose")
+            program = (None if inner.sudo else find_on_path(name, inner.env.get("PATH", os.defpath), "/")) or name
         return [*(["/usr/bin/env", *kept] if kept else []), *self._sudo(chosen), program, *self._own_options()]
 
-    def ask(self, *arguments: str, seconds: float = QUESTION_SECONDS) -> bytes | None:
-        return ask([*self.words(), *arguments], self._process_env(), self.stage.cwd, seconds)
+    def ask(self, *arguments: str, seconds: float = _TIMEOUT_SECONDS) -> bytes | None:
+        return ask([*self.words(), *arguments], self._process_env(), self.inner.cwd, seconds)
 
     def ask_as_written(self, arguments: Sequence[str], extra: Mapping[str, str]) -> bytes | None:
         """The command's own program with all of its variables, which Compose fills into its files."""
-        words = [*self._sudo({**self.stage.env, **extra}, *extra), self._program, *self._own_options(), *arguments]
-        return ask(words, {**self._process_env(), **extra}, self.stage.cwd)
+        words = [*self._sudo({**self.inner.env, **extra}, *extra), self._program, *self._own_options(), *arguments]
+        return ask(words, {**self._process_env(), **extra}, self.inner.cwd)
 
     def place(self) -> Place:
         address = self._address()
@@ -129,38 +130,38 @@ class Client:
     def cannot_mount_because(self) -> str | None:
         """Why the engine might be barred from the state folder. A mount that fails stops the container."""
         if self.is_podman:
-            user = last_value(read_options(self.stage.sudo, 1, ("-u", "-g"))[0], "-u", "--user")
+            user = last_value(read_options(self.inner.sudo, 1, ("-u", "-g"))[0], "-u", "--user")
             return f"Podman runs as {user}" if user not in (None, "root", "#0") else None
         return "Docker is confined as a snap" if os.path.exists(_SNAP) else None
 
     def _own_options(self) -> list[str]:
-        return self.stage.words[self.stage.start + 1 : self.verb_at]
+        return self.inner.words[self.inner.start + 1 : self.verb_at]
 
     def _process_env(self) -> dict[str, str]:
-        return self.stage.command.env | self.stage.env if self.stage.sudo else self.stage.env
+        return self.inner.command.env | self.inner.env if self.inner.sudo else self.inner.env
 
     def _sudo(self, env: Mapping[str, str], *more: str) -> list[str]:
         """sudo, with those of `env` that the command sets behind it."""
-        stage = self.stage
-        if not stage.sudo:
+        inner = self.inner
+        if not inner.sudo:
             return []
-        late = [f"{name}={value}" for name, value in env.items() if name in stage.shadowed or name in more]
-        return [*stage.sudo, *(["env"] if late and stage.assign_at is not None else []), *late]
+        late = [f"{name}={value}" for name, value in env.items() if name in inner.shadowed or name in more]
+        return [*inner.sudo, *(["env"] if late and inner.assign_at is not None else []), *late]
 
     def _address(self) -> str | None:
         """The engine's address: empty for the default one, None if it cannot be told."""
-        env, options = self.stage.env, self.options
+        env, options = self.inner.env, self.options
         if self.is_podman:
             if address := last_value(options, "--url") or env.get("CONTAINER_HOST"):
                 return address
             named = last_value(options, "-c", "--connection") or env.get("CONTAINER_CONNECTION")
-            return None if named or has_option(options, "-r", "--remote") or "remote" in self.stage.name else ""
+            return None if named or has_option(options, "-r", "--remote") or "remote" in self.inner.name else ""
         context = last_value(options, "-c", "--context")
         if not context and (address := last_value(options, "-H", "--host") or env.get("DOCKER_HOST")):
             return address if "://" in address else f"tcp://{address}"
         home = os.path.join(env["HOME"], ".docker") if "HOME" in env else None
         folder = last_value(options, "--config") or env.get("DOCKER_CONFIG") or home
-        return _context_address(folder and os.path.join(self.stage.cwd, folder), context or env.get("DOCKER_CONTEXT"))
+        return _context_address(folder and os.path.join(self.inner.cwd, folder), context or env.get("DOCKER_CONTEXT"))
 
 
 def _context_address(folder: str | None, context: str | None) -> str | None:

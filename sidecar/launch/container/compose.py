@@ -14,13 +14,26 @@ from sidecar.core.settings import ModelSettings
 from sidecar.engines.identity import engine_of_name
 from sidecar.launch.container.client import Client, decode
 from sidecar.launch.container.images import Image
-from sidecar.launch.container.inside import Inside
-from sidecar.launch.container.run_flags import read_env_file, read_shared_options, runtime_options
+from sidecar.launch.container.process import ContainerProcess
+from sidecar.launch.container.run import read_env_file, read_shared_options, runtime_options
 from sidecar.launch.container.shape import ContainerShape
 from sidecar.launch.container.spec import ALL, ContainerSpec, GpuRequest
 from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.options import has_option, last_value, name_set, read_options, values_of
 from sidecar.launch.shape import VALUE_FLAGS, Rewritten, block
+
+OWN_VALUES = name_set(
+    "--ansi --env-file -f --file --parallel --profile --progress --project-directory -p --project-name"
+)
+_VERB_VALUES = {
+    "up": name_set("--attach --exit-code-from --no-attach --pull --scale -t --timeout --wait-timeout"),
+    "run": name_set("""
+        --cap-add --cap-drop --entrypoint -e --env --env-from-file -l --label --name -p --publish --pull -u --user
+        -v --volume -w --workdir
+    """),
+}
+_TRIAL_VALUE = 0.123456
+_MOST_TRIALS = 4
 
 
 class Device(Struct):
@@ -82,7 +95,7 @@ class Project(Struct):
     services: dict[str, Service] = {}
 
 
-def spec_of(project: Project, name: str) -> ContainerSpec:
+def _spec_of(project: Project, name: str) -> ContainerSpec:
     service = project.services[name]
     spec = ContainerSpec(
         image=service.image or f"{project.name}-{name}",  # the name that Compose gives to what it builds
@@ -128,25 +141,11 @@ def _read_gpus(spec: ContainerSpec, service: Service) -> None:
     spec.gpu_options += [word for option in options if option[1] for word in option] + runtime_options(spec)
 
 
-OWN_VALUES = name_set(
-    "--ansi --env-file -f --file --parallel --profile --progress --project-directory -p --project-name"
-)
-_VERB_VALUES = {
-    "up": name_set("--attach --exit-code-from --no-attach --pull --scale -t --timeout --wait-timeout"),
-    "run": name_set("""
-        --cap-add --cap-drop --entrypoint -e --env --env-from-file -l --label --name -p --publish --pull -u --user
-        -v --volume -w --workdir
-    """),
-}
-_TRIAL_VALUE = 0.123456
-_MOST_TRIALS = 4
-
-
 class ComposeShape(ContainerShape):
     def __init__(self, client: Client, settings: ModelSettings, start: int) -> None:
         """`start` is the index of Compose's first own option. Its verb is `up` or `run`."""
         super().__init__(client, settings)
-        words = self.stage.words
+        words = self.inner.words
         self.own_options, verb_at = read_options(words, start, OWN_VALUES)
         self.call = words[client.verb_at : verb_at]
         self.verb = words[verb_at]
@@ -158,8 +157,8 @@ class ComposeShape(ContainerShape):
         self.service = self._choose_service()
         self.spec = self._spec(self.project)
 
-    def read(self, inside: Inside) -> Launch:
-        launch = super().read(inside)
+    def read(self, process: ContainerProcess) -> Launch:
+        launch = super().read(process)
         launch.launcher = "compose"
         if launch.container:
             project = self.project.name if self.project else last_value(self.own_options, "-p", "--project-name")
@@ -172,7 +171,7 @@ class ComposeShape(ContainerShape):
         if self.spec.problem or self.written or launch.engine not in VALUE_FLAGS or launch.gpus == []:
             return launch
         if not (launch.args.problem or launch.args.multi_host):
-            self._open_by_variable(launch, inside.image)
+            self._open_by_variable(launch, process.image)
         return launch
 
     def rewrite(self, launch: Launch, changes: Changes, guard: GuardFiles | None) -> Rewritten:
@@ -182,7 +181,7 @@ class ComposeShape(ContainerShape):
                 raise InputError(f"the service {self.service} no longer takes its value from a variable")
             env[variable] = str(changes.utilization)
             changes = Changes(env=changes.env, guard=changes.guard)
-        words = self.with_run_options(launch, changes, guard) if self.verb == "run" else self.stage.words
+        words = self.with_run_options(launch, changes, guard) if self.verb == "run" else self.inner.words
         return self.deliver(words, env)
 
     def _open_by_variable(self, launch: Launch, image: Image | None) -> None:
@@ -195,7 +194,7 @@ class ComposeShape(ContainerShape):
             )
         elif launch.args.utilization is None:
             block(launch, "the value that it uses by itself is not known", "give its variable a default")
-        elif not self.stage.takes_env:
+        elif not self.inner.takes_env:
             block(launch, "sudo drops the variable from which Compose takes the value", "put `env` after `sudo`")
         elif self.verb == "up" and has_option(self.options, "--no-recreate"):
             block(launch, "with --no-recreate an old container keeps its old value", "remove --no-recreate")
@@ -217,12 +216,12 @@ class ComposeShape(ContainerShape):
         names = dict.fromkeys([*found, *filter(None, [self.settings.value_env])])
         for name in list(names)[:_MOST_TRIALS]:
             spec = self._spec(self._project({name: str(_TRIAL_VALUE)}))
-            if self.inside(image, spec).launch().args.utilization == _TRIAL_VALUE:
+            if self.process(image, spec).launch().args.utilization == _TRIAL_VALUE:
                 return name
         return None
 
     def _named_services(self) -> list[str]:
-        words, at = self.stage.words, self.operand_at
+        words, at = self.inner.words, self.operand_at
         if self.verb == "run":
             return words[at : at + 1]
         named = []
@@ -233,7 +232,7 @@ class ComposeShape(ContainerShape):
         return named
 
     def _config(self, extra: Mapping[str, str], *options: str) -> bytes | None:
-        if not all(os.path.isfile(os.path.join(self.stage.cwd, path)) for path in self._files()):
+        if not all(os.path.isfile(os.path.join(self.inner.cwd, path)) for path in self._files()):
             return None  # a pipe or a remote project is for the launch alone to read
         return self.client.ask_as_written([*self.call, "config", *options, *self.named], extra)
 
@@ -247,9 +246,11 @@ class ComposeShape(ContainerShape):
         """The only one that is started, or the only engine among them."""
         names = self.named or list(self.project.services if self.project else ())
         if len(names) > 1 and (project := self.project):
-            specs = {name: spec_of(project, name) for name in names if name in project.services}
-            engines = {name: Inside(spec, None, ModelSettings(), same_files=False) for name, spec in specs.items()}
-            names = [name for name, inside in engines.items() if inside.launch().engine not in ("unknown", "other")]
+            specs = {name: _spec_of(project, name) for name in names if name in project.services}
+            engines = {
+                name: ContainerProcess(spec, None, ModelSettings(), same_files=False) for name, spec in specs.items()
+            }
+            names = [name for name, process in engines.items() if process.launch().engine not in ("unknown", "other")]
         return names[0] if len(names) == 1 else None
 
     def _spec(self, project: Project | None) -> ContainerSpec:
@@ -257,14 +258,14 @@ class ComposeShape(ContainerShape):
             return ContainerSpec(problem="`compose config` could not read its files")
         if not self.service or self.service not in project.services:
             return ContainerSpec(problem="it does not start exactly one engine's service")
-        spec = spec_of(project, self.service)
+        spec = _spec_of(project, self.service)
         spec.pulls |= last_value(self.options, "--pull") == "always"
         if self.verb == "run":
             self._apply_run_options(spec)
         return spec
 
     def _apply_run_options(self, spec: ContainerSpec) -> None:
-        stage = self.stage
+        inner = self.inner
         spec.name = None  # `container_name` is for `up`
         if not has_option(self.options, "-P", "--service-ports"):
             spec.published = {}
@@ -275,5 +276,5 @@ class ComposeShape(ContainerShape):
                 spec.problem = "its --entrypoint has an open quote"
         spec.command = self.written or spec.command
         for path in values_of(self.options, "--env-from-file"):
-            read_env_file(spec, os.path.join(stage.cwd, path), stage.env)
-        read_shared_options(spec, self.options, stage.env, stage.cwd)
+            read_env_file(spec, os.path.join(inner.cwd, path), inner.env)
+        read_shared_options(spec, self.options, inner.env, inner.cwd)

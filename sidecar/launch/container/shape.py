@@ -8,7 +8,7 @@ from sidecar.core.settings import ModelSettings
 from sidecar.engines.sizes import estimate_size
 from sidecar.launch.container.client import Client, on_host_network
 from sidecar.launch.container.images import Image, inspect_image, installation_in, version_of_tag
-from sidecar.launch.container.inside import Inside
+from sidecar.launch.container.process import ContainerProcess
 from sidecar.launch.container.spec import ALL, ContainerSpec, GpuRequest
 from sidecar.launch.devices import NAME_THE_GPUS, place, place_as_set, use_no_gpu
 from sidecar.launch.guard_env import GuardFiles
@@ -26,8 +26,129 @@ from sidecar.launch.shape import (
 )
 from sidecar.state.store import Store
 
+GUARD_MOUNT = "/opt/llama-swap-sidecar-guard"
 
-def place_container(
+
+class ContainerShape(Shape):
+    """A subclass sets `spec`; where its command takes `run` options, `options` and `operand_at` too."""
+
+    spec: ContainerSpec
+    options: list[Option]
+    operand_at: int  # where the image or the service stands
+
+    def __init__(self, client: Client, settings: ModelSettings) -> None:
+        super().__init__(client.inner, settings)
+        self.client = client
+        self.place = client.place()
+
+    def describe(self) -> Launch:
+        return self.read(self.process(None))
+
+    def resolve(self, gpus: Sequence[Gpu], store: Store, may_run: bool) -> Launch:
+        spec, settings = self.spec, self.settings
+        readable = spec.image and not spec.problem and self.place != "remote"
+        image = inspect_image(self.client, spec.image or "") if readable else None
+        process = self.process(image)
+        launch = self.read(process)
+        if not image:
+            obstacle = "the client does not show the image, whose own PYTHONPATH the guard must keep"
+            block_guard(launch, obstacle, f"pull {spec.image}, so that its version can be read and the guard added")
+        if settings.gpus:
+            place_as_set(launch, gpus, settings.gpus)
+        elif self.place == "unknown" and launch.gpus is None:
+            block(launch, "the container engine may be on another host", NAME_THE_GPUS)
+        elif launch.gpus is None and not spec.problem:
+            ranks_known = bool(process.inner) or launch.args.tp is not None or not process.by_settings
+            _place_container(launch, spec, self.client, gpus, image_known=bool(image), ranks_known=ranks_known)
+        if launch.engine in VALUE_FLAGS and launch.gpus != []:
+            if process.by_settings:
+                count_ranks_by_gpus(launch)
+            found = None
+            if image:
+                found = installation_in(self.client, image, launch.engine, process.python(), launch.env, store, may_run)
+            launch.installation = self.installation(launch.engine, found, version_of_tag(spec.image or ""))
+            launch.size = self._size(launch, process, card_bytes(launch, gpus))
+        return launch
+
+    def process(self, image: Image | None, spec: ContainerSpec | None = None) -> ContainerProcess:
+        return ContainerProcess(spec or self.spec, image, self.settings, same_files=self.place == "local")
+
+    def read(self, process: ContainerProcess) -> Launch:
+        spec, launch = self.spec, process.launch()
+        launch.container = Container(
+            client=self.client.words(),
+            image=spec.image,
+            image_id=process.image.id if process.image else None,
+            name=spec.name,
+            gpu_options=spec.gpu_options,
+        )
+        launch.url = self._url(launch)
+        if self.place == "unknown":
+            block_guard(launch, "the container engine may not see this host's files")
+        elif spec.mapped_users:
+            block_guard(launch, "the guard is not mounted, since the container's own users may be barred from it")
+        elif cause := self.client.cannot_mount_because():
+            block_guard(launch, f"the guard is not mounted, since {cause} and may be barred from it")
+        if spec.problem:
+            launch.obstacle = None
+            block(launch, spec.problem)
+        if self.place == "remote" and not self.settings.gpus:
+            use_no_gpu(launch, "the container runs on another host")
+        if spec.pulls:
+            launch.notes.append("the image may be replaced by a newer one as it starts")
+        if self.place == "sibling" and not self.settings.model_path and launch.engine in VALUE_FLAGS:
+            launch.notes.append("its mounts name the host's files, which are not read here; `model_path` can name them")
+        return launch
+
+    def with_run_options(
+        self, launch: Launch, changes: Changes, guard: GuardFiles | None, more: Sequence[str] = ()
+    ) -> list[str]:
+        """The command with variables and the guard before the image, and any new value in the words after it."""
+        words, added = list(self.inner.words), list(more)
+        env = engine_overrides(launch, changes, GUARD_MOUNT)
+        if changes.guard != "off" and guard:
+            added += ["-v", f"{guard.host_folder}:{GUARD_MOUNT}:ro"]
+        if changes.utilization is not None:
+            process = self.process(None)
+            words[self.operand_at + 1 :] = process.with_value(launch.engine, changes.utilization)
+            if process.by_settings and self.settings.value_env:
+                env[self.settings.value_env] = str(changes.utilization)
+        for name, value in env.items():
+            if not self._replace_variable(words, name, value):
+                added += ["-e", f"{name}={value}"]
+        at = self.options[-1].end if self.options else self.operand_at - (words[self.operand_at - 1] == "--")
+        return [*words[:at], *added, *words[at:]]
+
+    def _replace_variable(self, words: list[str], name: str, value: str) -> bool:
+        uses = [use for use in self.options if use.name in ("-e", "--env") and (use.value or "").split("=")[0] == name]
+        for use in uses:
+            words[use.end - 1] = words[use.end - 1].removesuffix(use.value or "") + f"{name}={value}"
+        return bool(uses)
+
+    def _url(self, launch: Launch) -> str | None:
+        spec, port = self.spec, engine_port(launch.engine, launch.args)
+        if self.place != "local" and not (self.place == "sibling" and on_host_network()):
+            # The host's ports are out of reach, but a container that joins another's network may share this loopback.
+            shared = self.place == "sibling" and (spec.network or "").startswith("container:")
+            return local_url(launch.args.host, port) if shared else None
+        if spec.network == "host":
+            return local_url(launch.args.host, port)
+        if port not in spec.published and len(spec.published) == 1 and not launch.args.port:
+            port = next(iter(spec.published))
+        return local_url(*spec.published[port]) if port in spec.published else None
+
+    def _size(self, launch: Launch, process: ContainerProcess, card: int | None) -> ModelSize | None:
+        if self.settings.model_path:
+            return estimate_size(self.model_args(launch.args), self.inner.env, self.inner.cwd, card_bytes=card)
+        user = self.spec.user or (process.image and process.image.config.user) or "root"
+        home = "/root" if user.partition(":")[0] in ("root", "0") else f"/home/{user}"
+        cwd = process.inner.cwd if process.inner else process.workdir
+        return estimate_size(
+            launch.args, {"HOME": home} | launch.env, cwd, host_path=process.host_path, card_bytes=card
+        )
+
+
+def _place_container(
     launch: Launch, spec: ContainerSpec, client: Client, gpus: Sequence[Gpu], *, image_known: bool, ranks_known: bool
 ) -> None:
     requests = _requests(spec, client, launch.env, image_known, len(gpus))
@@ -82,123 +203,3 @@ def _requests(
 def _named(name: str, gpus: Sequence[Gpu]) -> list[Gpu]:
     name = name.strip().removeprefix("nvidia.com/gpu=")
     return [card for card in gpus if name in (ALL, card.uuid) or whole_number(name) == card.index]
-
-
-GUARD_MOUNT = "/opt/llama-swap-sidecar-guard"
-
-
-class ContainerShape(Shape):
-    """A subclass sets `spec`; where its command takes `run` options, `options` and `operand_at` too."""
-
-    spec: ContainerSpec
-    options: list[Option]
-    operand_at: int  # where the image or the service stands
-
-    def __init__(self, client: Client, settings: ModelSettings) -> None:
-        super().__init__(client.stage, settings)
-        self.client = client
-        self.place = client.place()
-
-    def describe(self) -> Launch:
-        return self.read(self.inside(None))
-
-    def resolve(self, gpus: Sequence[Gpu], store: Store, may_run: bool) -> Launch:
-        spec, settings = self.spec, self.settings
-        readable = spec.image and not spec.problem and self.place != "remote"
-        image = inspect_image(self.client, spec.image or "") if readable else None
-        inside = self.inside(image)
-        launch = self.read(inside)
-        if not image:
-            obstacle = "the client does not show the image, whose own PYTHONPATH the guard must keep"
-            block_guard(launch, obstacle, f"pull {spec.image}, so that its version can be read and the guard added")
-        if settings.gpus:
-            place_as_set(launch, gpus, settings.gpus)
-        elif self.place == "unknown" and launch.gpus is None:
-            block(launch, "the container engine may be on another host", NAME_THE_GPUS)
-        elif launch.gpus is None and not spec.problem:
-            ranks_known = bool(inside.stage) or launch.args.tp is not None or not inside.by_settings
-            place_container(launch, spec, self.client, gpus, image_known=bool(image), ranks_known=ranks_known)
-        if launch.engine in VALUE_FLAGS and launch.gpus != []:
-            if inside.by_settings:
-                count_ranks_by_gpus(launch)
-            found = None
-            if image:
-                found = installation_in(self.client, image, launch.engine, inside.python(), launch.env, store, may_run)
-            launch.installation = self.installation(launch.engine, found, version_of_tag(spec.image or ""))
-            launch.size = self._size(launch, inside, card_bytes(launch, gpus))
-        return launch
-
-    def inside(self, image: Image | None, spec: ContainerSpec | None = None) -> Inside:
-        return Inside(spec or self.spec, image, self.settings, same_files=self.place == "local")
-
-    def read(self, inside: Inside) -> Launch:
-        spec, launch = self.spec, inside.launch()
-        launch.container = Container(
-            client=self.client.words(),
-            image=spec.image,
-            image_id=inside.image.id if inside.image else None,
-            name=spec.name,
-            gpu_options=spec.gpu_options,
-        )
-        launch.url = self._url(launch)
-        if self.place == "unknown":
-            block_guard(launch, "the container engine may not see this host's files")
-        elif spec.mapped_users:
-            block_guard(launch, "the guard is not mounted, since the container's own users may be barred from it")
-        elif cause := self.client.cannot_mount_because():
-            block_guard(launch, f"the guard is not mounted, since {cause} and may be barred from it")
-        if spec.problem:
-            launch.obstacle = None
-            block(launch, spec.problem)
-        if self.place == "remote" and not self.settings.gpus:
-            use_no_gpu(launch, "the container runs on another host")
-        if spec.pulls:
-            launch.notes.append("the image may be replaced by a newer one as it starts")
-        if self.place == "sibling" and not self.settings.model_path and launch.engine in VALUE_FLAGS:
-            launch.notes.append("its mounts name the host's files, which are not read here; `model_path` can name them")
-        return launch
-
-    def with_run_options(
-        self, launch: Launch, changes: Changes, guard: GuardFiles | None, more: Sequence[str] = ()
-    ) -> list[str]:
-        """The command with variables and the guard before the image, and any new value in the words after it."""
-        words, added = list(self.stage.words), list(more)
-        env = engine_overrides(launch, changes, GUARD_MOUNT)
-        if changes.guard != "off" and guard:
-            added += ["-v", f"{guard.host_folder}:{GUARD_MOUNT}:ro"]
-        if changes.utilization is not None:
-            inside = self.inside(None)
-            words[self.operand_at + 1 :] = inside.with_value(launch.engine, changes.utilization)
-            if inside.by_settings and self.settings.value_env:
-                env[self.settings.value_env] = str(changes.utilization)
-        for name, value in env.items():
-            if not self._replace_variable(words, name, value):
-                added += ["-e", f"{name}={value}"]
-        at = self.options[-1].end if self.options else self.operand_at - (words[self.operand_at - 1] == "--")
-        return [*words[:at], *added, *words[at:]]
-
-    def _replace_variable(self, words: list[str], name: str, value: str) -> bool:
-        uses = [use for use in self.options if use.name in ("-e", "--env") and (use.value or "").split("=")[0] == name]
-        for use in uses:
-            words[use.end - 1] = words[use.end - 1].removesuffix(use.value or "") + f"{name}={value}"
-        return bool(uses)
-
-    def _url(self, launch: Launch) -> str | None:
-        spec, port = self.spec, engine_port(launch.engine, launch.args)
-        if self.place != "local" and not (self.place == "sibling" and on_host_network()):
-            # The host's ports are out of reach, but a container that joins another's network may share this loopback.
-            shared = self.place == "sibling" and (spec.network or "").startswith("container:")
-            return local_url(launch.args.host, port) if shared else None
-        if spec.network == "host":
-            return local_url(launch.args.host, port)
-        if port not in spec.published and len(spec.published) == 1 and not launch.args.port:
-            port = next(iter(spec.published))
-        return local_url(*spec.published[port]) if port in spec.published else None
-
-    def _size(self, launch: Launch, inside: Inside, card: int | None) -> ModelSize | None:
-        if self.settings.model_path:
-            return estimate_size(self.model_args(launch.args), self.stage.env, self.stage.cwd, card_bytes=card)
-        user = self.spec.user or (inside.image and inside.image.config.user) or "root"
-        home = "/root" if user.partition(":")[0] in ("root", "0") else f"/home/{user}"
-        cwd = inside.stage.cwd if inside.stage else inside.workdir
-        return estimate_size(launch.args, {"HOME": home} | launch.env, cwd, host_path=inside.host_path, card_bytes=card)

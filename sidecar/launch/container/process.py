@@ -12,13 +12,13 @@ from sidecar.launch.container.spec import ContainerSpec
 from sidecar.launch.devices import rule_out_gpus, stays_on_cpu
 from sidecar.launch.hints import SCRIPT_ENDINGS, flag_value, read_hints, with_flag_value
 from sidecar.launch.native import IGNORED_PYTHONPATH, python_has_option
-from sidecar.launch.prefixes import Stage, strip_prefixes
+from sidecar.launch.prefixes import InnerCommand, strip_prefixes
 from sidecar.launch.programs import SHELLS, read_small_file
 from sidecar.launch.scripts import is_shell_string, open_by_settings
 from sidecar.launch.shape import VALUE_FLAGS, block, block_guard, open_to_changes
 
 
-class Inside:
+class ContainerProcess:
     """A container's process. With no image to ask, only the engines' own images have a known entrypoint."""
 
     def __init__(self, spec: ContainerSpec, image: Image | None, settings: ModelSettings, *, same_files: bool) -> None:
@@ -28,13 +28,13 @@ class Inside:
         self.command = spec.command or (image and spec.entrypoint is None and image.config.cmd) or []
         self.entrypoint = self._entrypoint()
         self.by_settings = bool(settings.value_env or settings.value_flag) and not self._written_engine()
-        self.stage = None if self.by_settings else self._engine_stage(self.entrypoint + self.command)
+        self.inner = None if self.by_settings else self._engine_command(self.entrypoint + self.command)
         # An entrypoint such as NVIDIA's sets things up, then runs the command.
-        if not self.stage and not self.by_settings and not is_shell_string(self.entrypoint):
-            self.stage = self._engine_stage(self.command)
+        if not self.inner and not self.by_settings and not is_shell_string(self.entrypoint):
+            self.inner = self._engine_command(self.command)
 
     def launch(self) -> Launch:
-        launch = self._direct(self.stage) if self.stage else self._hidden()
+        launch = self._direct(self.inner) if self.inner else self._hidden()
         rule_out_gpus(launch, self.settings, stays_on_cpu(launch, self.command))
         return launch
 
@@ -43,7 +43,7 @@ class Inside:
 
     def python(self) -> str:
         """The interpreter that has the engine."""
-        program = self.stage.tail[0] if self.stage else ""
+        program = self.inner.tail[0] if self.inner else ""
         return program if is_python(program) else os.path.join(os.path.dirname(program), "python3")
 
     def with_value(self, engine: Engine, value: float) -> list[str]:
@@ -52,8 +52,8 @@ class Inside:
         if self.by_settings:
             flag = None if self.settings.value_env else self.settings.value_flag
             return with_flag_value(command, flag, str(value)) if flag else command
-        stage = self._written_engine()
-        start = max(0, len(command) - len(_arguments(stage))) if stage else 0
+        inner = self._written_engine()
+        start = max(0, len(command) - len(_arguments(inner))) if inner else 0
         return command[:start] + with_utilization(engine, command[start:], value)
 
     def _entrypoint(self) -> list[str]:
@@ -68,27 +68,27 @@ class Inside:
         first = os.path.basename(next(iter(self.command), ""))
         return first in SHELLS or first in ("vllm", "env", "uv") or is_python(first) or first.endswith(SCRIPT_ENDINGS)
 
-    def _written_engine(self) -> Stage | None:
+    def _written_engine(self) -> InnerCommand | None:
         command = self.spec.command
-        return self._engine_stage((self.spec.entrypoint or []) + command) or self._engine_stage(command)
+        return self._engine_command((self.spec.entrypoint or []) + command) or self._engine_command(command)
 
-    def _engine_stage(self, words: list[str]) -> Stage | None:
-        stage = strip_prefixes(Command(argv=words, env=self.env, cwd=self.workdir), self._read_file)
-        return stage if find_engine(stage.tail) and stage.words == words else None
+    def _engine_command(self, words: list[str]) -> InnerCommand | None:
+        inner = strip_prefixes(Command(argv=words, env=self.env, cwd=self.workdir), self._read_file)
+        return inner if find_engine(inner.tail) and inner.words == words else None
 
     def _read_file(self, path: str) -> bytes | None:
         on_host = self.host_path(path)
         return read_small_file(on_host) if on_host else None
 
-    def _direct(self, stage: Stage) -> Launch:
-        engine = (find_engine(stage.tail) or ("unknown", 0))[0]
-        args = read_arguments(engine, _arguments(stage), lambda path: self._read_file(os.path.join(stage.cwd, path)))
-        launch = Launch(engine=engine, launcher="container", args=args, env=stage.env)
+    def _direct(self, inner: InnerCommand) -> Launch:
+        engine = (find_engine(inner.tail) or ("unknown", 0))[0]
+        args = read_arguments(engine, _arguments(inner), lambda path: self._read_file(os.path.join(inner.cwd, path)))
+        launch = Launch(engine=engine, launcher="container", args=args, env=inner.env)
         open_to_changes(launch)
-        if stage.cleared or stage.shadowed & {"PYTHONPATH", "VLLM_PLUGINS"}:
+        if inner.cleared or inner.shadowed & {"PYTHONPATH", "VLLM_PLUGINS"}:
             block_guard(launch, "the container's command resets the guard's variables", "set its variables with -e")
-        launch.takes_env &= not stage.cleared and stage.shadowed <= stage.env.keys()  # nothing is unset
-        if python_has_option(stage.tail, "-I", "-E"):
+        launch.takes_env &= not inner.cleared and inner.shadowed <= inner.env.keys()  # nothing is unset
+        if python_has_option(inner.tail, "-I", "-E"):
             block_guard(launch, *IGNORED_PYTHONPATH)
         self._keep_default_command(launch)
         return launch
@@ -121,6 +121,6 @@ class Inside:
             block(launch, "a new flag would replace the image's own command", "write that command after the image")
 
 
-def _arguments(stage: Stage) -> Sequence[str]:
-    found = find_engine(stage.tail)
-    return stage.tail[found[1] :] if found else []
+def _arguments(inner: InnerCommand) -> Sequence[str]:
+    found = find_engine(inner.tail)
+    return inner.tail[found[1] :] if found else []

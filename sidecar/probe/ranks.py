@@ -1,4 +1,4 @@
-"""Starting a probe's processes, giving them orders, and ending them."""
+"""Starting a probe's processes, sending them requests, and ending them."""
 
 import os
 import re
@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.resources import files
-from typing import IO, Annotated, cast
+from typing import IO, NamedTuple, cast
 
 import msgspec
 
@@ -18,7 +18,8 @@ from sidecar.core.launches import Container
 from sidecar.core.probes import PROBE_NAME
 from sidecar.core.secrets import is_secret_name
 from sidecar.probe.layout import Layout, image_of
-from sidecar.probe.safety import AllReduceError, Limit, ProbeError
+from sidecar.probe.program import Answer, Job
+from sidecar.probe.safety import AllReduceError, ProbeError, TimeLimit
 
 POLL_SECONDS = 0.02
 ENDING_SECONDS = 5.0
@@ -27,35 +28,22 @@ LONGEST_LINE = 65536
 # The program arrives on stdin, so an image needs no mount.
 _BOOTSTRAP = (
     "import json, sys; job = json.loads(sys.stdin.buffer.readline()); scope = {'__name__': 'program'}; "
-    "exec(job['program'], scope); scope['lead'](job)"
+    "exec(job[0], scope); scope['lead'](scope['Job'](*job))"
 )
 # These would send NCCL's log elsewhere, point it at an engine's own rendezvous, or make its calls return early.
 _UNWANTED = ("NCCL_DEBUG_FILE", "NCCL_COMM_ID", "NCCL_COMM_BLOCKING")
 _TRANSPORT = re.compile(rb" via (P2P|SHM|NET/[A-Za-z]{1,20})| (NVLS) comm ")
 
 
-class Answer(msgspec.Struct, forbid_unknown_fields=True):
-    """A rank's answer to one order."""
-
-    rank: int
-    error: str | None = None
-    pid: int = 0
-    uuid: str = ""
-    nccl: str = ""
-    ids: list[str] = []
-    correct: bool = False
-    seconds: Annotated[float, msgspec.Meta(ge=0)] = 0.0
-
-
-class Team:
+class RankProcesses:
     """The leader and its ranks. `close` must follow."""
 
-    def __init__(self, layout: Layout, limit: Limit, lock: int | None) -> None:
+    def __init__(self, layout: Layout, limit: TimeLimit, lock: int | None) -> None:
         self._layout, self._limit = layout, limit
         self._container_name = f"{PROBE_NAME}-{os.urandom(6).hex()}"
         self._transports: set[str] = set()
         self._last_logged = b""
-        self._last_heard = time.monotonic()
+        self._last_output = time.monotonic()
         if layout.container:
             command, env = _container_command(layout, layout.container, self._container_name)
         else:
@@ -76,8 +64,8 @@ class Team:
         except (OSError, ValueError) as error:
             raise ProbeError(f"cannot start {command[0]}: {error}") from error
         pipes = (self._process.stdin, self._process.stdout, self._process.stderr)
-        self._orders, self._answers, self._log = cast(tuple[IO[bytes], IO[bytes], IO[bytes]], pipes)
-        os.set_blocking(self._orders.fileno(), False)
+        self._requests, self._answers, self._log = cast(tuple[IO[bytes], IO[bytes], IO[bytes]], pipes)
+        os.set_blocking(self._requests.fileno(), False)
         self._selector = selectors.PollSelector()
         for stream in (self._answers, self._log):
             self._selector.register(stream, selectors.EVENT_READ, bytearray())
@@ -88,32 +76,32 @@ class Team:
         """As NCCL's log names it."""
         return ", ".join(sorted(self._transports)) or None
 
-    def ask(self, doing: str, order: str, *, patience: float | None = None, **arguments: object) -> list[Answer]:
-        self._unsent += msgspec.json.encode([order, arguments]) + b"\n"
-        return self.collect(doing, patience)
+    def ask(self, doing: str, request: NamedTuple, hang_seconds: float | None = None) -> list[Answer]:
+        self._unsent += msgspec.json.encode([type(request).__name__, request]) + b"\n"
+        return self.collect(doing, hang_seconds)
 
-    def collect(self, doing: str, patience: float | None = None) -> list[Answer]:
+    def collect(self, doing: str, hang_seconds: float | None = None) -> list[Answer]:
         """One answer from each rank, in rank order.
 
-        An all-reduce counts as hung after `patience` seconds of silence. NCCL logs while it connects, however slowly.
+        An all-reduce counts as hung after `hang_seconds` of silence. NCCL logs while it connects, however slowly.
         """
         answers: dict[int, Answer] = {}
-        self._last_heard = time.monotonic()
+        self._last_output = time.monotonic()
         while len(answers) < len(self._layout.gpus):
             self._limit.check(doing)
-            if patience and time.monotonic() - self._last_heard > patience:
-                raise AllReduceError(f"the all-reduce hung for {patience:.0f} s")
+            if hang_seconds and time.monotonic() - self._last_output > hang_seconds:
+                raise AllReduceError(f"the all-reduce hung for {hang_seconds:.0f} s")
             if not self._selector.get_map():
-                last_words = self._last_logged.decode(errors="replace")[-300:]
-                raise ProbeError(f"the probe ended while {doing}" + (f": {last_words}" if last_words else ""))
+                last_line = self._last_logged.decode(errors="replace")[-300:]
+                raise ProbeError(f"the probe ended while {doing}" + (f": {last_line}" if last_line else ""))
             self._send()
             for line in self._read():
-                answer = self._understood(line, doing)
+                answer = self._decode_answer(line, doing)
                 answers[answer.rank] = answer
         return [answers[rank] for rank in sorted(answers)]
 
     def close(self) -> None:
-        self._orders.close()
+        self._requests.close()
         deadline = time.monotonic() + ENDING_SECONDS
         while self._selector.get_map() and time.monotonic() < deadline:
             list(self._read())
@@ -137,13 +125,13 @@ class Team:
     def _send(self) -> None:
         if self._unsent:
             with suppress(BlockingIOError, BrokenPipeError):  # if it has ended, its output says why
-                self._unsent = self._unsent[os.write(self._orders.fileno(), self._unsent) :]
+                self._unsent = self._unsent[os.write(self._requests.fileno(), self._unsent) :]
 
     def _read(self) -> Iterator[bytes]:
         """The lines of answers that have arrived. The log is read along the way, or it would block the ranks."""
         for key, _ in self._selector.select(POLL_SECONDS):
             chunk = os.read(key.fd, LONGEST_LINE)
-            self._last_heard = time.monotonic()
+            self._last_output = time.monotonic()
             *lines, rest = (bytes(key.data) + chunk).split(b"\n")
             if not chunk:
                 self._selector.unregister(key.fileobj)
@@ -162,7 +150,7 @@ class Team:
         elif b"NCCL INFO" not in line and b"--help" not in line:  # Docker ends its errors with a pointer to its help
             self._last_logged = line.strip()
 
-    def _understood(self, line: bytes, doing: str) -> Answer:
+    def _decode_answer(self, line: bytes, doing: str) -> Answer:
         answer = None
         with suppress(msgspec.DecodeError, ValueError):
             answer = msgspec.json.decode(line, type=Answer)
@@ -173,7 +161,7 @@ class Team:
         return answer
 
 
-def _job(layout: Layout, limit: Limit, lock: int | None) -> dict[str, object]:
+def _job(layout: Layout, limit: TimeLimit, lock: int | None) -> Job:
     env = {
         "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(layout.uuids)),
         "NCCL_DEBUG": "INFO",
@@ -181,22 +169,22 @@ def _job(layout: Layout, limit: Limit, lock: int | None) -> dict[str, object]:
     }
     if layout.container or layout.shares_cards:
         env["NCCL_SOCKET_IFNAME"] = "lo"
-    ranks = []
-    for rank, uuid in enumerate(layout.uuids):
+    envs = []
+    for rank in range(len(layout.uuids)):
         # NCCL refuses two ranks on one card unless it believes them to be on different hosts.
         apart = {"NCCL_HOSTID": f"{PROBE_NAME}-{rank}", "NCCL_IB_DISABLE": "1"} if layout.shares_cards else {}
-        ranks.append({"uuid": uuid, "env": env | apart})
+        envs.append(env | apart)
     module = _driver_module()
-    return {
-        "name": PROBE_NAME,
-        "program": files("sidecar.probe").joinpath("program.py").read_text("utf-8"),
-        "driver_source": files("sidecar.probe").joinpath("native.py").read_text("utf-8"),
-        "driver_module": module,
-        "module_path": sys.path if module else [],
-        "ranks": ranks,
-        "lock": None if layout.container else lock,
-        "seconds": limit.left() + ENDING_SECONDS,  # the leader's own limit, for a parent that is suspended
-    }
+    return Job(
+        program=files("sidecar.probe").joinpath("program.py").read_text("utf-8"),
+        name=PROBE_NAME,
+        driver_source=files("sidecar.probe").joinpath("native.py").read_text("utf-8"),
+        driver_module=module,
+        module_path=sys.path if module else [],
+        envs=envs,
+        lock=None if layout.container else lock,
+        seconds=limit.left() + ENDING_SECONDS,
+    )
 
 
 def _driver_module() -> str | None:

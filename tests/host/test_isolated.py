@@ -1,21 +1,21 @@
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
+from sidecar.core.readings import Reading
 from sidecar.core.units import MIB
-from sidecar.host import sampler
-from sidecar.host.isolated import read_host_safely
+from sidecar.host.isolated import Links, NvmlChild, ReadingRequest, read_host_safely, read_topology
 from sidecar.host.processes import identify, is_alive
-from sidecar.host.topology import read_topology
 from tests.support.processes import started, wait_for
 
 PARENT = """
-import subprocess, time
-from sidecar.host import sampler
-child = subprocess.Popen(sampler.command(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
-child.stdin.write(sampler.REQUEST)
-print(child.pid, flush=True)
+import time
+from sidecar.host.isolated import NvmlChild, ReadingRequest
+child = NvmlChild()
+child.send(ReadingRequest())
+print(child.process.pid, flush=True)
 time.sleep(120)
 """
 STUCK_BINDING = "import os, time\nopen(os.environ['STUCK'], 'w').close()\ntime.sleep(120)\n"
@@ -30,18 +30,18 @@ def host(sim, monkeypatch):
 
 
 def ask(child):
-    child.stdin.write(sampler.REQUEST)
-    child.stdin.flush()
-    return sampler.decode(child.stdout.read(sampler.body_size(child.stdout.read(sampler.HEADER_SIZE))))
+    child.send(ReadingRequest())
+    return child.receive(Reading, 60)
 
 
 def test_the_child_answers_each_request_afresh_and_ends_with_its_input(host):
     holder = host.hold(2, 100)
-    with subprocess.Popen(sampler.command(), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+    with closing(NvmlChild()) as child:
         assert ask(child).gpus[2].uses[0].bytes == 100 * MIB
         holder.grow(50)
         assert ask(child).gpus[2].uses[0].bytes == 150 * MIB
-    assert child.returncode == 0
+        child.process.stdin.close()
+        assert child.process.wait(60) == 0
 
 
 def test_a_stuck_child_dies_with_its_parent(host, tmp_path):
@@ -81,11 +81,10 @@ def test_the_child_takes_no_code_from_its_working_folder_or_a_models_env(host, t
     assert read_host_safely(60).error is None
 
 
-@pytest.mark.parametrize("read", [sampler.body_size, sampler.decode])
-@pytest.mark.parametrize("rubbish", [b"", b"WARN"])
-def test_rubbish_is_a_value_error(read, rubbish):
-    with pytest.raises(ValueError, match="garbled"):
-        read(rubbish)
+def test_an_answer_of_the_wrong_kind_is_an_error(host):
+    with closing(NvmlChild()) as child, pytest.raises(OSError, match="garbled"):
+        child.send(ReadingRequest())
+        child.receive(Links, 60)
 
 
 def test_the_topology_is_a_table_or_nothing(host):
