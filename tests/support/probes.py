@@ -20,12 +20,12 @@ import os, sys, msgspec
 from sidecar.core.launches import Launch
 from sidecar.probe.service import probe
 from sidecar.state.store import Store
-from sidecar.occupancy.holders import take_census
+from sidecar.occupancy.holders import find_occupancy
 from sidecar.host.isolated import read_host_safely
 
 launch = msgspec.json.decode(sys.argv[1], type=Launch)
 progress = lambda step: print(step, flush=True)
-snapshot = take_census(read_host_safely(60), []).snapshot
+snapshot = find_occupancy(read_host_safely(60), []).snapshot
 probe(launch, snapshot, Store(os.environ["SIDECAR_STATE_DIR"]), timeout=600, progress=progress)
 """
 
