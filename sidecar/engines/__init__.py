@@ -1,1 +1,1 @@
-"""Per engine: its flags, memory rules by version, log lines and model sizes."""
+"""The engines behind one interface, `base.Engine`, with a folder for each. Others reach them through `registry`."""

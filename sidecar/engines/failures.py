@@ -5,6 +5,7 @@ from enum import IntEnum
 
 from sidecar.core.records import Cause
 from sidecar.core.units import GIB, KIB, MIB
+from sidecar.engines.registry import ENGINES
 
 CANNOT_RUN = "sidecar: cannot run "  # the wrapper's last line, where the command's program is missing
 
@@ -20,46 +21,31 @@ FAILURE_SIGNS = (
     CANNOT_RUN,
 )
 
-_CAUSES: tuple[tuple[Cause, str], ...] = (
-    ("refused", r"on startup is less than desired GPU memory utilization"),
-    ("memory_freed", r"Error in memory profiling"),
-    (
-        "kv_too_small",
-        r"KV cache is needed, which is larger than|No available memory for the cache blocks"
-        r"|Cannot auto-fit max_model_len|larger than the maximum number of tokens that can be stored in KV cache"
-        r"|Not enough memory\. Please try to increase --mem-fraction-static|exceeds available Mamba cache blocks",
-    ),
-    ("unbalanced", r"Error: The memory capacity is unbalanced"),
-    (
-        "out_of_memory",
-        r"CUDA out of memory|CUDA [Ee]rror: out of memory|Failed to load model - not enough GPU memory"
-        r"|OutOfMemoryError|cudaMalloc failed: out of memory|failed to allocate CUDA\d|_STATUS_ALLOC_FAILED"
-        r"|Cuda failure [^\n]{0,20}out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation",
-    ),
-    ("port_in_use", r"[Aa]ddress already in use|couldn't bind HTTP server socket|port is already allocated"),
-    (
-        "bad_flag",
-        r"error: (?:unrecognized arguments|argument |ambiguous option|invalid argument|the following arguments)"
-        r"|error while handling argument|User-specified max_model_len|must be divisible by tensor parallel size"
-        r"|invalid tool call parser|is larger than the number of available GPUs",
-    ),
-    (
-        "bad_model",
-        r"Invalid repository ID or local directory|(?:RepositoryNotFound|GatedRepo|LocalEntryNotFound|HFValidation"
-        r"|RevisionNotFound|Safetensor)Error:|Repo id must be in the form|is not a local folder and is not a valid"
-        r"|Cannot find any model weights|are not supported for now|does not recognize this architecture"
-        r"|Can't load the configuration of|does not appear to have a file named|trying to access a gated repo"
-        r"|No such file or directory: [^\n]{0,400}(?:config\.json|\.safetensors)|failed to open GGUF file"
-        r"|failed to load model",
-    ),
-    ("timeout", r"Timed out waiting for engine"),
-    (
-        "cuda_error",
-        r"CUDA (?:driver |runtime )?[Ee]rror|Triton Error \[CUDA\]|CUBLAS_STATUS_|CUDA_ERROR_|NCCL error"
-        r"|an illegal memory access|No CUDA GPUs are available|Cannot re-initialize CUDA",
-    ),
-)
-_PATTERNS = [(cause, re.compile(pattern)) for cause, pattern in _CAUSES]
+# In order of precedence, with the wordings of Python, CUDA, Hugging Face and Docker. Each engine adds its own.
+_SHARED: dict[Cause, str] = {
+    "refused": "",
+    "memory_freed": "",
+    "kv_too_small": "",
+    "unbalanced": "",
+    "out_of_memory": r"CUDA out of memory|CUDA [Ee]rror: out of memory|OutOfMemoryError|_STATUS_ALLOC_FAILED"
+    r"|Cuda failure [^\n]{0,20}out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation",
+    "port_in_use": r"[Aa]ddress already in use|port is already allocated",
+    "bad_flag": r"error: (?:unrecognized arguments|argument |ambiguous option|invalid argument"
+    r"|the following arguments)",
+    "bad_model": r"(?:RepositoryNotFound|GatedRepo|LocalEntryNotFound|HFValidation|RevisionNotFound|Safetensor)Error:"
+    r"|Repo id must be in the form|is not a local folder and is not a valid|does not recognize this architecture"
+    r"|Can't load the configuration of|does not appear to have a file named|trying to access a gated repo"
+    r"|No such file or directory: [^\n]{0,400}(?:config\.json|\.safetensors)",
+    "timeout": "",
+    "cuda_error": r"CUDA (?:driver |runtime )?[Ee]rror|Triton Error \[CUDA\]|CUBLAS_STATUS_|CUDA_ERROR_|NCCL error"
+    r"|an illegal memory access|No CUDA GPUs are available|Cannot re-initialize CUDA",
+}
+# Every engine's lines are looked for in every log, since a script may start another engine than its name suggests.
+FORMATS = [log_format for engine in ENGINES if (log_format := engine.log_format())]
+_PATTERNS = [
+    (cause, re.compile("|".join(filter(None, (shared, *(each.causes.get(cause) for each in FORMATS))))))
+    for cause, shared in _SHARED.items()
+]
 # These often come ahead of the line that gives their reason.
 _VAGUE = re.compile(r"NCCL error|failed to load model|Timed out waiting")
 _INVALID_SETTINGS = re.compile(r"validation errors? for \w{1,40}Config")

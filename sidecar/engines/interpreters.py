@@ -3,11 +3,14 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from sidecar.engines.identity import is_python
 from sidecar.engines.site_scan import list_folder, read_text
 
 _MOST_HOPS = 8  # of links, shims and forwarding scripts
 _SHELLS = ("sh", "bash", "dash", "zsh")
+
+
+def is_python(program: str) -> bool:
+    return os.path.basename(program).removesuffix("t").rstrip("0123456789.") == "python"
 
 
 def interpreter_of(script_path: str, env: Mapping[str, str]) -> str | None:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from sidecar.core.secrets import mask_text
 from sidecar.core.text import printable
-from sidecar.engines.failures import CANNOT_RUN, FAILURE_SIGNS, Evidence, failed_allocation, read_failure
-from sidecar.engines.log_facts import RULES, LogFacts
-from sidecar.engines.roles import role_of
+from sidecar.engines.failures import CANNOT_RUN, FAILURE_SIGNS, FORMATS, Evidence, failed_allocation, read_failure
+from sidecar.engines.log_facts import LogFacts
+from sidecar.engines.roles import rank_of, role_of
 
 _LONGEST_LINE = 2048  # bytes that are read of a line
 _LONGEST_KEPT = 600  # characters that are kept of it
@@ -21,7 +21,8 @@ _PATCHER_SIGNS = ("Genesis", "genesis")
 _GUARD_SIGN = "sidecar guard:"
 # The wrapper's own lines, and lines that quote a client, can hold any words.
 _FOREIGN_SIGNS = ("sidecar: ", "Received request ", "Generated response ", " details: prompt", " HTTP/1.")
-_SIGNS = frozenset((*(rule.sign for rule in RULES), *FAILURE_SIGNS, *_PATCHER_SIGNS, _GUARD_SIGN))
+_RULES = [rule for log_format in FORMATS for rule in log_format.rules]
+_SIGNS = frozenset((*(rule.sign for rule in _RULES), *FAILURE_SIGNS, *_PATCHER_SIGNS, _GUARD_SIGN))
 
 
 class LogReader:
@@ -60,10 +61,10 @@ class LogReader:
 
     def _read_facts(self, message: str, speaker: str) -> None:
         facts, was_ready = self.facts, "ready" in self.facts.phases
-        for rule in RULES:
+        for rule in _RULES:
             if rule.sign in message and (found := rule.pattern.search(message)):
                 if rule.take:
-                    rule.take(facts, found, speaker)
+                    rule.take(facts, found, _rank_of_speaker(speaker))
                 if rule.keep:
                     self._keep("engine", message)
         if "ready" in facts.phases and not was_ready:  # it has survived whatever it complained of so far
@@ -93,6 +94,11 @@ class LogReader:
 
     def _shown(self, message: str) -> str:
         return printable(mask_text(message.strip(), self._secrets))[:_LONGEST_KEPT]
+
+
+def _rank_of_speaker(speaker: str) -> int | None:
+    """With one GPU, the engine core is the rank."""
+    return 0 if speaker in ("EngineCore", "EngineCore_0", "EngineCore_DP0") else rank_of(speaker)
 
 
 def _lines_with(signs: Iterable[str], text: str) -> list[tuple[int, int]]:

@@ -3,13 +3,9 @@
 import re
 
 from sidecar.core.records import Role
+from sidecar.engines.registry import ENGINES
 
-_SIGNS: tuple[tuple[tuple[str, ...], Role], ...] = (
-    (("vllm::worker", "vllmworker", "worker_tp", "worker_pp", "worker_dp", "ray::rayworker", "rayworker"), "worker"),
-    (("sglang::schedul",), "worker"),
-    (("vllm::enginecor", "enginecore"), "engine_core"),
-    (("vllm::apiserver", "apiserver"), "api_server"),
-)
+_TITLES = [(starts, role) for engine in ENGINES for role, starts in engine.process_titles.items()]
 
 
 def role_of(process_name: str, is_leader: bool) -> Role:
@@ -17,7 +13,7 @@ def role_of(process_name: str, is_leader: bool) -> Role:
     name = process_name.lower()
     if process_name == "Worker":
         return "worker"
-    for starts, role in _SIGNS:
+    for starts, role in _TITLES:
         if name.startswith(starts):
             return role
     return "api_server" if is_leader or name == "vllm" else "other"

@@ -4,10 +4,9 @@ This file's text also runs inside container images, so it uses only the standard
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-_PLUGIN_GROUPS = ("[vllm.general_plugins]", "[vllm.platform_plugins]")  # the kinds that load in every process
 _NCCL_IN_WHEEL = "nvidia/nccl/lib/libnccl.so.2"
 
 
@@ -30,7 +29,12 @@ def list_folder(path: str) -> list[str]:
         return []
 
 
-def scan(package: str, folders: Sequence[str]) -> dict[str, Any]:
+def scan(
+    package: str,
+    folders: Sequence[str],
+    plugin_groups: Sequence[str],
+    read_code: "Callable[[Callable[[str], str]], dict[str, Any]] | None",
+) -> dict[str, Any]:
     """The fields of an Installation that `folders` show; empty if the package is not in them."""
     distributions: dict[str, str] = {}
     for folder in folders:
@@ -49,11 +53,11 @@ def scan(package: str, folders: Sequence[str]) -> dict[str, Any]:
         "nccl": _version(nccl),
         "nccl_library": _first_file(folders, _NCCL_IN_WHEEL),
     }
-    if package == "vllm":
-        code = os.path.dirname(source) if source else _editable_source(metadata)
-        others = [path for name, path in distributions.items() if name != "vllm"]
-        found["plugins"] = {name: _version(path) or "" for path in others for name in _plugin_names(path)}
-        found.update(_vllm_markers(code) if code else {})
+    if plugin_groups:
+        others = [path for name, path in distributions.items() if name != package]
+        found["plugins"] = {name: _version(path) or "" for path in others for name in _plugins(path, plugin_groups)}
+    if read_code and (code := os.path.dirname(source) if source else _editable_source(metadata, package)):
+        found.update(read_code(lambda name: read_text(f"{code}/{name}")))
     return found
 
 
@@ -71,7 +75,7 @@ def _version(metadata: "str | None") -> "str | None":
     return os.path.basename(metadata).rpartition(".")[0].partition("-")[2].partition("-")[0] or None
 
 
-def _editable_source(metadata: "str | None") -> "str | None":
+def _editable_source(metadata: "str | None", package: str) -> "str | None":
     """Where an editable install that works through an import hook keeps the code."""
     _, found, rest = read_text(f"{metadata}/direct_url.json", 8192).partition('"file://')
     if not found:
@@ -81,39 +85,16 @@ def _editable_source(metadata: "str | None") -> "str | None":
         from urllib.parse import unquote
 
         path = unquote(path)
-    return f"{path}/vllm"
+    return f"{path}/{package}"
 
 
-def _plugin_names(metadata: str) -> Iterator[str]:
+def _plugins(metadata: str, groups: Sequence[str]) -> Iterator[str]:
     text = read_text(f"{metadata}/entry_points.txt", 65536)
-    if "[vllm." not in text:
+    if not any(group in text for group in groups):
         return
     section = ""
     for line in map(str.strip, text.splitlines()):
         if line.startswith("["):
-            section = line
-        elif section in _PLUGIN_GROUPS and "=" in line and not line.startswith(("#", ";")):
+            section = line.strip("[]")
+        elif section in groups and "=" in line and not line.startswith(("#", ";")):
             yield line.partition("=")[0].strip()
-
-
-def _vllm_markers(code: str) -> dict[str, Any]:
-    """Development builds carry a nearby release's number, so the code is the better witness."""
-    worker = read_text(f"{code}/v1/worker/gpu_worker.py")
-    if not worker:
-        return {}
-    cache = read_text(f"{code}/config/cache.py")
-    distributed_init = worker.find("init_worker_distributed_environment(")
-    regime: str | None
-    if "enable_extensible_kv_cache" in cache:
-        regime = "D"
-    elif "total_consumed" in read_text(f"{code}/utils/mem_utils.py"):
-        regime = "C3"
-    elif distributed_init >= 0 and "MemorySnapshot(" in worker[distributed_init:]:
-        default = cache.partition("gpu_memory_utilization: float")[2].partition("\n")[0]
-        regime = "C2" if "0.92" in default else "C1" if "0.9" in default else "C"
-    elif "requested_memory" in worker:
-        regime = "B"
-    else:
-        regime = "A" if distributed_init >= 0 else None
-    variable = "VLLM_INIT_SNAPSHOT_BEFORE_NCCL"
-    return {"regime": regime, "reads_early_snapshot": variable in worker or variable in read_text(f"{code}/envs.py")}

@@ -152,7 +152,7 @@ class SimHost:
         return holder
 
     def fault(self, name: str, on: bool = True) -> None:
-        """One of `FAULTS`, in NVML or the probe: engines are spared. `lost` takes GPU 0, and `lost-N` another."""
+        """One of `FAULTS`, in NVML or the probe: engines are not affected. `lost` takes GPU 0, and `lost-N` another."""
         if name not in FAULTS and not name.removeprefix("lost-").isdigit():
             raise ValueError(f"there is no fault {name!r}; there are {', '.join(FAULTS)}")
         self.ledger.set_fault(name, on)

@@ -39,7 +39,7 @@ def uuid_of(gpu: int) -> str:
     return f"GPU-{0x51D00000 + gpu:08x}-0000-4000-8000-000000000000"
 
 
-def _token(pid: int) -> str | None:
+def _process_key(pid: int) -> str | None:
     """Names a live process, and no later one with its PID."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
@@ -85,12 +85,12 @@ class Ledger:
             chosen += named
         return chosen
 
-    def _living(self, part: str, ending: str = "") -> Iterator[tuple[int, str]]:
+    def _live_entries(self, part: str, ending: str = "") -> Iterator[tuple[int, str]]:
         """The PID and path of each entry whose process lives. The others are removed."""
         for name in os.listdir(f"{self.folder}/{part}"):
             if name.endswith(ending):
                 pid, path = int(name.partition("-")[0]), f"{self.folder}/{part}/{name}"
-                if _token(pid) == name.partition(".")[0]:
+                if _process_key(pid) == name.partition(".")[0]:
                     yield pid, path
                 else:
                     with suppress(FileNotFoundError):
@@ -98,7 +98,7 @@ class Ledger:
 
     def holdings(self, gpu: int) -> list[Holding]:
         found = []
-        for pid, path in self._living("held", f".{gpu}"):
+        for pid, path in self._live_entries("held", f".{gpu}"):
             with suppress(FileNotFoundError), open(path) as file:
                 size, kind = file.read().split()
                 found.append(Holding(pid, gpu, int(size), kind))
@@ -114,9 +114,9 @@ class Ledger:
     def allocate(self, gpu: int, size: int, *, pid: int | None = None, kind: str = "compute") -> None:
         """Adds to what `pid`, or this process, holds; a negative size gives back. Raises OutOfMemory."""
         pid = pid or os.getpid()
-        if not (token := _token(pid)):
+        if not (key := _process_key(pid)):
             raise ProcessLookupError(f"process {pid} has ended")
-        path = f"{self.folder}/held/{token}.{gpu}"
+        path = f"{self.folder}/held/{key}.{gpu}"
         with self._locked():
             if size > (free := self.free(gpu)):
                 raise OutOfMemory(size, free)
@@ -148,11 +148,11 @@ class Ledger:
         elif os.path.exists(path):
             os.unlink(path)
 
-    def enrol(self) -> None:
+    def register_engine(self) -> None:
         """Marks this process as part of an engine, to be ended when the host closes."""
-        open(f"{self.folder}/engines/{_token(os.getpid())}", "w").close()
+        open(f"{self.folder}/engines/{_process_key(os.getpid())}", "w").close()
         if self.has_fault("closed"):
             os._exit(1)
 
     def engine_pids(self) -> list[int]:
-        return [pid for pid, _ in self._living("engines")]
+        return [pid for pid, _ in self._live_entries("engines")]

@@ -4,14 +4,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sidecar.core.units import GIB
-from sidecar.engines.arguments import read_arguments, with_utilization
+from sidecar.engines.registry import engine_for
 
 steady = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
 
 def read(line, engine="vllm", **files):
     words = line.split() if isinstance(line, str) else line
-    return read_arguments(engine, words, lambda path: files.get(path.removesuffix(".yaml")))
+    return engine_for(engine).read_arguments(words, lambda path: files.get(path.removesuffix(".yaml")))
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_memory_flags_hold_no_secret():
     ],
 )
 def test_writing_the_value(before, after):
-    assert with_utilization("vllm", before.split(), 0.811) == after.split()
+    assert engine_for("vllm").with_value(before.split(), 0.811) == after.split()
 
 
 WORDS = """m 0.9 0.5 -1 -- - --gpu-memory-utilization --gpu-mem --gpu_mem=0.7 --device-memory-utilization -tp 2 -O3
@@ -181,7 +181,7 @@ words = st.lists(st.sampled_from(WORDS.split()) | st.text(st.sampled_from("-=._ 
 @given(st.sampled_from(["vllm", "sglang"]), words, st.integers(1, 1000))
 def test_a_rewritten_command_reads_back_as_planned_and_keeps_every_other_word(engine, before, thousandths):
     value = thousandths / 1000
-    after = with_utilization(engine, before, value)
+    after = engine_for(engine).with_value(before, value)
     old, new = read(before, engine, f=CONFIG), read(after, engine, f=CONFIG)
     assert new.utilization == value
     if len(after) == len(before):
@@ -201,7 +201,7 @@ def test_sglang_flags():
     assert (args.model, args.ranks, args.utilization, args.max_model_len, args.port) == ("m", 4, 0.8, 4096, 30000)
     assert args.device_ids == [1, 2, 3, 4]
     assert read("--model m --tp-size 8 --dp-size 8 --enable-dp-attention", "sglang").ranks == 8
-    assert with_utilization("sglang", ["--model", "m"], 0.7) == ["--model", "m", "--mem-fraction-static=0.7"]
+    assert engine_for("sglang").with_value(["--model", "m"], 0.7) == ["--model", "m", "--mem-fraction-static=0.7"]
 
 
 def test_llama_cpp_is_read_but_never_changed():
@@ -209,4 +209,4 @@ def test_llama_cpp_is_read_but_never_changed():
     args = read(line, "llama.cpp")
     assert (args.model, args.port, args.host, args.problem) == ("a.gguf", 81, "0.0.0.0", None)
     assert "hunter2" not in repr(args)
-    assert with_utilization("llama.cpp", line.split(), 0.5) == line.split()
+    assert engine_for("llama.cpp").with_value(line.split(), 0.5) == line.split()

@@ -1,6 +1,6 @@
 import pytest
 
-from sidecar.engines.identity import engine_of_name, find_engine
+from sidecar.engines.registry import engine_of_name, find_engine
 from sidecar.engines.roles import rank_of, role_of
 
 

@@ -5,8 +5,8 @@ import venv
 
 import pytest
 
-from sidecar.engines.installation import find_installation, inspection_script, interpreter_of, read_inspection
-from sidecar.engines.interpreters import import_path
+from sidecar.engines.interpreters import import_path, interpreter_of
+from sidecar.engines.registry import engine_for
 
 SITE = "lib/python3.12/site-packages"
 
@@ -41,7 +41,9 @@ def make_venv(prefix, base, system=False):
 
 
 def find(python, cwd="/", **env):
-    return find_installation("vllm", str(python), {name: str(value) for name, value in env.items()}, str(cwd))
+    return engine_for("vllm").find_installation(
+        str(python), {name: str(value) for name, value in env.items()}, str(cwd)
+    )
 
 
 @pytest.fixture
@@ -198,15 +200,15 @@ def test_the_script_for_images_finds_the_same_and_imports_none_of_it(python, sit
     install(site, "patcher", "1", plugin="patcher")
     write(site / "vllm/__init__.py", "raise SystemExit(1)")
     write(site / "nvidia/nccl/lib/libnccl.so.2")
-    command = [sys.executable, "-S", "-c", inspection_script("vllm")]
+    command = [sys.executable, "-S", "-c", engine_for("vllm").inspection_script()]
     output = subprocess.check_output(command, env={"PYTHONPATH": str(site)})
-    inside = read_inspection("vllm", b"a banner" + output + b"goodbye\n", {})
+    inside = engine_for("vllm").read_inspection(b"a banner" + output + b"goodbye\n", {})
     assert inside.interpreter == sys.executable
     inside.interpreter = str(python)
     assert inside == find(python)
-    assert read_inspection("vllm", subprocess.check_output(command, env={}), {}) is None
+    assert engine_for("vllm").read_inspection(subprocess.check_output(command, env={}), {}) is None
 
 
 @pytest.mark.parametrize("answer", [b"", b"[]", b'{"version": 1}', b'{"regime": "Z"}', b'{"version": "\xff"}'])
 def test_rubbish_from_an_image_is_no_installation(answer):
-    assert read_inspection("vllm", b"sidecar-installation " + answer, {}) is None
+    assert engine_for("vllm").read_inspection(b"sidecar-installation " + answer, {}) is None

@@ -1,20 +1,20 @@
 import pytest
 
-from sidecar.core.launches import EngineArgs, Installation, Launch
+from sidecar.core.launches import Installation, Launch
+from sidecar.core.plans import GpuPlan
 from sidecar.core.units import GIB
-from sidecar.engines import sglang
-from sidecar.engines.arguments import read_arguments
-from sidecar.engines.vllm import rules
+from sidecar.engines.registry import engine_for
 
+VLLM, SGLANG = engine_for("vllm"), engine_for("sglang")
 EARLY = {"VLLM_INIT_SNAPSHOT_BEFORE_NCCL": "1"}
 
 
 def launch(flags="", version="0.20.2", env=None, engine="vllm", **installed):
-    installed = {"interpreter": "/v/bin/python", "regime": rules.regime_of_version(version), **installed}
+    installed = {"interpreter": "/v/bin/python", "regime": VLLM.installation_of_version(version).regime, **installed}
     return Launch(
         engine=engine,
         launcher="native",
-        args=read_arguments(engine, ["m", *flags.split()], lambda _: None),
+        args=engine_for(engine).read_arguments(["m", *flags.split()], lambda _: None),
         env=env or {},
         installation=Installation(version=version, **installed),
         takes_value=True,
@@ -34,7 +34,7 @@ def launch(flags="", version="0.20.2", env=None, engine="vllm", **installed):
     ],
 )
 def test_regimes(regime, versions):
-    assert {rules.regime_of_version(version) for version in versions.split()} == {regime}
+    assert {VLLM.installation_of_version(version).regime for version in versions.split()} == {regime}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_regimes(regime, versions):
     ],
 )
 def test_the_rules_that_a_launch_follows(case, regime, default):
-    assert (rules.effective_regime(case), rules.default_utilization(case)) == (regime, default)
+    assert (VLLM.regime(case), VLLM.default_value(case, 24 * GIB)) == (regime, default)
 
 
 @pytest.mark.parametrize(
@@ -67,13 +67,13 @@ def test_the_rules_that_a_launch_follows(case, regime, default):
     ],
 )
 def test_communicators(case, count):
-    assert rules.communicators(case) == count
+    assert engine_for(case.engine).communicators(case) == count
 
 
 def test_what_an_engine_sets_for_nccl_yields_to_the_launch():
-    assert rules.engine_nccl_env(launch(version="0.10.1.1")) == {"NCCL_CUMEM_ENABLE": "0"}
-    assert rules.engine_nccl_env(launch(version="0.10.2")) == {}
-    assert rules.engine_nccl_env(launch(engine="sglang", env={"NCCL_NVLS_ENABLE": "1"})) == {"NCCL_CUMEM_ENABLE": "0"}
+    assert VLLM.nccl_env(launch(version="0.10.1.1")) == {"NCCL_CUMEM_ENABLE": "0"}
+    assert VLLM.nccl_env(launch(version="0.10.2")) == {}
+    assert SGLANG.nccl_env(launch(engine="sglang", env={"NCCL_NVLS_ENABLE": "1"})) == {"NCCL_CUMEM_ENABLE": "0"}
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,8 @@ def test_what_an_engine_sets_for_nccl_yields_to_the_launch():
     ],
 )
 def test_where_the_guard_can_act(case, pins, releases):
-    assert (rules.can_pin(case) is None, rules.can_release(case) is None) == (pins, releases)
+    engine = engine_for(case.engine)
+    assert (engine.can_pin(case) is None, engine.can_release(case) is None) == (pins, releases)
 
 
 @pytest.mark.parametrize(
@@ -108,8 +109,8 @@ def test_where_the_guard_can_act(case, pins, releases):
     ],
 )
 def test_settings_that_do_nothing(case, advice):
-    (said,) = rules.useless_settings(case)
-    assert advice in said
+    (said,) = VLLM.findings(case, [])
+    assert advice in said.text
 
 
 @pytest.mark.parametrize(
@@ -123,11 +124,18 @@ def test_settings_that_do_nothing(case, advice):
     ],
 )
 def test_no_advice_where_a_setting_may_work(case):
-    assert rules.useless_settings(case) == []
+    assert VLLM.findings(case, []) == []
 
 
 def test_sglang_defaults():
-    assert sglang.default_fraction(EngineArgs(), 24 * GIB) == round(1 - (512 + 3072 + 48 + 128) / 24576, 3)
-    assert sglang.default_fraction(EngineArgs(max_batched_tokens=2048), 80 * GIB) == 0.875
-    assert sglang.balance_check_is_on({})
-    assert not sglang.balance_check_is_on({"SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "False"})
+    assert SGLANG.default_value(launch(engine="sglang"), 24 * GIB) == round(1 - (512 + 3072 + 48 + 128) / 24576, 3)
+    assert SGLANG.default_value(launch("--chunked-prefill-size 2048", engine="sglang"), 80 * GIB) == 0.875
+
+
+@pytest.mark.parametrize(("check", "codes"), [("1", ["unbalanced"]), ("False", [])])
+def test_sglang_aborts_on_unequal_cards_unless_its_check_is_off(check, codes):
+    cards = [
+        GpuPlan(index=at, total=24 * GIB, free=size * GIB, available=size * GIB) for at, size in enumerate((20, 23))
+    ]
+    case = launch(engine="sglang", env={"SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": check})
+    assert [finding.code for finding in SGLANG.findings(case, cards)] == codes

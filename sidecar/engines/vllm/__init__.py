@@ -1,1 +1,1 @@
-"""vLLM: its command line and its memory rules by version."""
+"""vLLM."""

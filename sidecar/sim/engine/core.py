@@ -101,7 +101,7 @@ def core_name(config: SimpleNamespace, replica: int) -> str:
 
 
 def run_core(vllm_config: SimpleNamespace, replica: int, pipe: Connection) -> None:
-    process.become_child(core_name(vllm_config, replica))
+    process.set_up_child(core_name(vllm_config, replica))
     core = Core(vllm_config, replica)
     try:
         process.load_plugins()

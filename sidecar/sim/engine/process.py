@@ -28,7 +28,7 @@ def gib(size: float) -> float:
     return round(size / 2**30, 2)
 
 
-def take_role(role: str) -> None:
+def set_role(role: str) -> None:
     global _role
     _role = role
     set_title(f"VLLM::{role}")
@@ -72,9 +72,9 @@ def crash_if_guarded() -> None:
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
 
-def become_child(role: str) -> None:
-    cuda.ledger.enrol()
-    take_role(role)
+def set_up_child(role: str) -> None:
+    cuda.ledger.register_engine()
+    set_role(role)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, _stop_child)
 

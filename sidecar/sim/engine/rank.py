@@ -121,16 +121,16 @@ class Rank:
     def wake_up(self) -> None:
         cuda.take(self._device, self._config.model_config.weights + self._kv)
 
-    def _is(self, number: int) -> bool:
+    def _has_number(self, number: int) -> bool:
         """Ranks are numbered through all replicas, as their devices are."""
         return number == self._device
 
     def grow(self, number: int, size: int, device: int | None = None) -> None:
-        if self._is(number):
+        if self._has_number(number):
             cuda.take(self._device if device is None else device, size)
 
     def leak(self, number: int, bytes_per_second: int) -> None:
-        if self._is(number):
+        if self._has_number(number):
             self._leak_rate = bytes_per_second
             if not self._is_leaking:
                 self._is_leaking = True
@@ -150,7 +150,7 @@ class _Worker(Rank):
     is_ready = False
 
     def load_model(self) -> None:
-        process.take_role(self.worker_role())
+        process.set_role(self.worker_role())
         super().load_model()
 
     def allocate_kv(self, size: int) -> None:
@@ -159,7 +159,7 @@ class _Worker(Rank):
 
 
 def run_worker(vllm_config: SimpleNamespace, local_rank: int, replica: int, pipe: Connection) -> None:
-    process.become_child("Worker")
+    process.set_up_child("Worker")
     worker = _Worker(vllm_config, local_rank, replica)
     try:
         process.load_plugins()

@@ -24,7 +24,7 @@ class Api:
         self.config, self._cores, self._kv_tokens, self._context = config, cores, kv_tokens, context
         self._name = config.model_config.served_model_name
         self._requests, self._asleep = 0, False
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self.routes = {
             "/health": lambda _: "",
             "/metrics": self._metrics,
@@ -41,7 +41,7 @@ class Api:
             self.routes["/is_sleeping"] = lambda _: {"is_sleeping": self._asleep}
 
     def _on_ranks(self, method: str, *arguments: object) -> str:
-        with self._turn:
+        with self._lock:
             self._cores.call("on_ranks", method, *arguments)
         return ""
 
@@ -49,7 +49,7 @@ class Api:
         return {"object": "list", "data": [{"id": self._name, "object": "model", "max_model_len": self._context}]}
 
     def _complete(self, _: Query) -> object:
-        with self._turn:
+        with self._lock:
             self._on_ranks("complete")
             self._requests += 1
         return {
@@ -81,7 +81,7 @@ class Api:
     def _set_asleep(self, asleep: bool) -> str:
         if not self.config.model_config.enable_sleep_mode:
             raise ValueError("sleeping needs --enable-sleep-mode")
-        with self._turn:
+        with self._lock:
             if asleep != self._asleep:
                 self._on_ranks("sleep" if asleep else "wake_up")
                 self._asleep = asleep

@@ -82,7 +82,7 @@ def _serve(words: list[str], cores: Children) -> None:
 
 def main(subcommand: bool) -> None:
     """`vllm serve ...` has a subcommand, and the module form has none."""
-    cuda.ledger.enrol()
+    cuda.ledger.register_engine()
     words = sys.argv[1:]
     if words == ["--version"]:
         print(VERSION)

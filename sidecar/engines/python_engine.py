@@ -1,0 +1,76 @@
+"""What vLLM and SGLang share: a Python package, argparse's flags, a memory fraction and Hugging Face's models."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import msgspec
+
+from sidecar.core.launches import EngineArgs, Installation, ModelSize
+from sidecar.engines import site_scan
+from sidecar.engines.base import Engine
+from sidecar.engines.flags import Dialect, with_fraction
+from sidecar.engines.interpreters import import_path, real_interpreter
+
+_ANSWER_MARK = "sidecar-installation "  # an image's start-up may print lines of its own
+
+
+class PythonEngine(Engine):
+    """Its name is its package's."""
+
+    dialect: Dialect
+    plugin_groups: tuple[str, ...] = ()  # the entry points that load in every one of its processes
+    code_scan: ModuleType | None = None  # whose `read_code` adds what the package's source shows
+
+    starts_slowly = True
+    profiles_memory = True
+    health_path = "/health"
+
+    def with_value(self, words: Sequence[str], value: float) -> list[str]:
+        return with_fraction(words, self.dialect, value)
+
+    def find_installation(
+        self, interpreter: str, env: Mapping[str, str], cwd: str, *, extra_paths: Sequence[str] = ()
+    ) -> Installation:
+        interpreter = real_interpreter(os.path.join(cwd, interpreter), {**env, "PWD": cwd})
+        folders = import_path(interpreter, env, cwd, extra_paths)
+        found = site_scan.scan(
+            self.name, folders, self.plugin_groups, self.code_scan.read_code if self.code_scan else None
+        )
+        return self._installation({**found, "interpreter": interpreter}, env)
+
+    def inspection_script(self) -> str:
+        sources = (site_scan.read_text(module.__file__ or "") for module in (site_scan, self.code_scan) if module)
+        arguments = f"{self.name!r}, list(filter(None, sys.path)), {self.plugin_groups!r}, globals().get('read_code')"
+        return "".join(sources) + (
+            f"import json, sys\nfound = scan({arguments})\n"
+            f"print('\\n' + {_ANSWER_MARK!r} + json.dumps(found and dict(found, interpreter=sys.executable)))\n"
+        )
+
+    def read_inspection(self, output: bytes, env: Mapping[str, str]) -> Installation | None:
+        _, mark, answer = output.rpartition(_ANSWER_MARK.encode())
+        try:
+            found = msgspec.json.decode(answer.partition(b"\n")[0], type=dict[str, Any]) if mark else None
+            return self._installation(found, env) if found else None
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            return None
+
+    def _installation(self, found: dict[str, Any], env: Mapping[str, str]) -> Installation:
+        installation = msgspec.convert(found, Installation)
+        if library := env.get(self.nccl_path_variable or ""):
+            installation.nccl_library, installation.nccl = library, None  # the wheel's number is not this file's
+        return installation
+
+    def estimate_size(
+        self,
+        args: EngineArgs,
+        env: Mapping[str, str],
+        cwd: str,
+        *,
+        host_path: Callable[[str], str | None] = lambda path: path,
+        card_bytes: int | None = None,
+    ) -> ModelSize | None:
+        from sidecar.engines.sizes import estimate_size
+
+        return estimate_size(args, env, cwd, host_path=host_path, card_bytes=card_bytes)

@@ -1,0 +1,91 @@
+"""How an engine turns its fraction into bytes on each card, and back."""
+
+import math
+
+from msgspec import Struct, structs
+
+from sidecar.core.plans import Figure, GpuPlan
+from sidecar.core.units import size_text
+
+STEPS = 1000  # values have three decimals
+
+
+def round_down(value: float) -> float:
+    return math.floor(value * STEPS + 1e-9) / STEPS
+
+
+class Sizing(Struct):
+    """A share of each card's total, with no check. Each engine's folder has the subclasses for its own ways."""
+
+    cards: list[GpuPlan]
+    margin: int = 0  # what the engine keeps free by itself
+
+    checks_at_start = False  # it refuses to start unless its budget is free
+    sizes_itself = False  # with no value, it takes what is free
+
+    def base(self, card: GpuPlan) -> int:
+        """What the fraction is a fraction of."""
+        return card.total
+
+    def charged(self, card: GpuPlan) -> int:
+        """Others' memory that the engine takes out of its own share."""
+        return 0
+
+    def why_fine(self, value: float) -> str:
+        """The sentence for a value that needs no change."""
+        return f"{value:g} leaves {self._room_text(value)}."
+
+    def budget(self, card: GpuPlan, value: float) -> int:
+        return math.ceil(value * self.base(card)) - self.charged(card)
+
+    def spendable(self, value: float) -> int:
+        """Every rank gets the KV cache that the smallest budget allows."""
+        return min(self.budget(card, value) for card in self.cards)
+
+    def room(self, card: GpuPlan, value: float) -> int:
+        """What stays free beyond the budget and the reserve."""
+        return card.available - card.reserve - self.budget(card, value)
+
+    def clean_room(self, card: GpuPlan, value: float) -> int:
+        """The room that this value would have with the cards to itself."""
+        cleaned = [
+            structs.replace(each, available=each.total - each.overhead.bytes, strays=Figure(0), reserve=0)
+            for each in self.cards
+        ]
+        return structs.replace(self, cards=cleaned).room(cleaned[self.cards.index(card)], value)
+
+    def value_leaving(self, card: GpuPlan, room: int) -> float:
+        return round_down((card.available - card.reserve - room + self.charged(card)) / self.base(card))
+
+    def value_spending(self, size: int) -> float:
+        """The lowest value that gives every rank a budget of `size`, given that budgets are rounded up."""
+        return max((size - 1 + self.charged(card)) * STEPS // self.base(card) + 1 for card in self.cards) / STEPS
+
+    def limit(self, margin: int = 0) -> float:
+        """The highest value that passes the start check with `margin` to spare."""
+        if not self.checks_at_start:
+            return 1.0
+        return max(0.0, min(round_down((card.available - margin) / card.total) for card in self.cards))
+
+    def passes(self, value: float) -> bool:
+        return not self.checks_at_start or all(self.budget(card, value) <= card.available for card in self.cards)
+
+    def tightest(self, value: float) -> GpuPlan:
+        return min(self.cards, key=lambda card: self.room(card, value))
+
+    def at(self, value: float) -> list[GpuPlan]:
+        """The cards with their budget, room and idle memory filled in."""
+        least = self.room(self.tightest(value), value)
+        return [
+            structs.replace(
+                card,
+                budget=self.budget(card, value),
+                room=card.available - self.budget(card, value),
+                idle=self.room(card, value) - least,
+            )
+            for card in self.cards
+        ]
+
+    def _room_text(self, value: float, noun: str = "") -> str:
+        card = self.tightest(value)
+        return f"{size_text(max(0, self.room(card, value)))}{noun} on GPU{card.index}"

@@ -1,0 +1,35 @@
+"""The three ways in which vLLM's releases turn the fraction into a budget."""
+
+from sidecar.core.plans import GpuPlan
+from sidecar.engines.sizing import Sizing
+
+
+class InclusiveSizing(Sizing):
+    """A share of the total, from which everyone else's use is taken."""
+
+    def charged(self, card: GpuPlan) -> int:
+        return card.total - card.available
+
+    def why_fine(self, value: float) -> str:
+        return f"This vLLM takes others' memory out of its own budget, so {value:g} stays."
+
+
+class CheckedSizing(Sizing):
+    """A share of the total, refused unless that much is free."""
+
+    checks_at_start = True
+
+    def why_fine(self, value: float) -> str:
+        return f"{value:g} passes the start check, with {self._room_text(value, ' of room')}."
+
+
+class SelfSizing(Sizing):
+    """That share, or what is free less a margin, whichever is less."""
+
+    sizes_itself = True
+
+    def budget(self, card: GpuPlan, value: float) -> int:
+        return min(super().budget(card, value), card.available - self.margin)
+
+    def why_fine(self, value: float) -> str:
+        return "This vLLM sizes itself to the free memory, so the value is left alone."
