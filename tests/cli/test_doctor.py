@@ -13,13 +13,10 @@ import pytest
 from sidecar.core.readings import ProcessId
 from sidecar.core.records import LaunchRecord, Seen
 from sidecar.state.store import Store
-from tests.support import site as site_support
 from tests.support.http import complete, get_json
-from tests.support.llama_swap import running_llama_swap
 from tests.support.mock_servers import MockServer, MockSwap
 from tests.support.processes import free_port, run_sidecar, wait_for
 
-site = site_support.site
 WRAPPER = f"{sys.executable} -m sidecar exec --model ${{MODEL_ID}} -- "
 
 
@@ -69,11 +66,11 @@ def test_what_is_not_set_up_is_a_note(site):
     assert shown.endswith("No check failed.\n")
 
 
-def test_a_whole_set_up_passes_until_the_config_is_edited(site, llama_swap_binary):
+def test_a_whole_set_up_passes_until_the_config_is_edited(site):
     site.add_model("m")
     site.write_config(apiKeys=["plain-words"])
     daemon = site.serve()
-    swap = site.enter(running_llama_swap(llama_swap_binary, site.state / "llama-swap.yaml", env=site.host.env))
+    swap = site.run_swap(site.derived)
     key = {"Authorization": "Bearer plain-words"}
     assert "accepts the key" in Examination(site).says("swap_api", "ok")
     assert not get_json(f"{swap.url}/running", key)["running"]
@@ -174,9 +171,9 @@ def test_a_static_config_is_judged_by_its_age(site):
     assert "sidecar render --static" in Examination(site).says("derived", "failed")
 
 
-def test_llama_swap_runs_on_the_source_instead_of_the_derived_config(site, llama_swap_binary):
+def test_llama_swap_runs_on_the_source_instead_of_the_derived_config(site):
     site.add_model("m")
-    site.enter(running_llama_swap(llama_swap_binary, site.config_file, env=site.host.env))
+    site.run_swap(site.config_file)
     assert not Examination(site).failed
     sidecar(site, "render")
     found = Examination(site)
@@ -186,14 +183,14 @@ def test_llama_swap_runs_on_the_source_instead_of_the_derived_config(site, llama
 
 
 @pytest.mark.parametrize("place", ["macro", "script"])
-def test_who_wraps_by_hand_needs_no_derived_config(site, llama_swap_binary, tmp_path, place):
+def test_who_wraps_by_hand_needs_no_derived_config(site, tmp_path, place):
     site.add_model("m")
     site.add_model("bare")
     command, script = site.models["m"]["cmd"], tmp_path / "start.sh"
     script.write_text(f"exec {WRAPPER.replace('${MODEL_ID}', 'm')}{command}\n")
     site.models["m"]["cmd"] = f"${{fit}} {command}" if place == "macro" else f"sh {script}"
     site.write_config(macros={"fit": WRAPPER})
-    swap = site.enter(running_llama_swap(llama_swap_binary, site.config_file, env=site.host.env))
+    swap = site.run_swap(site.config_file)
     site.serve()
     assert (site.state / "llama-swap.yaml").exists()
     assert complete(swap.url)[0] == 200
@@ -202,12 +199,12 @@ def test_who_wraps_by_hand_needs_no_derived_config(site, llama_swap_binary, tmp_
     assert "not needed" in found.says("derived", "note")
 
 
-def test_the_wrapper_and_the_daemon_keep_their_state_elsewhere(site, llama_swap_binary, tmp_path):
+def test_the_wrapper_and_the_daemon_keep_their_state_elsewhere(site, tmp_path):
     site.add_model("m")
     site.models["m"]["cmd"] = WRAPPER + site.models["m"]["cmd"]
     site.write_config()
     env = site.host.env | {"SIDECAR_STATE_DIR": str(tmp_path / "of-swap")}
-    site.enter(running_llama_swap(llama_swap_binary, site.config_file, env=env))
+    site.run_swap(site.config_file, env=env)
     site.serve(env={"SIDECAR_STATE_DIR": str(tmp_path / "of-daemon")})
     found = Examination(site)
     assert found.failed == {"wrapper", "daemon"}
@@ -215,10 +212,10 @@ def test_the_wrapper_and_the_daemon_keep_their_state_elsewhere(site, llama_swap_
     assert "of-daemon" in found.says("daemon", "failed")
 
 
-def test_off_and_a_launch_that_went_past_the_wrapper(site, llama_swap_binary):
+def test_off_and_a_launch_that_went_past_the_wrapper(site):
     site.add_model("m")
     sidecar(site, "render")
-    swap = site.enter(running_llama_swap(llama_swap_binary, site.state / "llama-swap.yaml", env=site.host.env))
+    swap = site.run_swap(site.derived)
     sidecar(site, "off")
     assert complete(swap.url)[0] == 200
     assert "sidecar on" in Examination(site).says("switch", "note")

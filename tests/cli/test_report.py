@@ -12,11 +12,9 @@ from sidecar.core.records import GpuSeen, LaunchRecord, Seen, Stray
 from sidecar.core.units import MIB
 from sidecar.diagnosis.report import Markdown
 from sidecar.state.store import Store
-from tests.support import site as site_support
 from tests.support.http import request
 from tests.support.processes import run_sidecar, wait_for
 
-site = site_support.site
 PARSER = MarkdownIt("commonmark").enable("table")
 PATCHER = """
 def register():
@@ -46,9 +44,9 @@ def rows(text):
     return found
 
 
-def watched_start(site, *env):
+def watched_start(site, **env):
     """Returns the engine's address once its whole start is on record."""
-    url = site.add_model("m", "-tp", "2", "--gpu-memory-utilization", "0.7", env=["SIM_STEP_SECONDS=1", *env])
+    url = site.add_model("m", tp=2, value=0.7, SIM_STEP_SECONDS=1, **env)
     daemon = site.serve()
     site.launch("m", output=site.enter((site.host.folder / "log").open("wb")))
     with closing(Store(str(site.state))) as store:
@@ -132,7 +130,7 @@ def test_verdicts(site, seen, verdict):
 
 
 def test_a_launch_that_nobody_watched(site):
-    url = site.add_model("m", "-tp", "2")
+    url = site.add_model("m", tp=2)
     site.host.hold(0, 2048, name="trainer")
     site.launch("m")
     wait_for(lambda: request(f"{url}/health")[0] == 200, "the start")
@@ -163,9 +161,9 @@ def test_a_model_that_was_never_launched(site):
 
 
 def test_secrets_and_homes_are_masked(site):
-    env = ["HF_TOKEN=plain-words-1", "VLLM_CACHE_ROOT=/home/ada/cache", "VLLM_PROXY=http://ada:plain-words-2@proxy"]
+    env = {"HF_TOKEN": "plain-words-1", "VLLM_CACHE_ROOT": "/home/ada/cache"}
     flags = ["--api-key", "plain-words-3", "--download-dir", "/srv/people/ada/models"]
-    site.add_model("m", *flags, env=env)
+    site.add_model("m", *flags, VLLM_PROXY="http://ada:plain-words-2@proxy", **env)
     site.write_config(apiKeys=["plain-words-4"])
     text = report(site, HOME="/srv/people/ada")
     assert "~/models" in text

@@ -13,12 +13,8 @@ from sidecar.core.readings import ProcessId
 from sidecar.core.records import LaunchRecord, Member, Seen
 from sidecar.host.processes import identify
 from sidecar.state.store import Store
-from tests.support import site as site_support
 from tests.support.http import complete, request
-from tests.support.llama_swap import running_llama_swap
 from tests.support.processes import run_sidecar, wait_for
-
-site = site_support.site
 
 
 def why(*arguments):
@@ -44,12 +40,12 @@ def put_on_record(model="m", seen=None, **fields):
         store.save_seen(launch, seen or Seen())
 
 
-def test_a_good_launch_a_refused_one_and_its_correction(site, llama_swap_binary):
-    site.add_model("m", "-tp", "2", "--gpu-memory-utilization", "0.95", env=["SIM_STEP_SECONDS=0.7"])
+def test_a_good_launch_a_refused_one_and_its_correction(site):
+    site.add_model("m", tp=2, value=0.95, SIM_STEP_SECONDS=0.7)
     site.models["m"]["aliases"] = ["chat"]
     site.write_config()
     daemon = site.serve()
-    swap = site.enter(running_llama_swap(llama_swap_binary, site.state / "llama-swap.yaml", env=site.host.env))
+    swap = site.run_swap(site.derived)
     daemon.until(lambda: daemon.status()["swap"] == "connected", "llama-swap")
     assert complete(swap.url)[0] == 200
     daemon.until(lambda: account()["launch"]["seen"]["kv_tokens"] and "It was ready" in why(), "the start on record")
@@ -91,7 +87,7 @@ def test_a_good_launch_a_refused_one_and_its_correction(site, llama_swap_binary)
 
 def test_a_guard_that_broke_the_start_is_put_on_trial(site, tmp_path):
     site.write_settings(guard="pin")
-    url = site.add_model("m", "-tp", "2", env=["SIM_CRASH_WITH_GUARD=1", "SIM_STEP_SECONDS=0.5"])
+    url = site.add_model("m", tp=2, SIM_CRASH_WITH_GUARD=1, SIM_STEP_SECONDS=0.5)
     daemon = site.serve()
     site.launch("m", output=site.enter((tmp_path / "log").open("wb"))).wait()
     daemon.until(lambda: account()["ending"]["outcome"] == "failed_start", "the failure on record")
@@ -107,7 +103,7 @@ def test_a_guard_that_broke_the_start_is_put_on_trial(site, tmp_path):
 
 
 def test_it_says_when_nobody_watched(site):
-    url = site.add_model("m", "--gpu-memory-utilization", "0.95", "--api-key", "hunter2-hunter2")
+    url = site.add_model("m", "--api-key", "hunter2-hunter2", value=0.95)
     site.host.hold(0, 3000, name="trainer")
     engine = site.launch("m")
     wait_for(lambda: request(f"{url}/health")[0] == 200, "the start")

@@ -226,7 +226,7 @@ def test_a_run_of_launches_is_pruned_without_waiting_for_the_clock(site):
 
 
 def test_after_sigkill_it_picks_up_the_running_launch(site):
-    url = site.add_model("m", "-tp", "2")
+    url = site.add_model("m", tp=2)
     first = site.serve()
     engine = site.launch("m")
     first.until(lambda: any(each["seen"]["ready_after"] for each in first.get("/launches")["launches"]), "readiness")

@@ -4,7 +4,6 @@ import signal
 import subprocess
 
 from tests.support.http import complete, request
-from tests.support.llama_swap import running_llama_swap
 from tests.support.mock_servers import MockServer, MockSwap
 from tests.support.processes import free_port, wait_for
 
@@ -27,7 +26,7 @@ def probed(daemon, model):
 
 def test_the_bell_brings_fast_sampling_without_llama_swap(site):
     site.write_settings(sample_interval=60)
-    url = site.add_model("m", "-tp", "2", env=["SIM_STEP_SECONDS=0.5"])
+    url = site.add_model("m", tp=2, SIM_STEP_SECONDS=0.5)
     daemon = site.serve()
     until_swap(daemon, "found no running llama-swap")
     site.launch("m")
@@ -67,8 +66,7 @@ def test_a_silent_llama_swap_is_given_up_for_a_new_address(site):
 
 
 def test_the_cause_is_found_after_30_mb_of_log_and_a_reload_in_mid_start(site):
-    env = ["SIM_FLOOD_MIB=30", "SIM_STEP_SECONDS=0.3"]
-    site.add_model("org/m", "--gpu-memory-utilization", "0.95", env=env)
+    site.add_model("org/m", value=0.95, SIM_FLOOD_MIB=30, SIM_STEP_SECONDS=0.3)
     site.host.hold(0, 4000)
     swap = site.enter(MockSwap({"org/m": "stopped"}))
     daemon = site.serve("--swap-url", swap.url)
@@ -107,14 +105,14 @@ def test_a_poll_follows_no_redirect(site, tmp_path):
     until_state(daemon, "m", "ready")
 
 
-def test_under_real_llama_swap_it_finds_the_address_and_key_and_follows_swaps(site, llama_swap_binary):
+def test_under_real_llama_swap_it_finds_the_address_and_key_and_follows_swaps(site):
     derived = site.config_file.with_name("derived.yaml")
     site.write_settings(derived_config=str(derived))
-    site.add_model("org/a", "-tp", "2")
+    site.add_model("org/a", tp=2)
     site.add_model("b", "--no-such-flag")
     site.write_config(apiKeys=["swap-word"])
     daemon = site.serve()
-    swap = site.enter(running_llama_swap(llama_swap_binary, derived, env=site.host.env))
+    swap = site.run_swap(derived)
     until_swap(daemon, "connected")
     assert daemon.get("/launches") == {"launches": []}
 
@@ -134,9 +132,9 @@ def test_under_real_llama_swap_it_finds_the_address_and_key_and_follows_swaps(si
     assert len(daemon.get("/launches?model=org/a")["launches"]) == 1
 
 
-def test_it_watches_an_unwrapped_model(site, llama_swap_binary):
+def test_it_watches_an_unwrapped_model(site):
     site.add_model("m")
-    swap = site.enter(running_llama_swap(llama_swap_binary, site.config_file, env=site.host.env))
+    swap = site.run_swap(site.config_file)
     assert complete(swap.url)[0] == 200
     daemon = site.serve()
     daemon.until(lambda: daemon.model("m")["state"] == "ready" and daemon.model("m")["kv_tokens"], "the model")
@@ -145,11 +143,11 @@ def test_it_watches_an_unwrapped_model(site, llama_swap_binary):
 
 
 def test_it_probes_ahead_only_on_idle_gpus(site):
-    url = site.add_model("running", env=["CUDA_VISIBLE_DEVICES=0"])
+    url = site.add_model("running", CUDA_VISIBLE_DEVICES=0)
     engine = site.launch("running")
     wait_for(lambda: request(f"{url}/health")[0] == 200, "the launch")
-    site.add_model("both", "-tp", "2")
-    site.add_model("beside", env=["CUDA_VISIBLE_DEVICES=1"])
+    site.add_model("both", tp=2)
+    site.add_model("beside", CUDA_VISIBLE_DEVICES=1)
     site.write_settings(probe=True)
     daemon = site.serve()
     daemon.until(lambda: probed(daemon, "beside"), "the probe on the idle card")
@@ -174,13 +172,13 @@ def test_a_launch_wins_over_a_probe_that_hangs(site):
 
 
 def test_a_failed_probe_ahead_is_not_repeated_and_leaves_the_launch_its_own(site):
-    site.add_model("m", env=["CUDA_VISIBLE_DEVICES=0"])
+    site.add_model("m", CUDA_VISIBLE_DEVICES=0)
     site.write_settings(probe=True)
     site.host.ledger.set_fault("probe-missing", True)
     daemon = site.serve()
     daemon.until(lambda: "ahead for m gave no result" in daemon.output(), "the probe to fail")
     site.host.ledger.set_fault("probe-missing", False)
-    site.add_model("later", env=["CUDA_VISIBLE_DEVICES=1"])
+    site.add_model("later", CUDA_VISIBLE_DEVICES=1)
     daemon.until(lambda: "Probed ahead for later" in daemon.output(), "the next pass over the models")
     assert not probed(daemon, "m")
     site.launch("m")

@@ -33,8 +33,8 @@ def test_status_names_the_holders_and_events_follow_them(site):
 
 
 def test_plan_takes_ids_with_slashes_and_aliases_and_shows_no_secret(site):
-    flags = ["--gpu-memory-utilization", "0.95", "--api-key", "plain-engine-word"]
-    site.add_model("org/m:1", *flags, env=["HF_TOKEN=plain-hub-word"])
+    flags = ["--api-key", "plain-engine-word"]
+    site.add_model("org/m:1", *flags, value=0.95, HF_TOKEN="plain-hub-word")
     site.models["org/m:1"]["aliases"] = ["short"]
     site.write_config()
     site.host.hold(0, 3000)

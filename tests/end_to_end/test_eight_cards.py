@@ -3,7 +3,7 @@
 import pytest
 
 from sidecar.core.units import MIB
-from tests.support.deployment import VALUE
+from tests.support.site import VALUE
 
 LOST = 8 * 9 * 330 * MIB  # nine strays on the first card cost every card as much
 
@@ -13,7 +13,7 @@ def test_the_first_launch_serves_at_the_users_value(deploy, guard, least_back):
     site = deploy(8)
     site.host.plugin("patcher")
     site.settings["guard"] = guard
-    site.add("m", tp=8, weights_mib=15_626, SIM_STEP_SECONDS=0)
+    site.add_model("m", tp=8, weights_mib=15_626, SIM_STEP_SECONDS=0)
     site.start(swap=False, daemon=False)
     assert site.ask("m")[VALUE] == 0.9
     free = [site.host.ledger.free(gpu) for gpu in range(8)]
@@ -24,7 +24,7 @@ def test_without_the_guard_it_is_refused(deploy):
     site = deploy(8)
     site.host.plugin("patcher")
     site.settings["guard"] = "off"
-    site.add("m", tp=8, weights_mib=15_626, SIM_STEP_SECONDS=0)
+    site.add_model("m", tp=8, weights_mib=15_626, SIM_STEP_SECONDS=0)
     site.start(swap=False, daemon=False)
     assert site.ask("m") is None
     assert "less than desired GPU memory utilization" in (site.folder / "engine.log").read_text()

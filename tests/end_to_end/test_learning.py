@@ -7,7 +7,7 @@ import pytest
 
 from sidecar.core.units import GIB, MIB
 from sidecar.sim.host import H100
-from tests.support.deployment import VALUE
+from tests.support.site import VALUE
 
 
 def first_answer(site, model="m"):
@@ -36,7 +36,7 @@ def test_strays_that_no_guard_removes_are_fitted_around_and_the_value_stays(depl
     site = deploy(tp)
     if plugin:
         site.host.plugin("patcher", stray=False)
-    site.add("m", tp=tp, value=value, SIM_STRAY_MIB=330, SIM_STEP_SECONDS=0.5)
+    site.add_model("m", tp=tp, value=value, SIM_STRAY_MIB=330, SIM_STEP_SECONDS=0.5)
     site.start(swap=swap)
     served = first_answer(site)[VALUE]
     assert site.launches("m")[0]["seen"]["cause"] == "refused"
@@ -55,7 +55,7 @@ def test_a_load_that_was_recorded_to_run_out_is_survived_by_the_third_launch(dep
     site = deploy([H100])
     if held:
         site.host.hold(0, held)
-    site.add("m", value=value, SIM_LOAD_MIB=load)
+    site.add_model("m", value=value, SIM_LOAD_MIB=load)
     site.start()
     served = first_answer(site)[VALUE]
     first = site.launches("m")[0]["seen"]
@@ -69,7 +69,8 @@ def test_a_failure_with_another_cause_does_not_cost_the_guard(deploy, cause):
     site.host.plugin("patcher")
     site.config["healthCheckTimeout"] = 15 if cause == "timeout" else 120
     flags = ["--no-such-flag"] * (cause == "bad_flag")
-    entry = site.add("m", *flags, tp=2, SIM_STEP_SECONDS=60 if cause == "timeout" else 0)
+    site.add_model("m", *flags, tp=2, SIM_STEP_SECONDS=60 if cause == "timeout" else 0)
+    entry = site.models["m"]
     site.start()
     with socket.socket() as clash:
         if cause == "port_in_use":
@@ -84,7 +85,7 @@ def test_a_failure_with_another_cause_does_not_cost_the_guard(deploy, cause):
 def test_a_guard_that_breaks_the_start_is_withdrawn_and_stays_so(deploy):
     site = deploy(2)
     site.host.plugin("patcher")
-    site.add("m", tp=2, value=0.85, SIM_CRASH_WITH_GUARD=1)
+    site.add_model("m", tp=2, value=0.85, SIM_CRASH_WITH_GUARD=1)
     site.start()
     assert site.ask("m") is None
     assert site.ask("m")
@@ -97,7 +98,7 @@ def test_a_lowering_that_ends_in_too_little_kv_is_undone(deploy):
     site = deploy()
     site.host.hold(0, 1800, name="Xorg", graphics=True)
     # Activations far beyond any estimate leave the 1 GiB that the context needs, but only at the user's value.
-    site.add("m", weights_mib=12_000, SIM_ACTIVATION_MIB=8650, SIM_LOAD_MIB=100)
+    site.add_model("m", weights_mib=12_000, SIM_ACTIVATION_MIB=8650, SIM_LOAD_MIB=100)
     site.start()
     assert site.ask("m") is None
     assert site.seen("m", "cause") == "kv_too_small"
@@ -107,7 +108,7 @@ def test_a_lowering_that_ends_in_too_little_kv_is_undone(deploy):
 
 def test_a_passing_shortage_is_not_learned_and_a_reload_is_advised(deploy):
     site = deploy()
-    site.add("m")
+    site.add_model("m")
     site.start()
     neighbour = site.host.hold(0, 9000)
     assert site.ask("m")[VALUE] < 0.6
@@ -120,7 +121,7 @@ def test_a_passing_shortage_is_not_learned_and_a_reload_is_advised(deploy):
 
 def test_a_neighbour_that_lets_go_during_profiling_is_reported_as_a_race(deploy):
     site = deploy()
-    site.add("m", value=0.5, weights_mib=2000, SIM_STEP_SECONDS=2)
+    site.add_model("m", value=0.5, weights_mib=2000, SIM_STEP_SECONDS=2)
     site.start()
     neighbour = site.host.hold(0, 8000)
     with ThreadPoolExecutor() as pool:
@@ -135,7 +136,7 @@ def test_a_neighbour_that_lets_go_during_profiling_is_reported_as_a_race(deploy)
 
 def test_a_late_stray_is_allowed_for_in_the_next_plan(deploy):
     site = deploy(2)
-    site.add("m", tp=2, value=0.92)
+    site.add_model("m", tp=2, value=0.92)
     site.start(swap=False)
     stray = "/sim/stray?rank=1&device=0&mib=1200"  # it leaves too little for the first load
     site.start_alone("m")
@@ -150,7 +151,7 @@ def test_a_late_stray_is_allowed_for_in_the_next_plan(deploy):
 
 def test_a_correction_that_does_not_arrive_is_reported(deploy):
     site = deploy()
-    site.add("m")
+    site.add_model("m")
     overruling = 'import sys, vllm\nsys.argv += ["--gpu-memory-utilization", "0.7"]\n'
     site.host.vllm.write_text(site.host.vllm.read_text().replace("import vllm\n", overruling))
     site.host.hold(0, 1800, name="Xorg", graphics=True)
@@ -161,7 +162,7 @@ def test_a_correction_that_does_not_arrive_is_reported(deploy):
 
 def test_a_crash_that_an_intruder_caused_leaves_the_value_alone(deploy):
     site = deploy()
-    site.add("m", value=0.8)
+    site.add_model("m", value=0.8)
     site.start()
     assert site.ask("m")[VALUE] == 0.8
     intruder = site.host.hold(0, site.host.ledger.free(0) // 2**20 - 50)
@@ -175,7 +176,7 @@ def test_a_crash_that_an_intruder_caused_leaves_the_value_alone(deploy):
 def test_running_out_of_memory_is_cured_where_the_driver_gives_no_sizes_by_process(deploy):
     site = deploy()
     site.host.fault("no-process-memory")
-    site.add("m", value=0.97)
+    site.add_model("m", value=0.97)
     site.start()
     assert site.ask("m") is None
     assert site.seen("m", "cause") == "out_of_memory"
@@ -186,7 +187,7 @@ def test_a_start_that_is_refused_at_once_is_not_refused_again(deploy):
     site = deploy(8)
     site.host.plugin("patcher")
     site.settings["guard"] = "off"
-    site.add("m", tp=8, SIM_STEP_SECONDS=0)
+    site.add_model("m", tp=8, SIM_STEP_SECONDS=0)
     site.start()
     assert site.ask("m") is None
     assert site.seen("m", "cause") == "refused"

@@ -29,13 +29,14 @@ def first_event(daemon):
 
 def test_no_secret_is_in_an_answer_a_log_or_the_database(deploy):
     site = deploy()
-    hook = site.enter_context(MockServer(404))
+    hook = site.enter(MockServer(404))
     site.host.plugin("telltale", source=TELLTALE)
     site.host.hold(0, 3000, name="Xorg", graphics=True)
     env = {"HF_TOKEN": SECRETS["hub"], "HF_ENDPOINT": f"http://me:{SECRETS['mirror']}@127.0.0.1:1"}
-    entry = site.add("works", "--api-key", SECRETS["engine"], **env)
+    site.add_model("works", "--api-key", SECRETS["engine"], **env)
+    entry = site.models["works"]
     entry["proxy"] = entry["proxy"].replace("//", f"//me:{SECRETS['proxy']}@")
-    site.add("fails", "--api-key", SECRETS["engine"], FAIL=1, **env)
+    site.add_model("fails", "--api-key", SECRETS["engine"], FAIL=1, **env)
     site.env["WANDB_API_KEY"] = SECRETS["inherited"]
     site.config["apiKeys"] = [SECRETS["swap"]]
     site.headers = {"Authorization": f"Bearer {SECRETS['swap']}"}

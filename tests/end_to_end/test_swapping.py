@@ -6,15 +6,15 @@ import signal
 
 import pytest
 
-from tests.support.deployment import VALUE
 from tests.support.processes import free_port, run_sidecar
+from tests.support.site import VALUE
 
 
 def test_swaps_with_lingering_workers_slow_stops_and_reloads_change_and_raise_nothing(deploy):
     site = deploy(2)
-    site.add("lingers", tp=2, SIM_LINGER_SECONDS=14)
-    site.add("slow", tp=2, SIM_STOP_SECONDS=3)
-    site.add("plain", tp=2)
+    site.add_model("lingers", tp=2, SIM_LINGER_SECONDS=14)
+    site.add_model("slow", tp=2, SIM_STOP_SECONDS=3)
+    site.add_model("plain", tp=2)
     site.start()
     for step in ("lingers", "slow", "plain", "reload", "slow", "reload", "plain", "slow"):
         if step == "reload":
@@ -31,7 +31,7 @@ def test_swaps_with_lingering_workers_slow_stops_and_reloads_change_and_raise_no
 @pytest.mark.parametrize("wrapped", [True, False], ids=["wrapped", "unwrapped"])
 def test_an_outsider_is_reported_until_it_goes(deploy, wrapped):
     site = deploy()
-    site.add("m")
+    site.add_model("m")
     site.start(wrapped=wrapped)
     tokens = site.ask("m")["kv_tokens"]
     site.until(lambda: site.daemon.model("m")["kv_tokens"] == tokens, "the KV tokens")
@@ -44,14 +44,15 @@ def test_an_outsider_is_reported_until_it_goes(deploy, wrapped):
 
 
 def test_an_orphan_is_reported_and_a_sleeper_is_not(deploy):
-    wrapper = shutil.which("vllm-wrapper") or pytest.skip("needs vllm-wrapper on PATH")
+    wrapper = shutil.which("vllm-wrapper")
     site = deploy(2)
-    entry = site.add("sleepy", "--enable-sleep-mode", VLLM_SERVER_DEV_MODE=1, CUDA_VISIBLE_DEVICES=0)
+    site.add_model("sleepy", "--enable-sleep-mode", VLLM_SERVER_DEV_MODE=1, CUDA_VISIBLE_DEVICES=0)
+    entry = site.models["sleepy"]
     address = f"127.0.0.1:{free_port()}"
     entry["cmd"] = f"{wrapper} serve --vllm-url {entry['proxy']} --listen {address} -- {entry['cmd']}"
     entry["cmdStop"] = f"{wrapper} sleep --vllm-url {entry['proxy']} --stop-pid ${{PID}}"
     entry["proxy"] = f"http://{address}"
-    site.add("killed", CUDA_VISIBLE_DEVICES=1)
+    site.add_model("killed", CUDA_VISIBLE_DEVICES=1)
     site.start()
     assert site.ask("sleepy")
     site.seen("sleepy", "ready_after")
@@ -69,9 +70,9 @@ def test_an_orphan_is_reported_and_a_sleeper_is_not(deploy):
 def test_with_no_figures_for_processes_outcomes_are_recorded_and_nothing_is_false(deploy, fault):
     site = deploy(2)
     site.host.fault(fault)
-    site.add("a", tp=2, SIM_LINGER_SECONDS=2)
-    site.add("b", tp=2)
-    site.add("broken", "--no-such-flag")
+    site.add_model("a", tp=2, SIM_LINGER_SECONDS=2)
+    site.add_model("b", tp=2)
+    site.add_model("broken", "--no-such-flag")
     site.start()
     for model in "aba":
         assert site.ask(model)[VALUE] == 0.9
@@ -87,7 +88,8 @@ def test_with_no_figures_for_processes_outcomes_are_recorded_and_nothing_is_fals
 
 def test_a_command_that_shows_no_port_is_polled_at_its_proxy(deploy, tmp_path):
     site = deploy()
-    entry, script = site.add("m"), tmp_path / "start.sh"
+    site.add_model("m")
+    entry, script = site.models["m"], tmp_path / "start.sh"
     script.write_text(f"#!/bin/sh\n{entry['cmd']} >/dev/null\n")
     script.chmod(0o755)
     entry["cmd"] = str(script)
@@ -98,7 +100,8 @@ def test_a_command_that_shows_no_port_is_polled_at_its_proxy(deploy, tmp_path):
 
 def test_a_missing_program_is_a_failed_start_until_it_is_forgotten(deploy):
     site = deploy()
-    entry = site.add("m")
+    site.add_model("m")
+    entry = site.models["m"]
     entry["cmd"] = entry["cmd"].replace(str(site.host.vllm), str(site.folder / "gone" / "vllm"))
     site.settings["guard"] = "pin"
     site.start()

@@ -1,11 +1,17 @@
-"""The real llama-swap, on loopback."""
+"""llama-swap on loopback: the real one where there is one, else its stand-in."""
 
+import os
+import shutil
 import subprocess
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 from tests.support.http import request
 from tests.support.processes import free_port, started, wait_for
+
+
+def binary():
+    return os.environ.get("LLAMA_SWAP") or shutil.which("llama-swap")
 
 
 @contextmanager

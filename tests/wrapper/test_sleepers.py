@@ -1,7 +1,5 @@
 """Engines that llama-swap's vllm-wrapper puts to sleep."""
 
-import shutil
-
 import pytest
 
 from sidecar.core.clock import uptime
@@ -9,8 +7,6 @@ from sidecar.core.records import Seen
 from tests.support.http import get_json
 from tests.support.processes import free_port, wait_for
 from tests.support.wrapped import EXEC, url_of
-
-pytestmark = pytest.mark.skipif(not shutil.which("vllm-wrapper"), reason="needs vllm-wrapper on PATH")
 
 
 def start(site, engine, place):
