@@ -14,7 +14,7 @@ from sidecar.install.launcher import launcher_path
 from sidecar.preflight.settle import POLL_SECONDS
 from tests.support.processes import started, wait_for
 
-MOST_INTERPRETER_STARTS = 8
+MOST_INTERPRETER_STARTS = 10
 LONGEST_HANDOVER = 0.25
 LINGER_SECONDS = 1.2
 

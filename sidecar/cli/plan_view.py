@@ -105,7 +105,7 @@ def _bars(plan: Plan, width: int) -> RenderableType | None:
         if gpu.idle >= 64 * MIB:
             notes.append(f"{size_text(gpu.idle)} idle")
         drawn = bar(_pieces(plan, gpu), gpu.total, cells)
-        table.add_row(f"GPU{gpu.index}", drawn, size_text(gpu.total), printable("\n".join(notes)))
+        table.add_row(f"GPU{gpu.index}", drawn, size_text(gpu.total), "\n".join(map(printable, notes)))
     for column in table.columns[:3]:
         column.no_wrap = True
     shown = {kind for gpu in plan.gpus for kind, size in _pieces(plan, gpu) if size >= 16 * MIB} | {"free"}

@@ -14,8 +14,8 @@ from sidecar.probe.safety import unsafe_because
 from sidecar.probe.service import probe
 from sidecar.state.database import StateError
 from sidecar.survey.cards import survey
-from sidecar.survey.dry_run import subject_in
-from sidecar.survey.planning import known_probe, wants_probe
+from sidecar.survey.dry_run import resolve_entry
+from sidecar.survey.inputs import known_probe, wants_probe
 from sidecar.survey.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -70,13 +70,13 @@ class Prober:
 
 
 def _probe(workspace: Workspace, model: str, snapshot: Snapshot, idle: frozenset[int], stop: threading.Event) -> None:
-    subject = subject_in(workspace, model, snapshot, None, may_run=False)
-    if not subject.launch.gpus or not idle.issuperset(subject.launch.gpus):
+    resolved = resolve_entry(workspace, model, snapshot, may_run=False)
+    if not resolved.launch.gpus or not idle.issuperset(resolved.launch.gpus):
         return
-    if subject.launch.container:
-        subject = subject_in(workspace, model, snapshot, None, may_run=True)  # it may have to look inside the image
-    launch = subject.launch
-    if not wants_probe(subject, snapshot) or known_probe(subject, snapshot, workspace.store):
+    if resolved.launch.container:
+        resolved = resolve_entry(workspace, model, snapshot, may_run=True)  # it may have to look inside the image
+    launch = resolved.launch
+    if not wants_probe(resolved, snapshot) or known_probe(resolved, snapshot, workspace.store):
         return
     if stop.is_set() or unsafe_because(launch, snapshot) or failed_ahead(launch, snapshot, workspace.store):
         return

@@ -17,7 +17,7 @@ from sidecar.daemon.tasks import Busy, Workers
 from sidecar.daemon.watcher_thread import WatcherThread
 from sidecar.state.store import Store, unless_broken
 from sidecar.survey.cards import survey
-from sidecar.survey.dry_run import dry_run
+from sidecar.survey.dry_run import DryRun
 from sidecar.survey.planning import masked_plan
 from sidecar.watch.watcher import Watcher
 
@@ -89,4 +89,4 @@ def _plan(configuration: Configuration, reading: Reading, model: str) -> Plan:
             entry = workspace.swap_config().find(model)
         except InputError as error:
             raise NotFound(str(error)) from error
-        return masked_plan(dry_run(workspace, entry.id, survey(workspace, reading), probing="cache"))
+        return masked_plan(DryRun(workspace, survey(workspace, reading), probing="cache").plan(entry.id))

@@ -27,7 +27,7 @@ from sidecar.diagnosis.imbalance import AT_LAUNCH, NOTABLE, STEPS, Cards, Excess
 from sidecar.host.topology import read_topology
 from sidecar.probe.cache import cached_probe
 from sidecar.survey.cards import survey
-from sidecar.survey.dry_run import subject_in
+from sidecar.survey.dry_run import resolve_entry
 from sidecar.survey.fingerprint import setup_of
 from sidecar.survey.workspace import Workspace
 from sidecar.watch.detectors.inputs import listed
@@ -106,8 +106,8 @@ def gather(workspace: Workspace, model: str) -> Sources:
     with suppress(InputError):
         sources.secrets += workspace.swap_config().api_keys
         if model in workspace.swap_config().models:
-            subject = subject_in(workspace, model, snapshot, None, may_run=False)
-            command, launch = subject.command, subject.launch
+            resolved = resolve_entry(workspace, model, snapshot, may_run=False)
+            command, launch = resolved.command, resolved.launch
             sources.launch, sources.argv = launch, mask_argv(command.argv)
             sources.setup = setup_of(command.argv, launch, snapshot)
             sources.probe = cached_probe(launch, snapshot, store)
@@ -214,12 +214,12 @@ def _versions(page: Markdown, sources: Sources) -> None:
 
 
 def _topology(page: Markdown, sources: Sources) -> None:
-    snapshot, subject = sources.snapshot, sources.record or sources.launch
+    snapshot, resolved = sources.snapshot, sources.record or sources.launch
     page.heading("GPUs and topology")
     if not snapshot.gpus:
         page.add(f"No GPU can be read now{f': {page.code(snapshot.error)}' if snapshot.error else ''}.")
         return
-    used = subject.gpus if subject else None
+    used = resolved.gpus if resolved else None
     rows = [
         (
             f"GPU{gpu.index}",

@@ -18,7 +18,7 @@ from sidecar.launch.prefixes import strip_prefixes
 from sidecar.launch.scripts import WITHOUT_GPU
 from sidecar.launch.shapes import rewrite
 from sidecar.survey.cards import survey
-from sidecar.survey.dry_run import dry_run, resolve_model
+from sidecar.survey.dry_run import DryRun, resolve_entry
 from sidecar.survey.fingerprint import entry_env
 from sidecar.survey.swap_lookup import running_swap
 from sidecar.survey.workspace import Workspace
@@ -70,13 +70,13 @@ def render_static(workspace: Workspace, output: str | None = None) -> Rendered:
     for model, entry in derivation.config.models.items():
         if not _needs_wrapper(workspace, entry):
             continue
-        plan = dry_run(unguarded, model, occupancy)
+        plan = DryRun(unguarded, occupancy).plan(model)
         if plan.verdict == "will_not_fit":
             derivation.warnings.append(f"model {quoted(model)} will not fit today; `sidecar plan` says why")
         if plan.argv != entry.argv or plan.env:
             words = split_command(derivation.as_written[model].template)
             command = structs.replace(workspace.command_for(entry), argv=words)
-            launch = resolve_model(unguarded, model, occupancy.snapshot)
+            launch = resolve_entry(unguarded, model, occupancy.snapshot).launch
             template = rewrite(command, unguarded.settings.for_model(model), launch, plan.changes, None).argv
             edits[model] = Replacement(template, plan.argv, [f"{name}={value}" for name, value in plan.env.items()])
     return _write(path, derivation, *derivation.text(edits, STATIC_NOTE))

@@ -1,4 +1,4 @@
-"""A reading and the launch records, turned into who holds what."""
+"""Names the holder of each card's memory, from a reading and the launch records."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal
@@ -22,25 +22,6 @@ from sidecar.core.records import LaunchRecord
 from sidecar.core.units import GIB, MIB
 from sidecar.host.processes import is_alive
 
-
-def owner_of(process: Process, records: Sequence[LaunchRecord]) -> LaunchRecord | None:
-    """Among records of this boot, oldest first. The nearest leader wins; weaker ties count only without one."""
-    for relative in (process.id, *process.ancestors):
-        for record in reversed(records):
-            if relative in (record.leader, record.planned_by):
-                return record
-    return next((record for record in reversed(records) if _is_left_behind_by(process, record)), None)
-
-
-def _is_left_behind_by(process: Process, record: LaunchRecord) -> bool:
-    lineage = (process.id, *process.ancestors)
-    if process.container in record.seen.containers or any(member.id in lineage for member in record.seen.members):
-        return True
-    # Orphans keep their group. If a newer process leads a group of that number, the number has been reused.
-    reused = any(relative.pid == record.group for relative in lineage)
-    return process.group == record.group and process.id.start >= record.leader.start and not reused
-
-
 Phase = Literal["waiting", "starting", "serving", "asleep", "leaving", "orphan", "gone"]
 
 ORPHAN_SECONDS = 30.0
@@ -58,6 +39,8 @@ _KINDS: dict[Phase, HolderKind] = {
 
 
 class Tenant(Struct):
+    """A launch, and what it holds."""
+
     record: LaunchRecord
     phase: Phase
     held: dict[int, int] = {}  # bytes by GPU; 0 where the driver gives no size
@@ -102,6 +85,24 @@ def find_occupancy(
         error=reading.error,
     )
     return Occupancy(snapshot, list(tenants.values()))
+
+
+def owner_of(process: Process, records: Sequence[LaunchRecord]) -> LaunchRecord | None:
+    """Among records of this boot, oldest first. The nearest leader, else a launch that left the process behind."""
+    for relative in (process.id, *process.ancestors):
+        for record in reversed(records):
+            if relative in (record.leader, record.planned_by):
+                return record
+    return next((record for record in reversed(records) if _is_left_behind_by(process, record)), None)
+
+
+def _is_left_behind_by(process: Process, record: LaunchRecord) -> bool:
+    lineage = (process.id, *process.ancestors)
+    if process.container in record.seen.containers or any(member.id in lineage for member in record.seen.members):
+        return True
+    # Orphans keep their group. If a newer process leads a group of that number, the number has been reused.
+    reused = any(relative.pid == record.group for relative in lineage)
+    return process.group == record.group and process.id.start >= record.leader.start and not reused
 
 
 def _phase(record: LaunchRecord, living: Sequence[LaunchRecord], now: float, stopping: bool, falling: bool) -> Phase:

@@ -1,4 +1,4 @@
-"""Waits until the cards are as the engine will find them: leavers gone, earlier starts done, memory steady."""
+"""Waits until the cards are as the engine will find them: stopped models gone, earlier starts done, memory steady."""
 
 import os
 import time
@@ -10,63 +10,65 @@ from sidecar.core.records import LaunchRecord
 from sidecar.core.units import MIB, size_text
 from sidecar.host.processes import is_alive, read_process
 from sidecar.occupancy.holders import Occupancy, Tenant
-from sidecar.preflight.entry import Entry
-from sidecar.preflight.swap_side import SwapSide
+from sidecar.preflight.parent_swap import ParentSwap
+from sidecar.preflight.recorder import Recorder
 from sidecar.survey.cards import Surveyor
 
-NOTICEABLE = 64 * MIB
-WORTH_WATCHING = 4 * NOTICEABLE
-FIRST_LOOK = 0.25
-AFTER_CHANGE = 1.5
-LONGEST = 15.0  # a training job never holds still
+_NOTICEABLE = 64 * MIB
+_WORTH_WATCHING = 4 * _NOTICEABLE
+_FIRST_LOOK = 0.25
+_AFTER_CHANGE = 1.5
+_LONGEST = 15.0  # a training job never holds still
+POLL_SECONDS = 0.05
+_DOWNLOAD_SECONDS = 60.0  # an engine with no GPU memory by then is counted, not waited for
+_NO_GPU_SECONDS = 10.0  # the same for a program that may never take any
+_LONGEST_START = 900.0
+_LONGEST_BLIND_START = 120.0  # where there is no port to ask
+_STILL_FALLING_SECONDS = 5.0
+_QUIET_SECONDS = 0.5  # a shorter wait is not worth a line
 
-Held = Mapping[int, int]  # by GPU, what may yet be let go
+_RELEASABLE = ("other", "sleeper", "orphan", "unattributed")
+
+Held = Mapping[int, int]  # by GPU, what others may yet release
 
 
 class Steadiness:
+    """Tells when others' memory has stopped falling. vLLM aborts if memory is freed while it profiles."""
+
     def __init__(self, held: Held, now: float, *, is_profiled: bool) -> None:
         self._last = self._high = self._first = held
-        self._steady_at = now + (FIRST_LOOK if is_profiled else 0)
+        self._steady_at = now + (_FIRST_LOOK if is_profiled else 0)
         self._leftover_until = now
-        self._give_up_at = now + LONGEST
+        self._give_up_at = now + _LONGEST
 
     def after_a_wait(self, now: float) -> None:
-        """The last of a leaver's memory may show as nobody's, and still be falling."""
-        self._leftover_until, self._give_up_at = now + AFTER_CHANGE, now + LONGEST
+        """The last of a stopped model's memory may show as unattributed, and still be falling."""
+        self._leftover_until, self._give_up_at = now + _AFTER_CHANGE, now + _LONGEST
 
     def is_steady(self, held: Held, now: float) -> bool:
-        if any(size < self._high.get(gpu, 0) - NOTICEABLE for gpu, size in held.items()):
-            self._high, self._steady_at = held, now + AFTER_CHANGE
+        if any(size < self._high.get(gpu, 0) - _NOTICEABLE for gpu, size in held.items()):
+            self._high, self._steady_at = held, now + _AFTER_CHANGE
         else:
             # A rise counts once it is seen twice: a process that ends during a reading shows as nobody's memory.
             confirmed = {gpu: min(size, self._last.get(gpu, 0)) for gpu, size in held.items()}
             self._high = {gpu: max(size, self._high.get(gpu, 0)) for gpu, size in confirmed.items()}
         self._last = held
-        if max(held.values(), default=0) <= WORTH_WATCHING or now >= self._give_up_at:
+        if max(held.values(), default=0) <= _WORTH_WATCHING or now >= self._give_up_at:
             return True
-        has_leftover = any(size > self._first.get(gpu, 0) + WORTH_WATCHING for gpu, size in held.items())
+        has_leftover = any(size > self._first.get(gpu, 0) + _WORTH_WATCHING for gpu, size in held.items())
         return now >= self._steady_at and not (has_leftover and now < self._leftover_until)
 
 
-POLL_SECONDS = 0.05
-DOWNLOAD_SECONDS = 60.0  # an engine with no GPU memory by then is counted, not waited for
-NO_GPU_SECONDS = 10.0  # the same for a program that may never take any
-LONGEST_START = 900.0
-LONGEST_BLIND_START = 120.0  # where there is no port to ask
-STILL_FALLING_SECONDS = 5.0
-QUIET_SECONDS = 0.5  # a shorter wait is not worth a line
-
-_MAY_LET_GO = ("other", "sleeper", "orphan", "unattributed")
-
-
 class Settler:
-    def __init__(self, own: LaunchRecord, entry: Entry, swap: SwapSide, surveyor: Surveyor, *, is_named: bool) -> None:
+    def __init__(
+        self, own: LaunchRecord, recorder: Recorder, swap: ParentSwap, surveyor: Surveyor, *, is_named: bool
+    ) -> None:
         """`is_named`: the model's ID was given, not made up from the command."""
         self._own = own
         self._swap = swap
         self._surveyor = surveyor
         self._is_named = is_named
-        self._entry = entry
+        self._recorder = recorder
         self._stopping: dict[int, bool] = {}
         self._last_fall: dict[int, tuple[int, float]] = {}  # by launch: what it holds, and when that last fell
 
@@ -75,40 +77,40 @@ class Settler:
     ) -> Occupancy:
         """`deadline` is called only once there is something to wait for, since it reads llama-swap's config."""
         occupancy = self.look(read())
-        began, told, hindrance = uptime(), False, None
-        steadiness = Steadiness(self._may_let_go(occupancy), began, is_profiled=self._own.engine in ("vllm", "sglang"))
+        began, told, blocker = uptime(), False, None
+        steadiness = Steadiness(self._releasable(occupancy), began, is_profiled=self._own.engine in ("vllm", "sglang"))
         while True:
-            hindered, hindrance = hindrance, self._hindrance(occupancy)
-            if hindered and not hindrance:
+            was_blocked, blocker = blocker, self._blocker(occupancy)
+            if was_blocked and not blocker:
                 occupancy = self.look(read())  # an engine may have taken more between the reading and its port's answer
                 steadiness.after_a_wait(uptime())
-            is_steady = steadiness.is_steady(self._may_let_go(occupancy), uptime())  # all along, so waits do not add up
-            if is_steady and not hindrance:
+            is_steady = steadiness.is_steady(self._releasable(occupancy), uptime())  # all along, so waits do not add up
+            if is_steady and not blocker:
                 return occupancy
-            awaited = hindrance or "free memory to be steady"
-            if (hindrance or uptime() - began > AFTER_CHANGE) and uptime() >= deadline():
+            awaited = blocker or "free memory to be steady"
+            if (blocker or uptime() - began > _AFTER_CHANGE) and uptime() >= deadline():
                 say(f"out of time to wait for {awaited}; planning with what is known")
                 return occupancy
-            if not told and uptime() - began > QUIET_SECONDS:
+            if not told and uptime() - began > _QUIET_SECONDS:
                 say(f"waiting for {awaited}")
                 told = True
             time.sleep(POLL_SECONDS)
             occupancy = self.look(read())
 
     def look(self, reading: Reading) -> Occupancy:
-        records = [record for record in self._surveyor.records() if self._entry.is_neighbour(record)]
+        records = [record for record in self._surveyor.records() if self._recorder.is_neighbour(record)]
         occupancy = self._surveyor.occupancy(
             reading,
             records,
             stopping=[record.id for record in records if self._is_stopping(record, records)],
-            falling=[each for each, (_, fell) in self._last_fall.items() if uptime() - fell < STILL_FALLING_SECONDS],
+            falling=[each for each, (_, fell) in self._last_fall.items() if uptime() - fell < _STILL_FALLING_SECONDS],
             elsewhere=[record.id for record in records if not self._shares_cards(record)],
             waking=self._own.url if self._own.wakes else None,
         )
         for tenant in occupancy.tenants:
             held = sum(tenant.held.values())
-            before, fell = self._last_fall.get(tenant.record.id, (held, -STILL_FALLING_SECONDS))
-            self._last_fall[tenant.record.id] = (held, uptime()) if held < before - NOTICEABLE else (before, fell)
+            before, fell = self._last_fall.get(tenant.record.id, (held, -_STILL_FALLING_SECONDS))
+            self._last_fall[tenant.record.id] = (held, uptime()) if held < before - _NOTICEABLE else (before, fell)
         return occupancy
 
     def _is_stopping(self, record: LaunchRecord, records: list[LaunchRecord]) -> bool:
@@ -123,7 +125,7 @@ class Settler:
 
     def _is_of_our_script(self, record: LaunchRecord) -> bool:
         leader = read_process(record.leader.pid) if self._swap.process else None
-        return self._entry.encloses(record) or (leader is not None and leader.group == os.getpgrp())
+        return self._recorder.encloses(record) or (leader is not None and leader.group == os.getpgrp())
 
     def _is_replaced(self, record: LaunchRecord) -> bool:
         own = self._own
@@ -139,7 +141,7 @@ class Settler:
             running = {model for model, state in states.items() if state in ("starting", "ready")}
             if record.model in known or record.model in running:
                 return record.model not in running
-            # Its entry has been removed, or its name was made up. Then some running model has no launch to its name.
+            # Its entry has been removed, or its name was made up. It runs only if a running model has no record.
             unmatched = running - {self._own.model, *(each.model for each in records if is_alive(each.leader))}
             return len(unmatched) <= (self._own.model not in running)
         if not config or record.model not in known or self._own.model not in known:
@@ -150,30 +152,30 @@ class Settler:
         ours, theirs = self._own.gpus, record.gpus
         return theirs != [] and (ours is None or theirs is None or not set(ours).isdisjoint(theirs))
 
-    def _hindrance(self, occupancy: Occupancy) -> str | None:
+    def _blocker(self, occupancy: Occupancy) -> str | None:
         for tenant in occupancy.tenants:
             record = tenant.record
             held = [size for gpu, size in tenant.held.items() if self._own.gpus is None or gpu in self._own.gpus]
             if tenant.phase == "leaving" and (held or (tenant.leader_alive and self._shares_cards(record))):
                 return f"{record.model} to let go of {size_text(sum(held)) if sum(held) else 'the GPUs'}"
-            if self._shares_cards(record) and self._has_the_turn(tenant, bool(held)):
+            if self._shares_cards(record) and self._goes_first(tenant, bool(held)):
                 return f"{record.model} to finish starting"
         return None
 
-    def _has_the_turn(self, tenant: Tenant, is_on_our_cards: bool) -> bool:
+    def _goes_first(self, tenant: Tenant, is_on_our_cards: bool) -> bool:
         record = tenant.record
         if tenant.phase == "waiting":
             is_there = record.planned_by is None or is_alive(record.planned_by)  # a script may outlive its wrapper
-            return is_there and record.id < self._own.id and uptime() - record.began < LONGEST_START
+            return is_there and record.id < self._own.id and uptime() - record.began < _LONGEST_START
         if tenant.phase != "starting":
             return False
         age = uptime() - (record.launched or record.began)
         if not tenant.held:
-            return age < (DOWNLOAD_SECONDS if record.engine in ("vllm", "sglang") else NO_GPU_SECONDS)
+            return age < (_DOWNLOAD_SECONDS if record.engine in ("vllm", "sglang") else _NO_GPU_SECONDS)
         if record.gpus is None and not is_on_our_cards:
             return False
-        return age < (LONGEST_START if self._swap.url_of(record) else LONGEST_BLIND_START)
+        return age < (_LONGEST_START if self._swap.url_of(record) else _LONGEST_BLIND_START)
 
-    def _may_let_go(self, occupancy: Occupancy) -> dict[int, int]:
+    def _releasable(self, occupancy: Occupancy) -> dict[int, int]:
         gpus = [gpu for gpu in occupancy.snapshot.gpus if self._own.gpus is None or gpu.index in self._own.gpus]
-        return {gpu.index: sum(each.bytes or 0 for each in gpu.holders if each.kind in _MAY_LET_GO) for gpu in gpus}
+        return {gpu.index: sum(each.bytes or 0 for each in gpu.holders if each.kind in _RELEASABLE) for gpu in gpus}

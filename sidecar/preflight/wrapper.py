@@ -8,23 +8,27 @@ import gc
 import os
 import signal
 import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from sidecar.core.invocation import Invocation
-from sidecar.preflight.child import Child, Send
-from sidecar.preflight.light_imports import prefer_light_imports
+from sidecar.preflight.child import Allow, Child, Fault, Message, Say, Send, Start, Step, Unchanged
+
+if TYPE_CHECKING:
+    from sidecar.preflight.preparation import Preparation
 
 USAGE = "usage: sidecar exec [--model ID] [--mode observe|fit|max] [--config FILE] [--swap-config FILE] -- COMMAND..."
 
 _FIRST_LIMIT = 2.0  # a launch that takes longer is worth reading llama-swap's timeout for
 _UNKNOWN_LIMIT = 30.0
 _GRACE = 3.0  # past the deadline for waiting, to plan with what is known
-_ERRAND_LIMIT = 4.0  # longer than a locked database is waited for
+_ANSWER_LIMIT = 4.0  # longer than a locked database is waited for
 
-Start = tuple[str | None, list[str], dict[str, str]]  # program, arguments, env overrides
+_Task = Callable[["Preparation"], None]
 
 
-class _Fault(Exception):
-    pass
+class _GiveUp(Exception):
+    """The command is to run as written, for this reason."""
 
 
 def main(arguments: list[str]) -> int:
@@ -39,32 +43,29 @@ def main(arguments: list[str]) -> int:
     try:
         program, argv, overrides = _prepared(invocation)
         if argv != invocation.argv or overrides:
-            raise _Fault(f"the planned command cannot be run ({_become(program, argv, invocation.env | overrides)})")
+            raise _GiveUp(f"the planned command cannot be run ({_exec(program, argv, invocation.env | overrides)})")
     except Exception as fault:
         program = _fail_open(invocation, str(fault) or type(fault).__name__)
-    error = _become(program, invocation.argv, invocation.env)
+    error = _exec(program, invocation.argv, invocation.env)
     _say(f"cannot run {invocation.argv[0]}: {error}")
     return 126 if program and os.path.exists(program) else 127
 
 
-def _child(invocation: Invocation, task: str, *arguments: object) -> Child:
-    """Runs the method of `Preparation` that is called `task`."""
-
+def _child(invocation: Invocation, task: _Task) -> Child:
     def work(send: Send) -> None:
-        prefer_light_imports()
         from sidecar.preflight.preparation import Preparation
 
-        getattr(Preparation(invocation, send), task)(*arguments)
+        task(Preparation(invocation, send))
 
     return Child(work)
 
 
 def _prepared(invocation: Invocation) -> Start:
-    child = _child(invocation, "run")
+    child = _child(invocation, lambda preparation: preparation.run())
     try:
         return _follow(child, invocation)
     except EOFError:
-        raise _Fault("planning crashed, most likely inside NVML") from None
+        raise _GiveUp("planning crashed, most likely inside NVML") from None
     finally:
         child.end()
 
@@ -77,55 +78,49 @@ def _follow(child: Child, invocation: Invocation) -> Start:
         ends = min(step_ends, began + _FIRST_LIMIT if deadline is None else deadline + _GRACE)
         match child.receive(ends - time.monotonic()):
             case None if deadline is None and ends < step_ends:
-                deadline = began + _time_allowed(invocation)
+                answer = _ask(invocation, lambda preparation: preparation.tell_time_allowed())
+                deadline = began + (answer.seconds if isinstance(answer, Allow) else _UNKNOWN_LIMIT)
             case None:
-                raise _Fault(f"{step} did not finish in time")
-            case ("say", str(line)):
+                raise _GiveUp(f"{step} did not finish in time")
+            case Say(line):
                 _say(line)
-            case ("allow", float(seconds)):
+            case Allow(seconds):
                 deadline = time.monotonic() + seconds
-            case ("step", str(step), float(seconds)):
+            case Step(step, seconds):
                 step_ends = time.monotonic() + seconds
-            case ("start", str() | None as program, list(argv), dict(overrides)):
-                return program, argv, overrides
-            case ("fault", str(cause)):
-                raise _Fault(cause)
-
-
-def _time_allowed(invocation: Invocation) -> float:
-    match _errand(invocation, "tell_time_allowed"):
-        case ("allowed", float(seconds)):
-            return seconds
-    return _UNKNOWN_LIMIT
+            case Start() as start:
+                return start
+            case Fault(cause):
+                raise _GiveUp(cause)
 
 
 def _fail_open(invocation: Invocation, cause: str) -> str | None:
     """Says why the command runs as written, and returns its program."""
-    match _errand(invocation, "give_up", cause):
-        case ("given up", str(line), str() | None as program, float(hold)):
-            _say(line)
-            time.sleep(hold)
-            return program
+    if isinstance(answer := _ask(invocation, lambda preparation: preparation.give_up(cause)), Unchanged):
+        _say(answer.line)
+        time.sleep(answer.hold)
+        return answer.program
     # Without the sidecar's masking, only the kind of fault is safe to print.
     kind = cause if cause.startswith("ModuleNotFoundError") else cause.partition(":")[0]
     _say(f"Running the command unchanged after a fault: {kind}")
     return invocation.program(invocation.swap_path())
 
 
-def _errand(invocation: Invocation, task: str, *arguments: object) -> tuple[object, ...] | None:
+def _ask(invocation: Invocation, task: _Task) -> Message | None:
+    """The first message of a new child, if it sends one in time."""
     try:
-        child = _child(invocation, task, *arguments)
+        child = _child(invocation, task)
     except OSError:
         return None
     try:
-        return child.receive(_ERRAND_LIMIT)
+        return child.receive(_ANSWER_LIMIT)
     except EOFError:
         return None
     finally:
         child.end()
 
 
-def _become(program: str | None, argv: list[str], env: dict[str, str]) -> str:
+def _exec(program: str | None, argv: list[str], env: dict[str, str]) -> str:
     """Returns only with the reason why it could not."""
     if program is None:
         return "it is not on PATH"
@@ -137,7 +132,7 @@ def _become(program: str | None, argv: list[str], env: dict[str, str]) -> str:
         for number, handler in previous:
             signal.signal(number, handler)
         if getattr(error, "errno", None) == errno.ENOEXEC and _is_text(program):
-            return _become("/bin/sh", ["sh", program, *argv[1:]], env)  # it has no #! line; a shell does the same
+            return _exec("/bin/sh", ["sh", program, *argv[1:]], env)  # it has no #! line; a shell does the same
         return getattr(error, "strerror", None) or str(error)
 
 

@@ -1,4 +1,4 @@
-"""Takes the census, finding out by itself what a daemon would otherwise have put on record."""
+"""Finds who holds the cards, and asks the engines whatever no daemon has put on record."""
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -22,7 +22,7 @@ READING_SECONDS = 12.0  # without persistence mode, starting NVML takes about a 
 _ASK_EVERY = 0.1
 
 
-class Sighting(Struct, kw_only=True):
+class Noticed(Struct, kw_only=True):
     """What wrappers have noticed about another launch. It is kept apart from `Seen`, which only the daemon writes."""
 
     ready: bool = False
@@ -32,14 +32,14 @@ class Sighting(Struct, kw_only=True):
 
 class Surveyor:
     def __init__(self, store: Store, url_of: Callable[[LaunchRecord], str | None], *, keeps_notes: bool) -> None:
-        """Only a surveyor that `keeps_notes` can time a leaver. To another, what outlived its leader is an orphan."""
+        """Without `keeps_notes` it cannot tell how long a leader has been gone, so what outlived one is an orphan."""
         self._store = store
         self._url_of = url_of
         self._keeps_notes = keeps_notes
-        self._sightings: dict[int, Sighting] = {}
+        self._noticed: dict[int, Noticed] = {}
         self._asked: dict[int, float] = {}
         self._asleep: dict[int, bool] = {}
-        self._noted: dict[int, Sighting] = {}
+        self._saved: dict[int, Noticed] = {}
         self._searched: set[int] = set()
 
     def records(self) -> list[LaunchRecord]:
@@ -52,7 +52,7 @@ class Surveyor:
         return [record for record in records if record.boot == boot_id()]
 
     def close_ended(self, records: Iterable[LaunchRecord]) -> None:
-        """Spares those that have a process left, which a reading does not show when NVML is at fault."""
+        """Leaves open those with a process left, which a reading does not show when NVML is at fault."""
         for record in records:
             if not is_alive(record.leader) and not (record.group and group_is_alive(record.group)):
                 self._close(record)
@@ -74,54 +74,54 @@ class Surveyor:
         """The ports of launches `elsewhere` are not asked. `waking` is the engine that the caller is about to wake."""
         for record in records:
             alive = is_alive(record.leader)
-            sighting = self._sighting(record, alive)
-            if not (record.seen.containers or sighting.containers):
-                sighting.containers = self._containers(record, reading, records)
+            noticed = self._noticed_of(record, alive)
+            if not (record.seen.containers or noticed.containers):
+                noticed.containers = self._containers(record, reading, records)
             if record.launched is None and _has_started(record, reading, records):
                 record.launched = record.began
-            is_going = record.id in stopping and not _can_sleep(record)  # its port may take its time to say so
+            is_going = record.id in stopping and not _can_sleep(record)  # its port may be slow to answer
             if record.id not in elsewhere and not is_going and (alive or record.wakes):
-                self._ask(record, sighting, alive, waking)
-            self._fill_in(record.seen, sighting, self._asleep.get(record.id))
+                self._ask(record, noticed, alive, waking)
+            self._fill_in(record.seen, noticed, self._asleep.get(record.id))
         occupancy = find_occupancy(reading, records, stopping=stopping, falling=falling)
         for tenant in occupancy.tenants:
             if self._keeps_notes and tenant.phase != "gone":
-                self._note(tenant.record.id)
+                self._save(tenant.record.id)
         return occupancy
 
-    def _sighting(self, record: LaunchRecord, alive: bool) -> Sighting:
-        if record.id not in self._sightings:
-            noted = unless_broken(lambda: self._store.cached(note_key(record.id, "sighting"), Sighting)) or Sighting()
-            self._noted[record.id], self._sightings[record.id] = noted, structs.replace(noted)
-        sighting = self._sightings[record.id]
-        if not alive and record.seen.leader_gone is None and sighting.leader_gone is None:
-            sighting.leader_gone = uptime() - (0 if self._keeps_notes else ORPHAN_SECONDS + 60)
-        return sighting
+    def _noticed_of(self, record: LaunchRecord, alive: bool) -> Noticed:
+        if record.id not in self._noticed:
+            saved = unless_broken(lambda: self._store.cached(note_key(record.id, "sighting"), Noticed)) or Noticed()
+            self._saved[record.id], self._noticed[record.id] = saved, structs.replace(saved)
+        noticed = self._noticed[record.id]
+        if not alive and record.seen.leader_gone is None and noticed.leader_gone is None:
+            noticed.leader_gone = uptime() - (0 if self._keeps_notes else ORPHAN_SECONDS + 60)
+        return noticed
 
-    def _note(self, launch: int) -> None:
-        if (sighting := self._sightings[launch]) != self._noted[launch]:
-            self._noted[launch] = structs.replace(sighting)
+    def _save(self, launch: int) -> None:
+        if (noticed := self._noticed[launch]) != self._saved[launch]:
+            self._saved[launch] = structs.replace(noticed)
             with suppress(StateError):
-                self._store.remember(note_key(launch, "sighting"), sighting)
+                self._store.remember(note_key(launch, "sighting"), noticed)
 
     @staticmethod
-    def _fill_in(seen: Seen, sighting: Sighting, asleep: bool | None) -> None:
-        seen.leader_gone = seen.leader_gone or sighting.leader_gone
-        seen.containers = seen.containers or sighting.containers
+    def _fill_in(seen: Seen, noticed: Noticed, asleep: bool | None) -> None:
+        seen.leader_gone = seen.leader_gone or noticed.leader_gone
+        seen.containers = seen.containers or noticed.containers
         seen.asleep = seen.asleep if asleep is None else asleep
-        if sighting.ready and seen.ready_after is None:
+        if noticed.ready and seen.ready_after is None:
             seen.ready_after = 0.0
 
-    def _ask(self, record: LaunchRecord, sighting: Sighting, alive: bool, waking: str | None) -> None:
-        is_ready = sighting.ready or record.seen.ready_after is not None
+    def _ask(self, record: LaunchRecord, noticed: Noticed, alive: bool, waking: str | None) -> None:
+        is_ready = noticed.ready or record.seen.ready_after is not None
         can_sleep = _can_sleep(record)
         is_due = uptime() - self._asked.get(record.id, 0.0) >= _ASK_EVERY
         if record.launched is None or (is_ready and not can_sleep) or not is_due or not (url := self._url_of(record)):
             return
         from sidecar.survey.local_http import is_serving, is_sleeping
 
-        sighting.ready = is_ready or is_serving(url)
-        if sighting.ready and can_sleep:
+        noticed.ready = is_ready or is_serving(url)
+        if noticed.ready and can_sleep:
             asleep = is_sleeping(url)
             # An engine that was left for a later wake, and answers, is no orphan even if it does not say so.
             is_kept = not alive and (asleep is None or url == waking) and is_serving(url)
@@ -131,10 +131,8 @@ class Surveyor:
     def _containers(self, record: LaunchRecord, reading: Reading, records: list[LaunchRecord]) -> list[str]:
         if not record.container or record.launched is None:
             return []
-        strangers = {
-            each.id.pid for each in reading.processes.values() if each.container and not owner_of(each, records)
-        }
-        if strangers and (search := hash((record.id, *sorted(strangers)))) not in self._searched:
+        unowned = {each.id.pid for each in reading.processes.values() if each.container and not owner_of(each, records)}
+        if unowned and (search := hash((record.id, *sorted(unowned)))) not in self._searched:
             from sidecar.launch.containers import find_containers
 
             self._searched.add(search)

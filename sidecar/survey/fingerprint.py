@@ -9,10 +9,10 @@ from sidecar.core.secrets import is_secret_name, mask_argv, mask_env, mask_text
 _MEMORY_PREFIXES = ("VLLM_", "NCCL_", "CUDA_", "PYTORCH_", "TORCH_", "SGLANG_", "SGL_", "LLAMA_ARG_", "GGML_")
 _LOOKUP_PREFIXES = ("HF_", "HUGGINGFACE_", "UV_", "XDG_", "DOCKER_", "COMPOSE_", "CONTAINER", "PYENV_", "CONDA_")
 _LOOKUP_NAMES = ("PATH", "HOME", "VIRTUAL_ENV", "PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH")
-_NO_MATTER = ("VLLM_LOG", "VLLM_PORT", "VLLM_NO_USAGE", "NCCL_DEBUG", "CUDA_VISIBLE_DEVICES", "LLAMA_ARG_PORT")
+_IRRELEVANT = ("VLLM_LOG", "VLLM_PORT", "VLLM_NO_USAGE", "NCCL_DEBUG", "CUDA_VISIBLE_DEVICES", "LLAMA_ARG_PORT")
 
 
-def steers_a_launch(name: str) -> bool:
+def affects_launch(name: str) -> bool:
     """Whether a variable helps to find a launch's program and model, or to size it. Never a secret."""
     return (name in _LOOKUP_NAMES or name.startswith(_MEMORY_PREFIXES + _LOOKUP_PREFIXES)) and not is_secret_name(name)
 
@@ -22,8 +22,8 @@ def entry_env(items: Iterable[str]) -> dict[str, str]:
     return {name: value for name, equals, value in (item.partition("=") for item in items) if equals}
 
 
-def steering_env(env: Mapping[str, str]) -> dict[str, str]:
-    return mask_env({name: value for name, value in env.items() if steers_a_launch(name)})
+def launch_env(env: Mapping[str, str]) -> dict[str, str]:
+    return mask_env({name: value for name, value in env.items() if affects_launch(name)})
 
 
 def setup_of(argv: list[str], launch: Launch, snapshot: Snapshot) -> dict[str, str]:
@@ -35,7 +35,7 @@ def setup_of(argv: list[str], launch: Launch, snapshot: Snapshot) -> dict[str, s
     env = {
         name: value
         for name, value in launch.env.items()
-        if name.startswith(prefixes) and not name.startswith(_NO_MATTER) and not is_secret_name(name)
+        if name.startswith(prefixes) and not name.startswith(_IRRELEVANT) and not is_secret_name(name)
     }
     image = launch.container.image_id if launch.container else None
     versions = (installation.version, installation.torch and f"torch={installation.torch}") if installation else ()

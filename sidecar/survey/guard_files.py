@@ -6,8 +6,10 @@ import zlib
 from functools import cache
 
 from sidecar import __version__
-from sidecar.core.launches import GUARD_PLUGIN
+from sidecar.core.launches import GUARD_PLUGIN, Launch
 from sidecar.core.paths import locked_folder, writable_by_others, write_if_changed
+from sidecar.core.settings import Settings
+from sidecar.launch.guard_env import GuardFiles
 
 _METADATA = f"{GUARD_PLUGIN}-{__version__}.dist-info"
 _ENTRY_POINTS = f"[vllm.general_plugins]\n{GUARD_PLUGIN} = {GUARD_PLUGIN}:register\n"
@@ -39,6 +41,21 @@ def install_guard(state_dir: str) -> str:
     if not _is_intact(folder):
         _rebuild(state_dir, folder)
     return folder
+
+
+def guard_files_for(launch: Launch, settings: Settings, state_dir: str, *, install: bool) -> GuardFiles:
+    """Raises OSError, with the cause, if the guard cannot be put where this launch would load it."""
+    folder = guard_folder(state_dir)
+    if ":" in folder:
+        raise OSError(f"PYTHONPATH cannot hold the colon in {folder}")
+    if part := writable_by_others(folder):
+        raise PermissionError(f"another user could write to {part}")
+    host_folder: str | None = folder
+    if settings.host_state_dir:
+        host_folder = os.path.join(settings.host_state_dir, os.path.relpath(folder, state_dir))
+    elif launch.container and any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv"))):
+        raise OSError("the sidecar runs in a container, so mounting it takes the `host_state_dir` setting")
+    return GuardFiles(install_guard(state_dir) if install else folder, host_folder)
 
 
 def _refuse_if_shared(folder: str) -> None:

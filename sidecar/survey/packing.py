@@ -5,7 +5,7 @@ from msgspec import Struct
 from sidecar.core.readings import Snapshot
 from sidecar.occupancy.forecast import without_holders
 from sidecar.planner.together import Footprint, Shortfall, fitting_sets, independent_parts, shortfalls
-from sidecar.survey.dry_run import subject_in
+from sidecar.survey.dry_run import resolve_entry
 from sidecar.survey.neighbours import footprint_of
 from sidecar.survey.workspace import Workspace
 
@@ -39,8 +39,8 @@ def fitting_combinations(workspace: Workspace, snapshot: Snapshot) -> tuple[list
 
 
 def _footprints(workspace: Workspace, snapshot: Snapshot, models: list[str]) -> dict[str, Footprint]:
-    subjects = (subject_in(workspace, model, snapshot, None, may_run=False) for model in models)
-    found = (footprint_of(subject, snapshot, workspace.store) for subject in subjects)
+    commands = (resolve_entry(workspace, model, snapshot, may_run=False) for model in models)
+    found = (footprint_of(resolved, snapshot, workspace.store) for resolved in commands)
     return {footprint.model: footprint for footprint in found if footprint}
 
 

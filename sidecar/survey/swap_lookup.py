@@ -1,6 +1,7 @@
 """Finds the running llama-swap, and its config."""
 
 import os
+from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -21,34 +22,34 @@ class RunningSwap(Struct):
     env: dict[str, str] | None
 
 
-def _swap_at(pid: int) -> RunningSwap | None:
-    argv = processes.command_line(pid)
-    if not argv or not is_llama_swap(argv[0]):
-        return None
-    cwd = processes.working_directory(pid)
-    return RunningSwap(pid, source_from_arguments(argv, cwd), url_from_arguments(argv), cwd, processes.environment(pid))
+def _swap(pid: int, argv: list[str], cwd: str | None, env: dict[str, str] | None) -> RunningSwap:
+    return RunningSwap(pid, source_from_arguments(argv, cwd), url_from_arguments(argv), cwd, env)
 
 
 def parent_swap() -> RunningSwap | None:
-    """The llama-swap that started this process, directly or not."""
-    if swap := _swap_at(os.getppid()):
-        return swap
-    parent = processes.read_process(os.getppid())
-    return next(filter(None, (_swap_at(ancestor.pid) for ancestor in parent.ancestors)), None) if parent else None
+    """The llama-swap that started this process, directly or not. Every launch asks, so it does without psutil."""
+    process = processes.read_process(os.getpid())
+    for pid in (ancestor.pid for ancestor in (process.ancestors if process else ())):
+        if (argv := processes.command_line(pid)) and is_llama_swap(argv[0]):
+            return _swap(pid, argv, processes.working_directory(pid), processes.environment(pid))
+    return None
 
 
-def _is_trusted(pid: int) -> bool:
-    """Any login can name a process llama-swap, and a config names programs that a probe runs."""
-    try:
-        owner = os.stat(f"/proc/{pid}").st_uid
-    except OSError:
-        return False
-    return owner < _FIRST_LOGIN_UID or str(owner) in (str(os.geteuid()), os.environ.get("SUDO_UID"))
+def _running_swaps() -> Iterator[RunningSwap]:
+    """Skips other logins: any of them can name a process llama-swap, and a config names programs that a probe runs."""
+    from sidecar.host import process_table
+
+    trusted = (str(os.geteuid()), os.environ.get("SUDO_UID"))
+    for pid in process_table.all_pids():
+        argv = process_table.command_line(pid)
+        owner = process_table.owner(pid) if argv and is_llama_swap(argv[0]) else None
+        if owner is not None and (owner < _FIRST_LOGIN_UID or str(owner) in trusted):
+            yield _swap(pid, argv, process_table.working_directory(pid), process_table.environment(pid))
 
 
 def running_swap(source: ConfigSource | None) -> RunningSwap | None:
     """The one that uses `source` or a config derived from it; with no source, the only one."""
-    swaps = [swap for pid in processes.all_pids() if (swap := _swap_at(pid)) and _is_trusted(pid)]
+    swaps = list(_running_swaps())
     if source is None:
         return swaps[0] if len(swaps) == 1 else None
     wanted = original(source).resolved()

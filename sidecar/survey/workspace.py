@@ -1,6 +1,6 @@
 """What every command but `exec` starts from: settings, state, and llama-swap's config and surroundings."""
 
-import codecs
+import json
 import os
 from collections.abc import Collection
 from difflib import get_close_matches
@@ -17,37 +17,36 @@ from sidecar.core.settings import Settings, find_settings
 from sidecar.core.settings_file import load_settings
 from sidecar.core.units import MIB
 from sidecar.state.store import Store, unless_broken
-from sidecar.survey.fingerprint import entry_env, steers_a_launch
+from sidecar.survey.fingerprint import affects_launch, entry_env
 from sidecar.survey.swap_lookup import RunningSwap, locate_config, running_swap
 from sidecar.swap.config import Entry, SwapConfig, load_config
 from sidecar.swap.source import ConfigSource
 from sidecar.swap.wrapping import unwrap
 
-LARGEST_FILE = 16 * MIB
-_ABSURD = 2**56
+_LARGEST_SNAPSHOT = 16 * MIB
+_TOO_LARGE = 2**56
 
 
-class _Head(msgspec.Struct):
+class _Format(msgspec.Struct):
     format: int = SNAPSHOT_FORMAT
 
 
 def load_snapshot(path: str) -> Snapshot:
     try:
         with open(path, "rb") as file:
-            content = file.read(LARGEST_FILE + 1)
-        if len(content) > LARGEST_FILE:
+            content = file.read(_LARGEST_SNAPSHOT + 1)
+        if len(content) > _LARGEST_SNAPSHOT:
             raise InputError(f"{path} is larger than the 16 MiB that a snapshot may have")
-        # PowerShell's `>` writes UTF-16.
-        text = content.decode("utf-16" if content.startswith(codecs.BOM_UTF16_LE) else "utf-8-sig")
-        if (found := msgspec.json.decode(text, type=_Head).format) > SNAPSHOT_FORMAT:
+        document = json.loads(content)
+        if (found := msgspec.convert(document, _Format).format) > SNAPSHOT_FORMAT:
             raise InputError(f"{path} is from a newer release (format {found}); upgrade the sidecar to read it")
-        snapshot = msgspec.json.decode(text, type=Snapshot)
+        snapshot = msgspec.convert(document, Snapshot)
     except OSError as error:
         raise InputError(f"cannot read the snapshot {path}: {error.strerror}") from error
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a snapshot that `sidecar snapshot` wrote: {error}") from error
     for gpu in snapshot.gpus:
-        if not all(0 <= (size or 0) < _ABSURD for size in (gpu.total, *(holder.bytes for holder in gpu.holders))):
+        if not all(0 <= (size or 0) < _TOO_LARGE for size in (gpu.total, *(holder.bytes for holder in gpu.holders))):
             raise InputError(f"{path}: GPU{gpu.index} has a size that no card has")
         if not gpu.error and not 0 <= gpu.free <= gpu.total > 0:
             raise InputError(f"{path}: GPU{gpu.index} has {gpu.free} bytes free of {gpu.total}")
@@ -83,13 +82,13 @@ class Workspace:
     def warnings(self) -> list[str]:
         """About both config files."""
         config = self.swap_config()
-        strangers = [
+        unknown = [
             f"{self.settings_path}: models.{model}: llama-swap's config has no model with this ID"
             + _hint(model, config.models)
             for model in self.settings.models
             if model not in config.models
         ]
-        return config.warnings + strangers
+        return config.warnings + unknown
 
     def recorded_model(self, name: str) -> str:
         """The ID under which a model's launches are on record, even if the config no longer has it."""
@@ -121,7 +120,7 @@ class Workspace:
         env = self._swap_env or dict(os.environ)
         launches = unless_broken(lambda: self.store.launches(model, limit=3)) or []
         if last := next((record.surroundings for record in launches if record.surroundings), None):
-            unrecorded = {name: value for name, value in env.items() if not steers_a_launch(name)}
+            unrecorded = {name: value for name, value in env.items() if not affects_launch(name)}
             return Surroundings(cwd=last.cwd, env=unrecorded | last.env)
         return Surroundings(cwd=(self.swap.cwd if self.swap else None) or os.getcwd(), env=env)
 

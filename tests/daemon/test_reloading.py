@@ -100,9 +100,9 @@ def test_it_stays_up_without_a_config_and_takes_one_that_appears(site, tmp_path)
 # The daemon, on a host that shows it no other process and has one usual place for llama-swap's config.
 ALONE = """
 import os, sys
-from sidecar.host import processes
+import psutil
 from sidecar.survey import swap_lookup
-processes.all_pids = lambda: [os.getpid()]
+psutil.pids = lambda: [os.getpid()]
 swap_lookup.usual_config_paths = lambda: [os.environ["USUAL_PLACE"]]
 from sidecar.__main__ import main
 sys.exit(main())

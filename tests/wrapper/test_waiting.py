@@ -12,7 +12,7 @@ from sidecar.core.units import GIB, MIB
 from sidecar.host.processes import identify
 from sidecar.sim.host import card
 from sidecar.state.store import note_key
-from sidecar.survey.cards import Sighting
+from sidecar.survey.cards import Noticed
 from tests.support.processes import wait_for
 from tests.support.wrapped import SHORTEST_TIMEOUT, port_of, shell_words
 
@@ -86,7 +86,7 @@ def test_with_no_daemon_an_orphan_is_timed_from_its_first_sighting(site):
     first.says("waiting for old")
     first.process.kill()
     key = note_key(site.record("old").id, "sighting")
-    sighting = site.store.cached(key, Sighting)
+    sighting = site.store.cached(key, Noticed)
     site.store.remember(key, structs.replace(sighting, leader_gone=sighting.leader_gone - 30))
     assert "waiting for old" not in site.launch("new", site.vllm(0.3)).serves().said
     assert {holder.kind for holder in site.holders("new")} == {"orphan"}

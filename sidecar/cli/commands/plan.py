@@ -12,8 +12,7 @@ from sidecar.core.plans import Mode, Plan
 from sidecar.core.text import printable
 from sidecar.occupancy.holders import Occupancy
 from sidecar.survey.cards import survey
-from sidecar.survey.dry_run import Probing, dry_run
-from sidecar.survey.neighbours import Neighbours
+from sidecar.survey.dry_run import DryRun, Probing
 from sidecar.survey.packing import check_packing, fitting_combinations
 from sidecar.survey.planning import masked_plan, storable_plan
 from sidecar.survey.workspace import Workspace, load_snapshot, open_workspace
@@ -42,13 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     probing: Probing = "cache" if arguments.snapshot or arguments.no_probe else "run"
     progress = (lambda step: warn(f"probe: {step}")) if sys.stderr.isatty() else None
-    neighbours = Neighbours(config, workspace.settings, workspace.store)
-    plans = [
-        dry_run(
-            workspace, model, occupancy, mode=arguments.mode, probing=probing, progress=progress, neighbours=neighbours
-        )
-        for model in ([chosen] if chosen else config.models)
-    ]
+    dry_run = DryRun(workspace, occupancy, mode=arguments.mode, probing=probing, progress=progress)
+    plans = [dry_run.plan(model) for model in ([chosen] if chosen else config.models)]
     if arguments.json and chosen:
         print_json(storable_plan(plans[0]))
         return int(plans[0].verdict == "will_not_fit")

@@ -15,7 +15,7 @@ from sidecar.core.text import printable
 from sidecar.core.units import GIB, MIB, size_text
 from sidecar.probe.service import LEAST_SAVING, MOST_SLOWDOWN, memory_by_card, probe, setting_text, tune
 from sidecar.survey.cards import survey
-from sidecar.survey.dry_run import resolve_model
+from sidecar.survey.dry_run import resolve_entry
 from sidecar.survey.workspace import open_workspace
 
 MOST_RANKS = 64
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     workspace = open_workspace(arguments.config, arguments.swap_config)
     model = workspace.swap_config().find(arguments.model).id
     snapshot = survey(workspace).snapshot
-    launch = resolve_model(workspace, model, snapshot)
+    launch = resolve_entry(workspace, model, snapshot).launch
     if arguments.ranks and launch.gpus:
         launch = structs.replace(launch, gpus=list(islice(cycle(launch.gpus), arguments.ranks)))
     errors = console(stderr=True)

@@ -9,7 +9,7 @@ from sidecar.core.errors import InputError
 from sidecar.core.records import LaunchRecord
 from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, launcher_in, sentence
 from sidecar.launch.programs import find_program
-from sidecar.preflight.preparation import START_TIME_FACTOR
+from sidecar.survey.start_time import START_TIME_FACTOR
 from sidecar.swap.config import Entry
 from sidecar.swap.wrapping import unwrap
 from sidecar.watch.detectors.inputs import listed

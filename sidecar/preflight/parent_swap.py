@@ -1,4 +1,4 @@
-"""What the wrapper knows of llama-swap. Each part is looked up only when a launch needs it."""
+"""The llama-swap that started the wrapper, and whether it is trying to stop this launch."""
 
 import os
 from functools import cached_property
@@ -11,13 +11,20 @@ from sidecar.core.readings import ProcessId
 from sidecar.core.records import LaunchRecord
 from sidecar.core.settings import Settings
 from sidecar.host import processes
+from sidecar.survey.local_http import swap_states
 from sidecar.survey.swap_lookup import RunningSwap, locate_config, parent_swap
 
 if TYPE_CHECKING:
     from sidecar.swap.config import Entry, SwapConfig
 
+_KILLED_WITHIN = 5.5
+_LONGEST_HOLD = 35.0  # a model that needs no health check counts as ready, and is invocation longer to stop
+_QUICK = 0.3
 
-class SwapSide:
+
+class ParentSwap:
+    """Each part is looked up only when a launch needs it."""
+
     def __init__(self, named_config: str | None, settings: Settings) -> None:
         self._named_config = named_config
         self._settings = settings
@@ -48,29 +55,23 @@ class SwapSide:
         return entry.proxy if entry else None
 
     def states(self) -> dict[str, str] | None:
-        """From the llama-swap that started this launch."""
         if not self.process:
             return None
-        from sidecar.survey.local_http import swap_states
-
         return swap_states(self.process.url, next(iter(self.config.api_keys), None) if self.config else None)
 
 
-_KILLED_WITHIN = 5.5
-_LONGEST_HOLD = 35.0  # a model that needs no health check counts as ready, and is given longer to stop
-_QUICK = 0.3
-
-
 class StopDetector:
-    def __init__(self, swap: SwapSide, leader: ProcessId, given: Invocation) -> None:
+    """A `cmdStop` sends no signal. Its sign is that llama-swap has run another child, and the kill follows later."""
+
+    def __init__(self, swap: ParentSwap, leader: ProcessId, invocation: Invocation) -> None:
         self._swap = swap
         self._leader = leader
-        is_parent = swap.process is not None and swap.process.pid == given.parent
-        self._reaped = given.reaped_by_parent if is_parent else self._reaped_so_far()
+        is_parent = swap.process is not None and swap.process.pid == invocation.parent
+        self._reaped = invocation.reaped_by_parent if is_parent else self._reaped_so_far()
         self._reaped_at: float | None = None
 
     def note(self) -> None:
-        """Call this often: the sooner a sign is seen, the sooner its seconds are over."""
+        """Notes whether llama-swap has reaped a child. The hold counts from here, so call it often."""
         if (reaped := self._reaped_so_far()) != self._reaped:
             self._reaped, self._reaped_at = reaped, uptime()
 

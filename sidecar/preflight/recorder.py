@@ -1,4 +1,4 @@
-"""A launch's entry in the state, one however many wrappers it passes. The launch goes on even if it is not written."""
+"""Writes a launch's record: one, however many wrappers it passes. The launch goes on even if that fails."""
 
 import os
 import time
@@ -16,7 +16,7 @@ from sidecar.host.processes import is_alive
 from sidecar.state.database import StateError
 from sidecar.state.signals import wake_daemon
 from sidecar.state.store import Store, note_key, unless_broken
-from sidecar.survey.fingerprint import steering_env
+from sidecar.survey.fingerprint import launch_env
 from sidecar.survey.planning import masked_plan
 
 _PRUNE_EVERY = 25  # launches; with no daemon, nothing else bounds the state
@@ -30,7 +30,7 @@ class _Claim(Struct):
     since: float
 
 
-class Entry:
+class Recorder:
     def __init__(self, store: Store, wrapper: Process) -> None:
         self._store = store
         self._wrapper = wrapper
@@ -91,7 +91,7 @@ class Entry:
             leader=wrapper.id,
             group=wrapper.group if wrapper.group == wrapper.id.pid else None,
             argv=mask_argv(argv),
-            surroundings=Surroundings(cwd=storable(cwd), env=steering_env(inherited_env)),
+            surroundings=Surroundings(cwd=storable(cwd), env=launch_env(inherited_env)),
         )
 
     def save(self, record: LaunchRecord) -> None:

@@ -1,0 +1,58 @@
+"""Gathers the planner's inputs for one command."""
+
+from msgspec import Struct, structs
+
+from sidecar.core.launches import Command, Launch
+from sidecar.core.plans import Mode
+from sidecar.core.probes import ProbeResult
+from sidecar.core.readings import Snapshot
+from sidecar.core.settings import ModelSettings, Settings
+from sidecar.launch.shapes import resolve
+from sidecar.planner.inputs import PlanInputs
+from sidecar.probe.cache import cached_probe, cached_tuning
+from sidecar.probe.layout import obstacle_to_probing
+from sidecar.state.store import Store, unless_broken
+from sidecar.survey.fingerprint import setup_of
+
+
+class ResolvedCommand(Struct, kw_only=True):
+    """A command to plan, with its engine, cards and model found."""
+
+    model: str
+    command: Command
+    settings: ModelSettings
+    launch: Launch
+
+
+def resolve_command(
+    model: str, command: Command, settings: Settings, mode: Mode | None, host: Snapshot, store: Store, *, may_run: bool
+) -> ResolvedCommand:
+    """Only with `may_run` is a container started, to read an image that is not in the cache."""
+    own = settings.for_model(model)
+    own = structs.replace(own, mode=mode or own.mode)
+    launch = resolve(command, own, host.gpus, store, may_run=may_run)
+    return ResolvedCommand(model=model, command=command, settings=own, launch=launch)
+
+
+def known_probe(resolved: ResolvedCommand, snapshot: Snapshot, store: Store) -> ProbeResult | None:
+    return cached_probe(resolved.launch, snapshot, store) if resolved.settings.probe else None
+
+
+def wants_probe(resolved: ResolvedCommand, snapshot: Snapshot) -> bool:
+    launch = resolved.launch
+    is_planned = launch.engine in ("vllm", "sglang") and launch.takes_value and bool(resolved.settings.probe)
+    return is_planned and not obstacle_to_probing(launch, snapshot)
+
+
+def gather_inputs(resolved: ResolvedCommand, snapshot: Snapshot, store: Store, probe: ProbeResult | None) -> PlanInputs:
+    """`snapshot` shows the cards as the engine will find them."""
+    return PlanInputs(
+        model=resolved.model,
+        launch=resolved.launch,
+        snapshot=snapshot,
+        settings=resolved.settings,
+        probe=probe,
+        tuning=cached_tuning(resolved.launch, snapshot, store) if resolved.settings.probe else None,
+        setup=setup_of(resolved.command.argv, resolved.launch, snapshot),
+        history=unless_broken(lambda: store.history(resolved.model)) or [],
+    )
