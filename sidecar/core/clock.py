@@ -1,4 +1,4 @@
-"""Time that does not jump. Durations use uptime; the wall clock is only for showing dates."""
+"""Clocks. Durations use uptime; the wall clock is only for showing dates."""
 
 import time
 from functools import cache

@@ -1,4 +1,4 @@
-"""The one error that users are meant to read."""
+"""The error for bad usage or input."""
 
 
 class InputError(Exception):

@@ -88,10 +88,10 @@ def write_if_changed(path: str, content: bytes, mode: int) -> bool:
 
 
 @contextmanager
-def locked_folder(folder: str, patience: float) -> Iterator[None]:
-    """Raises TimeoutError if another process keeps the lock for `patience` seconds."""
+def locked_folder(folder: str, timeout: float) -> Iterator[None]:
+    """Raises TimeoutError if another process keeps the lock for `timeout` seconds."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     try:
         while True:
             try:

@@ -1,12 +1,14 @@
 """From the config's files to one tree: encodings, `${env.NAME}`, and the merging of a folder."""
 
 import codecs
+import io
 import os
 import re
 from collections.abc import Mapping
 
 from sidecar.core.errors import InputError
 from sidecar.core.text import printable
+from sidecar.core.units import MIB
 from sidecar.swap import limits
 from sidecar.swap.nodes import ConfigError, Items, Node, Place, Scalar, Table, is_null, located, quoted
 from sidecar.swap.parsing import Size, parse
@@ -32,7 +34,7 @@ def read_texts(source: ConfigSource) -> dict[str, str]:
             raise InputError(f"{printable(path)}: given both as the config file and in the config folder")
         content = _read(path, left + 1)
         if (left := left - len(content)) < 0:
-            raise InputError(f"{printable(path)}: too large: the limit is {limits.FILE_BYTES // limits.MIB} MiB")
+            raise InputError(f"{printable(path)}: too large: the limit is {limits.FILE_BYTES // MIB} MiB")
         texts[path] = _decode(content, path)
     return texts
 
@@ -48,16 +50,13 @@ def _read(path: str, most: int) -> bytes:
 
 
 def _decode(content: bytes, path: str) -> str:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """llama-swap reads UTF-8, and UTF-16 with a byte order mark."""
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(content), encoding).read()
     except UnicodeDecodeError as error:
         place = Place(path, content.count(b"\n", 0, error.start) + 1)
         raise ConfigError(place, "the encoding is not valid UTF-8; save the file as UTF-8") from None
-    if "\0" in text:
-        place = Place(path, text.count("\n", 0, text.index("\0")) + 1)
-        raise ConfigError(place, "a NUL byte, as in UTF-16 without a byte order mark; save the file as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_document(texts: Mapping[str, str], env: Mapping[str, str], warnings: list[str]) -> Table:
@@ -109,7 +108,7 @@ def _parse_with_env(text: str, path: str, env: Mapping[str, str], size: Size, un
         return re.sub(rf"{token}(\w+)\.x", r"${env.\1}", scalar)
 
     tree = parse(ENV_REFERENCE.sub(replace, text), path, size, restore)
-    if len(seen) < len(masked) and not _is_yaml(text):  # then llama-swap counts those in comments too
+    if len(seen) < len(masked) and not _is_yaml(text):  # llama-swap then requires those in comments too
         first = next(name for name in masked if name not in seen)
         seen[first] = place_at(masked[first])
     for name, place in seen.items():

@@ -1,6 +1,6 @@
 """How large a config may be. Each limit is far above real use; docs/setup.md lists them."""
 
-MIB = 1024 * 1024
+from sidecar.core.units import MIB
 
 FILE_BYTES = 8 * MIB  # all files together
 DEPTH = 64  # of YAML, and of parentheses in a matrix set

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from datetime import date
 
 from sidecar.swap import limits
-from sidecar.swap.nodes import ConfigError, Items, Node, Place, Scalar, Table, is_null, quoted
-from sidecar.swap.scalars import Value, go_text
+from sidecar.swap.nodes import ConfigError, Items, Node, Place, Scalar, Table, Value, go_text, is_null, quoted
 
 Scope = Mapping[str, tuple[int, Value]]  # each macro's position and value
 

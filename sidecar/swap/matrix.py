@@ -122,8 +122,8 @@ class _Compiler:
         return self._index(Term(model))
 
 
-# The search keeps this many rival outcomes for each term. It is exact unless more than six models are running.
-_OUTCOMES = 40
+# The search keeps this many candidate combinations for each term. It is exact unless more than six models are running.
+_CANDIDATES = 40
 
 
 class MatrixRouting(Routing):
@@ -140,22 +140,22 @@ class MatrixRouting(Routing):
             self._mentions.append(reduce(or_, mentions) if term.model is None else self._bits[term.model])
 
     @cached_property
-    def _companions(self) -> dict[str, int]:
+    def _overlaps(self) -> dict[str, int]:
         """For each model in a set, all that an `&` above it puts beside it."""
         beside = [0] * len(self._terms)
-        companions = {}
+        overlaps = {}
         for index, term in reversed(list(enumerate(self._terms))):
             if term.model is not None:
-                companions[term.model] = beside[index]
+                overlaps[term.model] = beside[index]
             mentions = [self._mentions[part] if term.together else 0 for part in term.parts]
             before = accumulate(mentions, or_, initial=0)
             after = list(accumulate(reversed(mentions), or_, initial=0))[-2::-1]
             for part, earlier, later in zip(term.parts, before, after, strict=False):
                 beside[part] |= beside[index] | earlier | later
-        return companions
+        return overlaps
 
     def may_overlap(self, first: str, second: str) -> bool:
-        return first != second and bool(self._companions.get(first, 0) & self._bits.get(second, 0))
+        return first != second and bool(self._overlaps.get(first, 0) & self._bits.get(second, 0))
 
     def evicted(self, requested: str, running: Collection[str]) -> set[str]:
         if requested in running:
@@ -166,43 +166,45 @@ class MatrixRouting(Routing):
         kept = self._best(self._bits[requested], costs) if costs else 0
         return {model for model in running if not kept & self._bits.get(model, 0)}
 
-    def _best(self, required: int, worth: Mapping[int, int]) -> int:
-        """Of the combinations that hold `required`, the one that keeps the most worth; the first of equals."""
-        relevant = reduce(or_, worth, required)
+    def _best(self, required: int, by_bit: Mapping[int, int]) -> int:
+        """Of the combinations that hold `required`, the one that weighs most; the first of equals."""
+        relevant = reduce(or_, by_bit, required)
 
         @cache
-        def rank(outcome: int) -> tuple[int, int]:
-            return (outcome & required).bit_count(), sum(worth[bit] for bit in _bits_of(outcome & ~required))
+        def rank(candidate: int) -> tuple[int, int]:
+            return (candidate & required).bit_count(), sum(by_bit[bit] for bit in _bits_of(candidate & ~required))
 
-        def strongest(candidates: Iterable[int]) -> list[int]:
-            found = dict.fromkeys(candidates)
+        def best_of(masks: Iterable[int]) -> list[int]:
+            found = dict.fromkeys(masks)
             kept: set[int] = set()
-            for outcome in sorted(found, key=rank, reverse=True) if len(found) > 1 else found:
-                if len(kept) < _OUTCOMES and all(outcome & ~other for other in kept):
-                    kept.add(outcome)
-            return [outcome for outcome in found if outcome in kept]
+            for candidate in sorted(found, key=rank, reverse=True) if len(found) > 1 else found:
+                if len(kept) < _CANDIDATES and all(candidate & ~other for other in kept):
+                    kept.add(candidate)
+            return [candidate for candidate in found if candidate in kept]
 
-        outcomes: list[list[int]] = []
+        candidates: list[list[int]] = []
         for term, mentions in zip(self._terms, self._mentions, strict=True):
             if term.model is not None or not mentions & relevant:
-                outcomes.append([mentions & relevant])
+                candidates.append([mentions & relevant])
             elif term.together:
                 joined = [0]
                 for part in term.parts:
-                    joined = strongest(left | right for left in joined for right in outcomes[part])
-                outcomes.append(joined)
+                    joined = best_of(left | right for left in joined for right in candidates[part])
+                candidates.append(joined)
             else:
-                outcomes.append(strongest(outcome for part in term.parts for outcome in outcomes[part]))
-        holding = (outcome for root in self._roots for outcome in outcomes[root] if outcome & required == required)
+                candidates.append(best_of(candidate for part in term.parts for candidate in candidates[part]))
+        holding = (
+            candidate for root in self._roots for candidate in candidates[root] if candidate & required == required
+        )
         return max(holding, key=rank, default=required)
 
     def heaviest(self, weights: Mapping[str, int], beside: str | None = None) -> set[str]:
-        worth = {
+        by_bit = {
             self._bits[model]: weight
             for model, weight in weights.items()
-            if model in self._companions and (beside is None or self.may_overlap(beside, model))
+            if model in self._overlaps and (beside is None or self.may_overlap(beside, model))
         }
-        best = self._best(self._bits[beside] if beside else 0, worth) if worth else 0
+        best = self._best(self._bits[beside] if beside else 0, by_bit) if by_bit else 0
         return {model for model in weights if best & self._bits.get(model, 0) and model != beside}
 
 

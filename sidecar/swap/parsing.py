@@ -8,8 +8,7 @@ import yaml
 from msgspec import Struct
 
 from sidecar.swap import limits
-from sidecar.swap.nodes import ConfigError, Items, Node, Place, Scalar, Table, children, quoted
-from sidecar.swap.scalars import resolve
+from sidecar.swap.nodes import ConfigError, Items, Node, Place, Scalar, Table, children, quoted, resolve
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # only the C one takes tabs as go-yaml does
 _NOT_YAML = re.compile(r"[^\t\n\r\x20-\x7e\x85\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -34,7 +33,7 @@ def parse(text: str, file: str, size: Size, restore: Callable[[str, Place], str]
     """The first document. Each scalar's text passes through `restore`, and `size` grows by what is read."""
     if odd := _NOT_YAML.search(text):
         place = Place(file, text.count("\n", 0, odd.start()) + 1)
-        raise ConfigError(place, f"YAML does not allow the character U+{ord(odd[0]):04X}")
+        raise ConfigError(place, f"YAML does not allow the character U+{ord(odd[0]):04X}; save the file as UTF-8 text")
     builder = _Builder(text, file, size, restore)
     try:
         return builder.document()

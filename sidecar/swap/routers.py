@@ -4,15 +4,14 @@ import re
 from collections.abc import Mapping
 
 from sidecar.swap.documents import is_unresolved
-from sidecar.swap.entries import Entry
 from sidecar.swap.matrix import MatrixRouting, compile_sets
 from sidecar.swap.nodes import ConfigError, Node, Table, child, children, located, quoted, scalars_in, text_of
 from sidecar.swap.routing import Group, GroupRouting, Routing
 from sidecar.swap.schema import number_at, switch_at
 
 
-def read_routing(top: Table, models: Mapping[str, Entry], warnings: list[str]) -> Routing:
-    """`top` has had its macros expanded and its types checked."""
+def read_routing(top: Table, models: Mapping[str, list[str]], warnings: list[str]) -> Routing:
+    """`top` has had its macros expanded and its types checked. `models` gives the aliases of each ID."""
     _check_scheduler(child(top, "routing", "scheduler"), models)
     groups, matrix = _chosen_router(top)
     if matrix is None:
@@ -25,11 +24,11 @@ def read_routing(top: Table, models: Mapping[str, Entry], warnings: list[str]) -
     return _read_matrix(matrix, models)
 
 
-def _check_scheduler(scheduler: Node | None, models: Mapping[str, Entry]) -> None:
+def _check_scheduler(scheduler: Node | None, models: Mapping[str, list[str]]) -> None:
     use = child(scheduler, "use")
     if use and not is_unresolved(use) and text_of(use) not in ("", "fifo"):
         raise ConfigError(use.place, "'routing.scheduler.use' must be fifo")
-    names = {name for entry in models.values() for name in (entry.id, *entry.aliases)}
+    names = {name for model, aliases in models.items() for name in (model, *aliases)}
     for name, priority in children(child(scheduler, "settings", "fifo", "priority")).items():
         if name not in names:
             raise ConfigError(priority.place, f"a priority is set for the unknown model {quoted(name)}")
@@ -54,7 +53,7 @@ def _chosen_router(top: Table) -> tuple[Node | None, Node | None]:
     return None, child(settings, "matrix")
 
 
-def _read_groups(node: Node | None, models: Mapping[str, Entry], warnings: list[str]) -> list[Group]:
+def _read_groups(node: Node | None, models: Mapping[str, list[str]], warnings: list[str]) -> list[Group]:
     groups, listed_in = [], dict[str, str]()
     for name, written in children(node).items():
         group = Group(
@@ -78,7 +77,7 @@ def _read_groups(node: Node | None, models: Mapping[str, Entry], warnings: list[
     return groups
 
 
-def _read_matrix(matrix: Node, models: Mapping[str, Entry]) -> Routing:
+def _read_matrix(matrix: Node, models: Mapping[str, list[str]]) -> Routing:
     if not (sets := children(child(matrix, "sets"))):
         raise ConfigError(matrix.place, "the matrix needs at least one entry under 'sets'")
     model_of = {model: model for model in models}

@@ -49,10 +49,10 @@ class GroupRouting(Routing):
         return {model for model in running if model != requested and self._stops(requested, model)}
 
     def heaviest(self, weights: Mapping[str, int], beside: str | None = None) -> set[str]:
-        # Persistent groups can start first and non-exclusive ones last. Of the rest, one is in at a time.
-        rivals = [group for group in self._groups if group.exclusive and not group.persistent]
+        # Persistent groups can start first and non-exclusive ones last. Of the rest, one runs at a time.
+        exclusive = [group for group in self._groups if group.exclusive and not group.persistent]
         slots = [group.choices() for group in self._groups if group.persistent or not group.exclusive]
-        slots.append([choice for group in rivals for choice in group.choices()])
+        slots.append([choice for group in exclusive for choice in group.choices()])
         chosen = set()
         for choices in filter(None, slots):
             chosen |= set(max(choices, key=lambda choice: (beside in choice, sum(weights.get(m, 0) for m in choice))))

@@ -90,7 +90,7 @@ def url_from_arguments(argv: Sequence[str]) -> str:
 
 
 def derived_head(source: ConfigSource) -> str:
-    """The comment that opens a derived config, and by which `origin_of` finds the way back."""
+    """The comment that opens a derived config, from which `origin_of` reads its source."""
     named = ((_FILE_LABEL, source.file), (_FOLDER_LABEL, source.folder))
     lines = [f"{label}{''.join(map(_escaped, path))}\n" for label, path in named if path]
     return f"{DERIVED_MARK} Edit the source instead: changes here are overwritten.\n{''.join(lines)}"
