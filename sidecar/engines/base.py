@@ -39,6 +39,7 @@ class Engine:
     # Flags
 
     value_flag: str | None = None  # the flag of its memory fraction, if it has one
+    value_abbreviations: tuple[str, ...] = ()  # of that flag, as scripts commonly write it
 
     @property
     def may_take_value(self) -> bool:

@@ -6,8 +6,9 @@ from itertools import takewhile
 from sidecar.core.launches import Launch
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
+from sidecar.engines.registry import engine_for
 from sidecar.launch.options import whole_number
-from sidecar.launch.shape import VALUE_FLAGS, block
+from sidecar.launch.shape import block
 
 NAME_THE_GPUS = "name its cards in the model's `gpus` setting"
 _UNEXPANDED = "${env."  # llama-swap fills this in from an environment that a dry run may not have
@@ -46,19 +47,7 @@ def hides_every_card(env: Mapping[str, str]) -> bool:
 
 
 def stays_on_cpu(launch: Launch, arguments: Sequence[str]) -> bool:
-    return hides_every_card(launch.env) or (launch.engine == "llama.cpp" and _offloads_nothing(arguments, launch.env))
-
-
-def _offloads_nothing(words: Sequence[str], env: Mapping[str, str]) -> bool:
-    layers, device = env.get("LLAMA_ARG_N_GPU_LAYERS"), env.get("LLAMA_ARG_DEVICE")
-    for at, word in enumerate(words):
-        name, equals, value = word.partition("=")
-        value = value if equals else "".join(words[at + 1 : at + 2])
-        if name.replace("_", "-") in ("-ngl", "--gpu-layers", "--n-gpu-layers"):
-            layers = value
-        elif name in ("-dev", "--device"):
-            device = value
-    return layers == "0" or device == "none"
+    return hides_every_card(launch.env) or engine_for(launch.engine).stays_on_cpu(arguments, launch.env)
 
 
 def use_no_gpu(launch: Launch, reason: str = "it uses no GPU") -> None:
@@ -96,7 +85,7 @@ def place(launch: Launch, cards: Sequence[Gpu], *, ranks_known: bool = True) -> 
     elif not (visible := visible_cards(cards, setting)):
         use_no_gpu(launch, f"CUDA_VISIBLE_DEVICES={setting} leaves it no card")
     else:
-        used = _of_ranks(launch, visible) if ranks_known and launch.engine in VALUE_FLAGS else visible
+        used = _of_ranks(launch, visible) if ranks_known and engine_for(launch.engine).value_flag else visible
         mixed = len({card.name for card in cards if not card.error}) > 1
         in_order = not mixed or _by_uuid(setting) or launch.env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
         if in_order or len(used) == len(cards):
@@ -117,7 +106,7 @@ def _of_ranks(launch: Launch, visible: list[Gpu]) -> list[Gpu]:
 
 def _assign(launch: Launch, used: Sequence[Gpu]) -> None:
     launch.gpus = [card.index for card in used]
-    if launch.engine not in VALUE_FLAGS:
+    if not engine_for(launch.engine).value_flag:
         return
     for card in used:
         if card.error:

@@ -7,14 +7,12 @@ from msgspec import structs
 
 from sidecar.core.launches import Engine, EngineArgs
 from sidecar.core.settings import ModelSettings
-from sidecar.engines.arguments import read_arguments
-from sidecar.engines.identity import engine_of_name, find_engine
+from sidecar.engines.registry import ENGINES, engine_for, engine_of_name, find_engine
 from sidecar.launch.options import whole_number
-from sidecar.launch.shape import VALUE_FLAGS
 
 SCRIPT_ENDINGS = (".sh", ".bash", ".zsh", ".py", ".ps1", ".bat", ".cmd")
 _TP_FLAGS = ("--tp", "-tp", "--tp-size", "--tensor-parallel", "--tensor-parallel-size")
-_FRACTION_FLAGS = ("--gpu-mem", "--gpu-memory-utilization", "--mem-fraction-static")
+_FRACTION_FLAGS = [flag for each in ENGINES if each.value_flag for flag in (each.value_flag, *each.value_abbreviations)]
 _LONGEST_ENGINE_CALL = 8  # words, from the interpreter to the engine's first argument
 
 
@@ -69,7 +67,8 @@ def read_hints(
         start = next((at for at, word in enumerate(words) if word.startswith("--")), len(words))
     engine = settings.engine or engine
     own = [*words[start:], ";"]
-    args = read_arguments(engine, own[: own.index(";")], lambda _: None) if engine in VALUE_FLAGS else EngineArgs()
+    reader = engine_for(engine)
+    args = reader.read_arguments(own[: own.index(";")], lambda _: None) if reader.value_flag else EngineArgs()
     if settings.value_env:
         value = env.get(settings.value_env)
     else:

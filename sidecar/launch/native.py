@@ -4,19 +4,16 @@ import os
 from collections.abc import Sequence
 
 from sidecar.core.invocation import find_on_path
-from sidecar.core.launches import Changes, Engine, EngineArgs, Installation, Launch
+from sidecar.core.launches import Changes, Engine, Installation, Launch
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
-from sidecar.engines.arguments import read_arguments, with_utilization
-from sidecar.engines.identity import is_python
-from sidecar.engines.installation import find_installation, interpreter_of
-from sidecar.engines.sizes import estimate_size
+from sidecar.engines.interpreters import interpreter_of, is_python
+from sidecar.engines.registry import engine_for
 from sidecar.launch.devices import place, place_as_set, rule_out_gpus, stays_on_cpu
 from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.options import has_option, read_options
 from sidecar.launch.prefixes import InnerCommand, shebang
 from sidecar.launch.shape import (
-    VALUE_FLAGS,
     Rewritten,
     Shape,
     block_guard,
@@ -52,7 +49,7 @@ class NativeShape(Shape):
 
     def describe(self) -> Launch:
         inner, engine = self.inner, self.engine
-        args = read_arguments(engine, self.arguments, inner.read_file) if engine != "other" else EngineArgs()
+        args = engine_for(engine).read_arguments(self.arguments, inner.read_file)
         launch = Launch(engine=engine, launcher="native", args=args, env=inner.env)
         launch.url = local_url(args.host, engine_port(engine, args))
         open_to_changes(launch)
@@ -70,10 +67,10 @@ class NativeShape(Shape):
             place_as_set(launch, gpus, self.settings.gpus)
         else:
             place(launch, gpus)
-        if self.engine in VALUE_FLAGS:
+        if engine_for(self.engine).value_flag:
             pinned = pinned_version(inner.uv, self.engine) if inner.uv else None
             launch.installation = self.installation(self.engine, self._find_installation(), pinned)
-            launch.size = estimate_size(
+            launch.size = engine_for(launch.engine).estimate_size(
                 self.model_args(launch.args), inner.env, inner.cwd, card_bytes=card_bytes(launch, gpus)
             )
         return launch
@@ -82,7 +79,7 @@ class NativeShape(Shape):
         words = self.inner.words
         if changes.utilization is not None:
             head = words[: len(words) - len(self.arguments)]
-            words = head + with_utilization(self.engine, self.arguments, changes.utilization)
+            words = head + engine_for(self.engine).with_value(self.arguments, changes.utilization)
         return self.deliver(words, engine_overrides(launch, changes, guard.folder if guard else None))
 
     def _find_programs(self) -> tuple[str | None, str | None]:
@@ -105,4 +102,6 @@ class NativeShape(Shape):
             return None
         env = inner.env | {"PYTHONPATH": ""} if self.ignores_pythonpath else inner.env
         from_cwd = as_module and not python_has_option(inner.tail, "-I", "-P")
-        return find_installation(self.engine, interpreter, env, inner.cwd, extra_paths=[inner.cwd] if from_cwd else [])
+        return engine_for(self.engine).find_installation(
+            interpreter, env, inner.cwd, extra_paths=[inner.cwd] if from_cwd else []
+        )

@@ -7,14 +7,14 @@ from msgspec import structs
 from sidecar.core.launches import Changes, Launch, Launcher
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
-from sidecar.engines.sizes import estimate_size
+from sidecar.engines.registry import engine_for
 from sidecar.launch.devices import NAME_THE_GPUS, hides_every_card, place, place_as_set, rule_out_gpus, use_no_gpu
 from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.hints import loose_words, read_hints, with_flag_value
 from sidecar.launch.options import has_option, name_set, read_options
 from sidecar.launch.prefixes import InnerCommand
 from sidecar.launch.programs import SHELLS
-from sidecar.launch.shape import VALUE_FLAGS, Rewritten, Shape, block, card_bytes, local_url
+from sidecar.launch.shape import Rewritten, Shape, block, card_bytes, local_url
 from sidecar.state.store import Store
 from sidecar.swap.wrapping import unwrap
 
@@ -35,9 +35,9 @@ def is_shell_string(words: Sequence[str]) -> bool:
 def open_by_settings(launch: Launch, settings: ModelSettings, words: Sequence[str], remedy: str) -> None:
     """A hidden engine takes a value only in the way that the model's settings name."""
     if not settings.value_env and not settings.value_flag:
-        if launch.engine not in ("llama.cpp", "other"):
+        if engine_for(launch.engine).may_take_value:
             block(launch, "a script or another program starts the engine, and is never rewritten", remedy)
-    elif launch.engine not in VALUE_FLAGS:
+    elif not engine_for(launch.engine).value_flag:
         block(launch, "it is not known to run vLLM or SGLang", "set the model's `engine` to vllm or sglang")
     elif not settings.value_env and is_shell_string(words):
         block(launch, "a flag cannot be added to a shell string", "use `value_env` in place of `value_flag`")
@@ -92,10 +92,10 @@ class ScriptShape(Shape):
             place(launch, gpus, ranks_known=launch.args.tp is not None)
         elif launch.gpus is None:
             block(launch, "the command does not show which GPUs it uses", NAME_THE_GPUS)
-        if launch.engine in VALUE_FLAGS:
+        if engine_for(launch.engine).value_flag:
             count_ranks_by_gpus(launch)
             launch.installation = self.installation(launch.engine, None)
-            launch.size = estimate_size(
+            launch.size = engine_for(launch.engine).estimate_size(
                 self.model_args(launch.args), inner.env, inner.cwd, card_bytes=card_bytes(launch, gpus)
             )
         return launch

@@ -7,13 +7,10 @@ from msgspec import Struct, structs
 from sidecar.core.launches import Changes, Engine, EngineArgs, Installation, Launch
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
-from sidecar.engines.installation import installation_of_version
+from sidecar.engines.registry import engine_for
 from sidecar.launch.guard_env import GuardFiles, guard_env
 from sidecar.launch.prefixes import InnerCommand
 from sidecar.state.store import Store
-
-VALUE_FLAGS: dict[Engine, str] = {"vllm": "--gpu-memory-utilization", "sglang": "--mem-fraction-static"}
-_DEFAULT_PORTS: dict[Engine, int] = {"vllm": 8000, "sglang": 30000, "llama.cpp": 8080}
 
 
 class Rewritten(Struct, frozen=True):
@@ -52,7 +49,7 @@ class Shape:
         version = self.settings.version or hint
         if (found and found.version) or not version:
             return found
-        return installation_of_version(engine, version)
+        return engine_for(engine).installation_of_version(version)
 
     def model_args(self, args: EngineArgs) -> EngineArgs:
         """The arguments by which to find the model's files."""
@@ -79,10 +76,10 @@ def card_bytes(launch: Launch, gpus: Sequence[Gpu]) -> int | None:
 
 def open_to_changes(launch: Launch) -> None:
     """Marks what an engine takes when nothing stands between it and the sidecar."""
-    if launch.engine not in VALUE_FLAGS:
+    if not engine_for(launch.engine).value_flag:
         return
     launch.takes_value = launch.takes_env = True
-    launch.takes_guard = launch.engine == "vllm"
+    launch.takes_guard = engine_for(launch.engine).has_guard
     if launch.args.problem:
         block(launch, launch.args.problem)
     elif launch.args.multi_host:
@@ -95,7 +92,7 @@ def engine_overrides(launch: Launch, changes: Changes, guard_folder: str | None)
 
 
 def engine_port(engine: Engine, args: EngineArgs) -> int | None:
-    return args.port or _DEFAULT_PORTS.get(engine)
+    return args.port or engine_for(engine).default_port
 
 
 def local_url(host: str | None, port: int | None) -> str | None:

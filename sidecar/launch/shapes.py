@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from sidecar.core.launches import Changes, Command, Launch
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
-from sidecar.engines.identity import find_engine, is_python
+from sidecar.engines.interpreters import is_python
+from sidecar.engines.registry import SLEEPING_ENGINE, find_engine
 from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.native import NativeShape
 from sidecar.launch.options import read_options
@@ -66,7 +67,7 @@ def _behind_vllm_wrapper(inner: InnerCommand, launch: Launch) -> Launch:
     if inner.sleeper_url:
         launch.url, launch.wakes = inner.sleeper_url, True
         if launch.engine == "unknown":
-            launch.engine = "vllm"
+            launch.engine = SLEEPING_ENGINE
         if launch.launcher == "native":
             launch.launcher = "other"
     return launch

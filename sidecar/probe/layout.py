@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from sidecar.core.launches import Container, Launch
 from sidecar.core.readings import Snapshot
-from sidecar.engines.vllm import rules
+from sidecar.engines.registry import engine_for
 
 _CUDA_SETTINGS = ("CUDA_DEVICE_MAX_", "CUDA_MODULE_", "CUDA_MPS_", "CUDA_SCALE_", "CUDA_LAUNCH_BLOCKING")
 _LOADER_SETTINGS = ("LD_LIBRARY_PATH", "LD_PRELOAD")
@@ -60,13 +60,13 @@ def layout_of(launch: Launch, snapshot: Snapshot) -> Layout:
     """Only for a launch with no obstacle to probing."""
     gpus = launch.gpus or []
     uuids = {gpu.index: gpu.uuid for gpu in snapshot.gpus}
-    installed = launch.installation
+    engine, installed = engine_for(launch.engine), launch.installation
     return Layout(
         gpus=gpus,
         uuids=[uuids[index] for index in gpus],
-        communicators=max(1, rules.communicators(launch)) if len(gpus) > 1 else 0,
-        nccl_library=launch.env.get("VLLM_NCCL_SO_PATH") or (installed and installed.nccl_library) or "libnccl.so.2",
-        env=launch.env | rules.engine_nccl_env(launch),
+        communicators=max(1, engine.communicators(launch)) if len(gpus) > 1 else 0,
+        nccl_library=engine.nccl_library(launch) or "libnccl.so.2",
+        env=launch.env | engine.nccl_env(launch),
         container=launch.container if launch.container and image_of(launch.container) else None,
         interpreter=installed.interpreter if installed else None,
     )

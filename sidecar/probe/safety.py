@@ -11,6 +11,7 @@ from sidecar.core.paths import writable_by_others
 from sidecar.core.readings import CLEAN_BELOW, Gpu, Snapshot
 from sidecar.core.records import LaunchRecord
 from sidecar.core.units import MIB, size_text
+from sidecar.engines.registry import engine_for
 from sidecar.host.processes import is_alive, read_process
 from sidecar.probe.layout import Layout
 from sidecar.state.store import Store, unless_broken
@@ -112,5 +113,5 @@ def launch_under_way(launch: Launch, snapshot: Snapshot, store: Store, *, for_la
 def _is_starting(record: LaunchRecord, for_launch: bool) -> bool:
     if record.launched is None:
         return not for_launch
-    grace = ENGINE_GRACE_SECONDS if record.engine in ("vllm", "sglang") else OTHER_GRACE_SECONDS
+    grace = ENGINE_GRACE_SECONDS if engine_for(record.engine).starts_slowly else OTHER_GRACE_SECONDS
     return record.seen.ready_after is None and uptime() - record.launched < grace

@@ -13,7 +13,7 @@ from sidecar.core.readings import Snapshot
 from sidecar.core.secrets import mask_text
 from sidecar.core.text import printable
 from sidecar.core.units import MIB
-from sidecar.engines.vllm.rules import engine_nccl_env
+from sidecar.engines.registry import engine_for
 from sidecar.probe import cache
 from sidecar.probe.layout import Layout, layout_of, obstacle_to_probing
 from sidecar.probe.run import QUICK, STEADY, Run, Timing
@@ -85,7 +85,7 @@ def tune(
                 cache.remember(baseline, launch, snapshot, store)
             if baseline.error:
                 return tuning
-            fixed = engine_nccl_env(launch) | ({P2P_DISABLE: "1"} if baseline.p2p_broken else {})
+            fixed = engine_for(launch.engine).nccl_env(launch) | ({P2P_DISABLE: "1"} if baseline.p2p_broken else {})
             settings = _settings_to_try(layout, fixed)
             for number, setting in enumerate(settings, 1):
                 run.progress(f"trial {number} of {len(settings)}: {setting_text(setting)}")

@@ -31,6 +31,7 @@ class Vllm(PythonEngine):
     image_entrypoint = ("vllm", "serve")
     default_port = 8000
     value_flag = "--gpu-memory-utilization"
+    value_abbreviations = ("--gpu-mem",)
     dialect = flags.DIALECT
     plugin_groups = ("vllm.general_plugins", "vllm.platform_plugins")
     code_scan = code_scan

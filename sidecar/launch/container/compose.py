@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from sidecar.core.errors import InputError
 from sidecar.core.launches import Changes, Engine, Launch
 from sidecar.core.settings import ModelSettings
-from sidecar.engines.identity import engine_of_name
+from sidecar.engines.registry import engine_for, engine_of_name
 from sidecar.launch.container.client import Client, decode
 from sidecar.launch.container.images import Image
 from sidecar.launch.container.process import ContainerProcess
@@ -20,7 +20,7 @@ from sidecar.launch.container.shape import ContainerShape
 from sidecar.launch.container.spec import ALL, ContainerSpec, GpuRequest
 from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.options import has_option, last_value, name_set, read_options, values_of
-from sidecar.launch.shape import VALUE_FLAGS, Rewritten, block
+from sidecar.launch.shape import Rewritten, block
 
 OWN_VALUES = name_set(
     "--ansi --env-file -f --file --parallel --profile --progress --project-directory -p --project-name"
@@ -168,7 +168,7 @@ class ComposeShape(ContainerShape):
             launch.engine = engine_of_name(self.service or "")
         if not self.project and launch.gpus != []:
             launch.remedy = "run its command with `config` in place of `up` or `run` to see why"
-        if self.spec.problem or self.written or launch.engine not in VALUE_FLAGS or launch.gpus == []:
+        if self.spec.problem or self.written or not engine_for(launch.engine).value_flag or launch.gpus == []:
             return launch
         if not (launch.args.problem or launch.args.multi_host):
             self._open_by_variable(launch, process.image)
@@ -185,7 +185,7 @@ class ComposeShape(ContainerShape):
         return self.deliver(words, env)
 
     def _open_by_variable(self, launch: Launch, image: Image | None) -> None:
-        flag = VALUE_FLAGS[launch.engine]
+        flag = engine_for(launch.engine).value_flag
         if not self._value_variable(launch.engine, image):
             edit = f"{flag}=${{GPU_FRACTION:-{launch.args.utilization or 0.9}}}"
             launch.obstacle = None
@@ -203,14 +203,14 @@ class ComposeShape(ContainerShape):
                 launch.takes_value, launch.obstacle, launch.remedy = True, None, None
             if self.verb == "up":
                 launch.takes_env = launch.takes_guard = False
-                if launch.engine == "vllm":
+                if engine_for(launch.engine).has_guard:
                     launch.obstacle = "`compose up` cannot be given the guard or other variables"
                     launch.remedy = f"start it with `compose run --rm --service-ports --use-aliases {self.service}`"
 
     def _value_variable(self, engine: Engine, image: Image | None) -> str | None:
         """A variable that stands where the value does, and that Compose is seen to carry to the engine."""
         written = os.fsdecode(self._config({}, "--no-interpolate") or b"")
-        marks = [VALUE_FLAGS[engine][:9].replace("-", "[-_]") + r"[\w-]*", "memory[-_]utilization"]
+        marks = [(engine_for(engine).value_flag or "")[:9].replace("-", "[-_]") + r"[\w-]*", "memory[-_]utilization"]
         marks += [re.escape(name) for name in (self.settings.value_env, self.settings.value_flag) if name]
         found = re.findall(rf"""(?:{"|".join(marks)})[\s"'=:,\\-]*(?<!\$)\$\{{?([A-Za-z_]\w*)""", written)
         names = dict.fromkeys([*found, *filter(None, [self.settings.value_env])])

@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec import Struct, field
 
 from sidecar.core.launches import Engine, Installation
-from sidecar.engines.installation import inspection_script, read_inspection
+from sidecar.engines.registry import engine_for
 from sidecar.launch.container.client import Client, decode
 from sidecar.state.database import StateError
 from sidecar.state.store import Store
@@ -48,12 +48,12 @@ def installation_in(
     client: Client, image: Image, engine: Engine, python: str, env: dict[str, str], store: Store, may_run: bool
 ) -> Installation | None:
     """Reads the package metadata in a container that has no network, no GPU and none of the launch's mounts."""
-    script, path = inspection_script(engine), env.get("PYTHONPATH", "")
+    script, path = engine_for(engine).inspection_script(), env.get("PYTHONPATH", "")
     key = f"image:{image.id}:{python}:{path}:{zlib.crc32(script.encode()):x}"
     known = None
     with suppress(StateError):
         known = store.cached(key, _Inspection)
-    found = read_inspection(engine, known.output, env) if known else None
+    found = engine_for(engine).read_inspection(known.output, env) if known else None
     if found or not may_run or (known and 0 <= time.time() - known.time < _RETRY_SECONDS):
         return found
     options = ["--rm", "--pull=never", "--network", "none", "-e", "NVIDIA_VISIBLE_DEVICES=void"]
@@ -61,12 +61,4 @@ def installation_in(
     output = client.ask("run", *options, "--entrypoint", python, image.id, "-c", script, seconds=_INSPECTION_SECONDS)
     with suppress(StateError):
         store.remember(key, _Inspection(time.time(), output or b""))
-    return read_inspection(engine, output or b"", env)
-
-
-def version_of_tag(image: str) -> str | None:
-    """Only the engines' own images are known to be tagged with the engine's version."""
-    repository, _, tag = image.partition("@")[0].rpartition(":")
-    version = tag.removeprefix("v").partition("-")[0]
-    official = repository.endswith(("vllm/vllm-openai", "lmsysorg/sglang"))
-    return version if official and tag.startswith("v") and version[:1].isdigit() else None
+    return engine_for(engine).read_inspection(output or b"", env)

@@ -5,8 +5,15 @@ from collections.abc import Sequence
 
 from sidecar.core.launches import Command, Engine, Launch
 from sidecar.core.settings import ModelSettings
-from sidecar.engines.arguments import read_arguments, with_utilization
-from sidecar.engines.identity import engine_of_name, find_engine, is_python
+from sidecar.engines.interpreters import is_python
+from sidecar.engines.registry import (
+    ENGINES,
+    engine_for,
+    engine_of_name,
+    find_engine,
+    image_entrypoint,
+    is_engine_program,
+)
 from sidecar.launch.container.images import Image
 from sidecar.launch.container.spec import ContainerSpec
 from sidecar.launch.devices import rule_out_gpus, stays_on_cpu
@@ -15,7 +22,7 @@ from sidecar.launch.native import IGNORED_PYTHONPATH, python_has_option
 from sidecar.launch.prefixes import InnerCommand, strip_prefixes
 from sidecar.launch.programs import SHELLS, read_small_file
 from sidecar.launch.scripts import is_shell_string, open_by_settings
-from sidecar.launch.shape import VALUE_FLAGS, block, block_guard, open_to_changes
+from sidecar.launch.shape import block, block_guard, open_to_changes
 
 
 class ContainerProcess:
@@ -54,19 +61,19 @@ class ContainerProcess:
             return with_flag_value(command, flag, str(value)) if flag else command
         inner = self._written_engine()
         start = max(0, len(command) - len(_arguments(inner))) if inner else 0
-        return command[:start] + with_utilization(engine, command[start:], value)
+        return command[:start] + engine_for(engine).with_value(command[start:], value)
 
     def _entrypoint(self) -> list[str]:
         if self.spec.entrypoint is not None:
             return self.spec.entrypoint
         if self.image:
             return self.image.config.entrypoint or []
-        official = (self.spec.image or "").partition("@")[0].rpartition("/")[2].partition(":")[0] == "vllm-openai"
-        return ["vllm", "serve"] if official and not self._runs_a_program() else []
+        return [] if self._runs_a_program() else image_entrypoint(self.spec.image or "")
 
     def _runs_a_program(self) -> bool:
         first = os.path.basename(next(iter(self.command), ""))
-        return first in SHELLS or first in ("vllm", "env", "uv") or is_python(first) or first.endswith(SCRIPT_ENDINGS)
+        is_known = first in SHELLS or first in ("env", "uv") or is_python(first) or is_engine_program(first)
+        return is_known or first.endswith(SCRIPT_ENDINGS)
 
     def _written_engine(self) -> InnerCommand | None:
         command = self.spec.command
@@ -82,7 +89,9 @@ class ContainerProcess:
 
     def _direct(self, inner: InnerCommand) -> Launch:
         engine = (find_engine(inner.tail) or ("unknown", 0))[0]
-        args = read_arguments(engine, _arguments(inner), lambda path: self._read_file(os.path.join(inner.cwd, path)))
+        args = engine_for(engine).read_arguments(
+            _arguments(inner), lambda path: self._read_file(os.path.join(inner.cwd, path))
+        )
         launch = Launch(engine=engine, launcher="container", args=args, env=inner.env)
         open_to_changes(launch)
         if inner.cleared or inner.shadowed & {"PYTHONPATH", "VLLM_PLUGINS"}:
@@ -97,7 +106,9 @@ class ContainerProcess:
         words = self.entrypoint + self.command
         named = engine_of_name(self.spec.image or "")
         if named == "unknown":
-            named = next((engine for engine, flag in VALUE_FLAGS.items() if flag_value(words, [flag])), named)
+            named = next(
+                (each.name for each in ENGINES if each.value_flag and flag_value(words, [each.value_flag])), named
+            )
         engine, args = read_hints(words, self.env, self.settings, named)
         launch = Launch(engine=engine, launcher="container", args=args, env=self.env)
         if self.by_settings or is_shell_string(words) or self._runs_a_program() or engine == "unknown":
@@ -107,11 +118,11 @@ class ContainerProcess:
                 self._keep_default_command(launch)
             return launch
         # The command holds the engine's arguments, for an entrypoint that is taken to pass them on.
-        launch.args = read_arguments(engine, self.command, self._read_file)
+        launch.args = engine_for(engine).read_arguments(self.command, self._read_file)
         open_to_changes(launch)
         block_guard(launch, "an unknown entrypoint starts the engine", "start the engine with --entrypoint")
         launch.takes_env = False
-        if (flag := VALUE_FLAGS.get(engine)) and not flag_value(self.spec.command, [flag]):
+        if (flag := engine_for(engine).value_flag) and not flag_value(self.spec.command, [flag]):
             block(launch, "it is not known whether the entrypoint passes flags on", f"add {flag} to the command")
         return launch
 

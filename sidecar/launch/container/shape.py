@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from sidecar.core.launches import Changes, Container, Launch, ModelSize
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
-from sidecar.engines.sizes import estimate_size
+from sidecar.engines.registry import engine_for, version_of_image
 from sidecar.launch.container.client import Client, on_host_network
-from sidecar.launch.container.images import Image, inspect_image, installation_in, version_of_tag
+from sidecar.launch.container.images import Image, inspect_image, installation_in
 from sidecar.launch.container.process import ContainerProcess
 from sidecar.launch.container.spec import ALL, ContainerSpec, GpuRequest
 from sidecar.launch.devices import NAME_THE_GPUS, place, place_as_set, use_no_gpu
@@ -15,7 +15,6 @@ from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.options import Option, whole_number
 from sidecar.launch.scripts import count_ranks_by_gpus
 from sidecar.launch.shape import (
-    VALUE_FLAGS,
     Shape,
     block,
     block_guard,
@@ -60,13 +59,13 @@ class ContainerShape(Shape):
         elif launch.gpus is None and not spec.problem:
             ranks_known = bool(process.inner) or launch.args.tp is not None or not process.by_settings
             _place_container(launch, spec, self.client, gpus, image_known=bool(image), ranks_known=ranks_known)
-        if launch.engine in VALUE_FLAGS and launch.gpus != []:
+        if engine_for(launch.engine).value_flag and launch.gpus != []:
             if process.by_settings:
                 count_ranks_by_gpus(launch)
             found = None
             if image:
                 found = installation_in(self.client, image, launch.engine, process.python(), launch.env, store, may_run)
-            launch.installation = self.installation(launch.engine, found, version_of_tag(spec.image or ""))
+            launch.installation = self.installation(launch.engine, found, version_of_image(spec.image or ""))
             launch.size = self._size(launch, process, card_bytes(launch, gpus))
         return launch
 
@@ -96,7 +95,7 @@ class ContainerShape(Shape):
             use_no_gpu(launch, "the container runs on another host")
         if spec.pulls:
             launch.notes.append("the image may be replaced by a newer one as it starts")
-        if self.place == "sibling" and not self.settings.model_path and launch.engine in VALUE_FLAGS:
+        if self.place == "sibling" and not self.settings.model_path and engine_for(launch.engine).value_flag:
             launch.notes.append("its mounts name the host's files, which are not read here; `model_path` can name them")
         return launch
 
@@ -139,11 +138,13 @@ class ContainerShape(Shape):
 
     def _size(self, launch: Launch, process: ContainerProcess, card: int | None) -> ModelSize | None:
         if self.settings.model_path:
-            return estimate_size(self.model_args(launch.args), self.inner.env, self.inner.cwd, card_bytes=card)
+            return engine_for(launch.engine).estimate_size(
+                self.model_args(launch.args), self.inner.env, self.inner.cwd, card_bytes=card
+            )
         user = self.spec.user or (process.image and process.image.config.user) or "root"
         home = "/root" if user.partition(":")[0] in ("root", "0") else f"/home/{user}"
         cwd = process.inner.cwd if process.inner else process.workdir
-        return estimate_size(
+        return engine_for(launch.engine).estimate_size(
             launch.args, {"HOME": home} | launch.env, cwd, host_path=process.host_path, card_bytes=card
         )
 
