@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from sidecar.core.launches import GuardLevel
 from sidecar.core.plans import Finding, GpuPlan
 from sidecar.core.units import MIB, size_text
-from sidecar.engines import sglang
-from sidecar.engines.vllm.rules import has_own_workers, useless_settings
+from sidecar.engines.sizing import Sizing
 from sidecar.planner.explain import holder_text
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.overhead import estimated_context
-from sidecar.planner.sizing import Sizing
 from sidecar.planner.strays import StrayRecord
 
 _WORTH_MOVING = 256 * MIB
@@ -40,7 +38,7 @@ def about_the_guard(inputs: PlanInputs, guard: GuardLevel, strays: StrayRecord, 
         if returned:
             parts.append(f"The guard gives back {size_text(returned)} over the model's cards.")
     elif plugins and not strays.latest:
-        count = launch.args.ranks + 1 if has_own_workers(launch) else 1
+        count = launch.args.ranks + 1 if inputs.engine.has_own_workers(launch) else 1
         size = count * estimated_context(first)
         parts.append(
             f"If one touches CUDA as it loads, up to {count} stray context{'s' * (count > 1)} may land on "
@@ -66,24 +64,16 @@ def about_the_host(inputs: PlanInputs) -> Iterator[Finding]:
 
 
 def about_the_launch(inputs: PlanInputs, sizing: Sizing) -> Iterator[Finding]:
-    launch, probe = inputs.launch, inputs.probe
+    launch, probe, engine = inputs.launch, inputs.probe, inputs.engine
+    if engine.assumed_version and engine.regime(launch) is None:
+        text = f"{engine.title}'s version was not found; {engine.assumed_version} is assumed."
+        yield Finding("version_unknown", "info", text)
     if any(card.overhead.source == "estimated" for card in sizing.cards):
         cause = f"the probe could not run ({probe.error})" if probe and probe.error else "there is no probe result"
         yield Finding("estimated", "info", f"The context and NCCL are estimates: {cause}.")
     if launch.size and launch.size.from_parameters and not any(record.seen.weights for record in inputs.history):
         yield Finding("no_weights", "info", "No weight files were found, so their size comes from the parameter count.")
-    if launch.engine == "vllm":
-        yield from (Finding("does_nothing", "advice", text) for text in useless_settings(launch))
-        return
-    least, most = (pick(sizing.cards, key=lambda card: card.available) for pick in (min, max))
-    if least.available < most.available * sglang.UNBALANCED_BELOW and sglang.balance_check_is_on(launch.env):
-        yield Finding(
-            "unbalanced",
-            "warning",
-            f"SGLang will abort as unbalanced: GPU{least.index} has {size_text(least.available)} free and "
-            f"GPU{most.index} {size_text(most.available)}. No fraction helps; free GPU{least.index}, or set "
-            "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK=0.",
-        )
+    yield from engine.findings(launch, sizing.cards)
 
 
 def ways_back(inputs: PlanInputs, sizing: Sizing, value: float) -> Iterator[Finding]:

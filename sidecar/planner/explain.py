@@ -1,13 +1,12 @@
-"""Puts the chosen value into words: why, what it costs, and who is to thank for it."""
+"""Puts the chosen value into words: the reason, what it costs, and who holds the memory."""
 
 from collections.abc import Iterator
 
-from sidecar.core.clock import date_text
-from sidecar.core.plans import Finding, GpuPlan
+from sidecar.core.plans import Figure, Finding, GpuPlan
 from sidecar.core.readings import Holder
 from sidecar.core.units import MIB, size_text
+from sidecar.planner.draft import Draft
 from sidecar.planner.kv import KvModel
-from sidecar.planner.value import Choice, SizingInputs
 
 _MOST_NAMED = 5
 _WORTH_NAMING = 16 * MIB
@@ -42,112 +41,84 @@ def holders_text(card: GpuPlan) -> str:
     return f"On GPU{card.index}: {'; '.join(parts)}."
 
 
-def explain_value(question: SizingInputs, choice: Choice) -> Iterator[Finding]:
-    if choice.why == "no_value":
-        yield from _no_value(question)
+def shortage_text(draft: Draft, card: GpuPlan) -> str:
+    """The headroom that the user's own value leaves on a card."""
+    return f"{size_text(max(0, draft.sizing.room(card, draft.requested)))} on GPU{card.index}"
+
+
+def figure_text(figure: Figure) -> str:
+    return f"{size_text(figure.bytes)} ({figure.source})"
+
+
+def sentence(text: str) -> str:
+    return text if text.endswith(".") else f"{text}."
+
+
+def explain_value(draft: Draft) -> Iterator[Finding]:
+    sizing, requested, value = draft.sizing, draft.requested, draft.value
+    if draft.why == "no_value":
+        yield from _no_value(draft)
         return
-    yield _headline(question, choice)
-    if choice.squeezed:
-        card = question.sizing.tightest(choice.value)
-        room = size_text(max(0, question.sizing.room(card, choice.value)))
-        text = f"To hold the context, only {room} of room stays on GPU{card.index}; heavy load may run out of memory."
-        yield Finding("thin_room", "warning", text)
-    if choice.value != question.requested:
-        yield from _cost(question, choice)
-    yield from _context_warnings(question, choice.value)
+    if draft.why == "fine" and draft.args.kv_cache_bytes and sizing.checks_at_start:
+        yield Finding("fine", "info", f"{value:g} passes the start check, and the KV cache has a fixed size.")
+    elif draft.why == "fine":
+        yield Finding("fine", "info", sizing.why_fine(value))
+    elif value == requested:
+        yield Finding(draft.why, "warning", f"Keeps {requested:g}: {draft.reason}")
+    else:
+        verb = "Lowers" if value < requested else "Raises"
+        yield Finding(draft.why, "change", f"{verb} {requested:g} to {value:g}: {draft.reason}")
+        if draft.squeezed:
+            card = sizing.tightest(value)
+            left = f"only {size_text(max(0, sizing.room(card, value)))} of room stays on GPU{card.index}"
+            yield Finding("thin_room", "warning", f"To hold the context, {left}; heavy load may run out of memory.")
+        yield from _cost(draft)
+    yield from _context_warnings(draft, value)
 
 
-def _headline(question: SizingInputs, choice: Choice) -> Finding:
-    sizing, requested, value = question.sizing, question.requested, choice.value
-    card = sizing.tightest(value)
-    gpu, holders = f"GPU{card.index}", holders_text(card)
-    room = size_text(max(0, sizing.room(card, requested)))
-    wanted = question.room.wanted(closely=question.highest)
-    need = f"{size_text(wanted.bytes)} ({wanted.source})"
-    lowers = f"Lowers {requested:g} to {value:g}"
-    match choice.why:
-        case "refused":
-            asked, free = size_text(sizing.budget(card, requested)), size_text(card.available)
-            text = f"{lowers}: vLLM would refuse to start, asking for {asked} where {gpu} will have {free}. {holders}"
-        case "thin":
-            text = f"{lowers}: it would leave {room} on {gpu}, and load needs about {need}. {holders}"
-        case "ran_out":
-            when = date_text(question.room.ran_out or 0)
-            text = (
-                f"{lowers}: it would leave {room} on {gpu}, and since running out of memory on {when} it gets {need}."
-            )
-        case "reserved" | "neighbours":
-            text = f"{lowers}, to keep {size_text(card.reserve)} on {gpu} for others."
-        case "raised":
-            text = f"Raises {requested:g} to {value:g}, the highest value that leaves {need} of room on {gpu}."
-        case "kept_for_context":
-            text = (
-                f"Keeps {requested:g}, since no lower value is known to hold the context. It leaves only {room} on "
-                f"{gpu}, so heavy load may run out of memory. {holders}"
-            )
-        case "kept_for_leavers":
-            text = f"Keeps {requested:g}: the memory that it lacks is on its way back. {holders}"
-        case _:
-            return Finding("fine", "info", _why_fine(question, room, gpu))
-    return Finding(choice.why, "warning" if value == requested else "change", text)
-
-
-def _why_fine(question: SizingInputs, room: str, gpu: str) -> str:
-    match question.sizing.rule:
-        case "self_sizing":
-            return "This vLLM sizes itself to the free memory, so the value is left alone."
-        case "inclusive":
-            return f"This vLLM takes others' memory out of its own budget, so {question.requested:g} stays."
-        case "of_free":
-            return f"SGLang takes {question.requested:g} of what is free, which leaves {room} on {gpu}."
-    if question.inputs.launch.args.kv_cache_bytes:
-        return f"{question.requested:g} passes the start check, and the KV cache has a fixed size."
-    return f"{question.requested:g} passes the start check, with {room} of room on {gpu}."
-
-
-def _cost(question: SizingInputs, choice: Choice) -> Iterator[Finding]:
-    sizing, kv = question.sizing, question.kv
-    if question.inputs.launch.args.kv_cache_bytes:
+def _cost(draft: Draft) -> Iterator[Finding]:
+    sizing, kv = draft.sizing, draft.kv
+    if draft.args.kv_cache_bytes:
         return
-    before, after = sizing.spendable(question.requested), sizing.spendable(choice.value)
+    before, after = sizing.spendable(draft.requested), sizing.spendable(draft.value)
     verb = "costs" if after < before else "adds"
     text = f"That {verb} {size_text(abs(before - after))} of KV cache a card"
     if kv and (was := kv.tokens(before)) is not None and (now := kv.tokens(after)) is not None:
         text += f", or {abs(was - now):,} tokens: {now:,} instead of {was:,} ({kv.source})"
-    if (idle := sum(card.idle for card in sizing.at(choice.value))) >= _WORTH_NAMING:
+    if (idle := sum(card.idle for card in sizing.at(draft.value))) >= _WORTH_NAMING:
         text += f". Every rank gets the same budget, so {size_text(idle)} stays idle on the other cards"
     yield Finding("cost", "info", text + ".")
 
 
-def _context_warnings(question: SizingInputs, value: float) -> Iterator[Finding]:
-    kv, args = question.kv, question.inputs.launch.args
+def _context_warnings(draft: Draft, value: float) -> Iterator[Finding]:
+    kv, args = draft.kv, draft.args
     if kv is None:
         text = (
             "The model's files were not found here, so its KV cache and context are not known before a watched launch."
         )
         yield Finding("size_unknown", "info", text)
     elif args.kv_cache_bytes:
-        card = question.sizing.tightest(value)
+        card = draft.sizing.tightest(value)
         if (short := args.kv_cache_bytes + kv.non_kv - card.available) > 0:
             text = (
                 f"The KV cache that the command fixes may not fit: GPU{card.index} is about {size_text(short)} short."
             )
             yield Finding("fixed_kv", "warning", text)
     elif args.auto_length:
-        tokens = kv.tokens(question.sizing.spendable(value))
+        tokens = kv.tokens(draft.sizing.spendable(value))
         if tokens is not None and tokens < (longest := kv.context or kv.longest or 0) * 0.99:
             text = f"`--max-model-len auto` will give about {tokens:,} tokens of context instead of {longest:,}."
             yield Finding("context_shortened", "warning", text)
-    elif _gap(kv, question.sizing.spendable(value)) > 0:
-        yield Finding("context_doubtful", "warning", f"The context may not fit. {_gap_text(question, kv, value)}")
+    elif _gap(kv, draft.sizing.spendable(value)) > 0:
+        yield Finding("context_doubtful", "warning", f"The context may not fit. {_gap_text(draft, kv, value)}")
 
 
 def _gap(kv: KvModel, budget: int) -> int:
     return (kv.context_bytes or 0) + kv.non_kv - budget
 
 
-def _gap_text(question: SizingInputs, kv: KvModel, value: float) -> str:
-    budget = question.sizing.spendable(value)
+def _gap_text(draft: Draft, kv: KvModel, value: float) -> str:
+    budget = draft.sizing.spendable(value)
     length = f"{kv.context:,} tokens need" if kv.context else "It needs"
     text = (
         f"{length} {size_text(kv.context_bytes)} of KV cache, and {value:g} leaves "
@@ -159,18 +130,18 @@ def _gap_text(question: SizingInputs, kv: KvModel, value: float) -> str:
     return f"{text} `--max-model-len {surely}` is safe." if surely else text
 
 
-def _no_value(question: SizingInputs) -> Iterator[Finding]:
-    sizing, kv = question.sizing, question.kv
-    safe = min(sizing.value_leaving(card, question.room.wanted().bytes) for card in sizing.cards)
-    value = question.requested if sizing.passes(question.requested) else max(0, min(safe, question.requested))
+def _no_value(draft: Draft) -> Iterator[Finding]:
+    sizing, kv = draft.sizing, draft.kv
+    safe = draft.value_leaving(draft.headroom.wanted().bytes)
+    value = draft.requested if sizing.passes(draft.requested) else max(0, min(safe, draft.requested))
     card = min(sizing.cards, key=lambda each: each.available)
     has = f"GPU{card.index} ({card.name}) has {size_text(max(0, card.available))} for a rank"
-    if fixed := question.inputs.launch.args.kv_cache_bytes:
+    if fixed := draft.args.kv_cache_bytes:
         text = f"The model and its fixed KV cache of {size_text(fixed)} will not fit: {has}."
     elif kv and kv.non_kv >= card.available:
         text = f"No fraction helps: {has}, which needs {size_text(kv.non_kv)} before any KV cache ({kv.source})."
     elif kv and kv.context_bytes and sizing.spendable(value) > kv.non_kv:
-        text = f"The context will not fit. {_gap_text(question, kv, value)}"
+        text = f"The context will not fit. {_gap_text(draft, kv, value)}"
     elif kv:
         budget = size_text(max(0, sizing.spendable(value)))
         text = f"No KV cache is left: {value:g} gives {budget}, and a rank needs {size_text(kv.non_kv)} ({kv.source})."
@@ -179,6 +150,6 @@ def _no_value(question: SizingInputs) -> Iterator[Finding]:
     yield Finding("will_not_fit", "warning", f"{text} {holders_text(card)} The value is left as written.")
     if kv and not fixed:
         holding = sizing.value_spending(kv.non_kv_high + (kv.context_bytes or 0))
-        if question.requested < holding <= safe:
+        if draft.requested < holding <= safe:
             text = f"A value of {holding:g} would hold it, and there is room for that; `mode: max` would raise it."
             yield Finding("raise_it", "advice", text)

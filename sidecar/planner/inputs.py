@@ -10,6 +10,8 @@ from sidecar.core.probes import ProbeResult, Tuning
 from sidecar.core.readings import HeldGpu, Snapshot
 from sidecar.core.records import LaunchRecord
 from sidecar.core.settings import ModelSettings
+from sidecar.engines.base import Engine
+from sidecar.engines.registry import engine_for
 
 
 class PlanInputs(Struct, kw_only=True):
@@ -24,6 +26,10 @@ class PlanInputs(Struct, kw_only=True):
     # Bytes by GPU that models which may run beside this one have yet to take; None if that is not known.
     beside: dict[int, int] | None = {}
     guard_obstacle: str | None = None  # why the guard's files cannot be put in place
+
+    @property
+    def engine(self) -> Engine:
+        return engine_for(self.launch.engine)
 
     @property
     def gpus(self) -> list[HeldGpu]:

@@ -49,7 +49,7 @@ def kv_model(inputs: PlanInputs) -> KvModel | None:
 def _context(inputs: PlanInputs, own_length: int | None) -> int | None:
     """The explicit length, what `auto` last gave, or the model's own. 0 where there is none to hold."""
     args = inputs.launch.args
-    if inputs.launch.engine == "sglang":  # it starts whatever the length, and refuses longer requests
+    if not inputs.engine.must_hold_context:
         return 0
     logged = next((record.seen.context for record, _ in inputs.alike() if record.seen.context), None)
     return (logged or 0) if args.auto_length else args.max_model_len or logged or own_length
@@ -63,7 +63,7 @@ def _from_files(inputs: PlanInputs) -> KvModel | None:
     per_token = size.bytes_per_token + (size.bytes_per_request / length if length else 0)
     late_nccl = nccl_after_the_snapshot(inputs.gpus[0], inputs)
     non_kv, low, high = size.non_kv + late_nccl, size.non_kv_low, size.non_kv_high + late_nccl
-    if inputs.launch.engine == "sglang":
+    if not inputs.engine.budget_covers_activations:
         non_kv, low = size.weights, min(low, size.weights)
     return KvModel(
         source="estimated",

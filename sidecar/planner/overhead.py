@@ -4,7 +4,6 @@ from sidecar.core.plans import Figure, GpuPlan, Plan
 from sidecar.core.readings import Gpu
 from sidecar.core.records import Seen
 from sidecar.core.units import MIB
-from sidecar.engines.vllm.rules import communicators, effective_regime
 from sidecar.planner.inputs import PlanInputs
 
 # By compute capability: a context, and NCCL's first communicator. They lean low, so that a guess alone does not
@@ -22,7 +21,7 @@ def estimated_context(gpu: Gpu) -> int:
 def overhead_on(gpu: Gpu, inputs: PlanInputs) -> Figure:
     """Learned if an engine's log gave it, else measured, else estimated; and never at odds with past outcomes."""
     figure = _measured(gpu, inputs) or _estimated(gpu, inputs)
-    if gpu.unified or inputs.launch.engine != "vllm":
+    if gpu.unified or not inputs.engine.logs_start_memory:
         return figure
     for record, plan in reversed(inputs.alike()):
         planned = next((each for each in plan.gpus if each.index == gpu.index), None)
@@ -71,7 +70,7 @@ def _measured(gpu: Gpu, inputs: PlanInputs) -> Figure | None:
 
 def _estimated(gpu: Gpu, inputs: PlanInputs) -> Figure:
     context, nccl = _estimates(gpu)
-    count = communicators(inputs.launch) if _nccl_comes_first(inputs) else 0
+    count = inputs.engine.communicators(inputs.launch) if _nccl_comes_first(inputs) else 0
     return Figure(context + (nccl + (count - 1) * _FURTHER_COMMUNICATOR if count else 0))
 
 
@@ -80,4 +79,4 @@ def _estimates(gpu: Gpu) -> tuple[int, int]:
 
 
 def _nccl_comes_first(inputs: PlanInputs) -> bool:
-    return effective_regime(inputs.launch) not in ("A", "B")
+    return inputs.engine.nccl_before_snapshot(inputs.launch)

@@ -4,11 +4,9 @@ from msgspec import Struct
 
 from sidecar.core.plans import SAME_VALUE, Figure, Plan
 from sidecar.core.records import LaunchRecord, Seen
-from sidecar.core.units import GIB, MIB
+from sidecar.core.units import MIB
 from sidecar.planner.inputs import PlanInputs
 
-ESTIMATED_ROOM = GIB
-ESTIMATED_SGLANG_ROOM = 2 * GIB  # its fraction leaves out activations and graphs, too
 MARGIN = 256 * MIB  # beyond the growth that was seen
 LEAST_FITTED_ROOM = 820 * MIB  # a light first load says little about the next; only `max` goes closer
 AFTER_RUNNING_OUT = 512 * MIB
@@ -20,7 +18,7 @@ class RoomEvidence(Struct, kw_only=True):
     ran_out: float | None = None
     growth: int | None = None
     served: list[int] = []  # each room in which load was served
-    estimate: int = ESTIMATED_ROOM
+    estimate: int
 
     def wanted(self, *, closely: bool = False) -> Figure:
         if self.growth is None:
@@ -41,7 +39,7 @@ def followed_its_plan(record: LaunchRecord, plan: Plan) -> bool:
 
 def room_evidence(inputs: PlanInputs, overheads: dict[int, int]) -> RoomEvidence:
     """`overheads` are today's figures. Past rooms are worked out with them, so that an error in them cancels."""
-    estimate = ESTIMATED_SGLANG_ROOM if inputs.launch.engine == "sglang" else ESTIMATED_ROOM
+    estimate = inputs.engine.estimated_room
     evidence = RoomEvidence(estimate=estimate)
     if any(gpu.unified for gpu in inputs.gpus):  # the host's own use moves too much to learn from
         return evidence
@@ -59,7 +57,7 @@ def room_evidence(inputs: PlanInputs, overheads: dict[int, int]) -> RoomEvidence
         demand = max(grown) + (seen.failed_allocation or 0)
         was_crowded_out = seen.intruded >= _CROWDING and demand <= min(gpu.room for gpu in plan.gpus)
         if _ran_out_beyond_its_budget(seen) and was_crowded_out:
-            evidence.estimate = max(evidence.estimate, demand + MARGIN)  # the shortage itself was someone else's
+            evidence.estimate = max(evidence.estimate, demand + MARGIN)  # another program took the memory
         elif _ran_out_beyond_its_budget(seen):
             # The crash cut the peak short, so the true need is unknown.
             needed = max(2 * room, room + (seen.failed_allocation or 0) + AFTER_RUNNING_OUT)

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from sidecar.core.plans import Plan, Source
 from sidecar.core.records import LaunchRecord
+from sidecar.engines.registry import engine_for
 from sidecar.planner.room import followed_its_plan
 
 MOST_STEPS = 200_000  # of the search for combinations, which can be astronomically many
@@ -40,7 +41,7 @@ def planned_footprint(plan: Plan, history: Sequence[LaunchRecord]) -> Footprint 
     growth = plan.lessons.growth or 0
     outside = {gpu.index: gpu.overhead.bytes + gpu.strays.bytes + growth for gpu in plan.gpus}
     takes = needs = {gpu.index: gpu.budget + outside[gpu.index] for gpu in plan.gpus}
-    if plan.non_kv and (plan.regime == "D" or plan.engine == "sglang"):
+    if plan.non_kv and engine_for(plan.engine).takes_what_is_free(plan.regime):
         cache = min(gpu.budget for gpu in plan.gpus) - plan.non_kv.bytes
         held = cache * min(1.0, (plan.context or 0) / plan.kv_tokens) if plan.kv_tokens else 0
         needs = {index: min(takes[index], plan.non_kv.bytes + int(held) + size) for index, size in outside.items()}

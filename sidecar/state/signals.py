@@ -30,7 +30,7 @@ def open_wakeup_fifo(folder: str) -> int:
         os.unlink(path)
     with suppress(FileExistsError):
         os.mkfifo(path, 0o600)
-    return os.open(path, os.O_RDWR | os.O_NONBLOCK)  # also a writer, or it would read as closed between rings
+    return os.open(path, os.O_RDWR | os.O_NONBLOCK)  # also a writer, or it would read as closed between wake-ups
 
 
 def wake_daemon(folder: str) -> bool:

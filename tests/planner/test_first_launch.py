@@ -153,19 +153,19 @@ def test_the_oldest_engines_take_others_out_of_their_own_budget():
 
 def test_an_engine_that_sizes_itself_is_left_alone_unless_memory_is_reserved():
     host = [gpu(0, 3 * GIB), gpu(1)]
-    inputs = {
+    options = {
         "regime": "D",
         "model_size": size(11.2 * GIB, GIB / 1024, 1024),
         "probe": probed(host, 0, 0.498 * GIB - 70 * MIB),
     }
-    alone = make_plan(inputs(host, None, **inputs))
+    alone = make_plan(inputs(host, None, **options))
     assert (alone.verdict, alone.utilization.planned) == ("unchanged", None)
     assert alone.kv_tokens / 1024 == pytest.approx(7.86, abs=0.02)
-    reserved = make_plan(inputs(host, None, reserve={0: 4 * GIB}, **inputs))
+    reserved = make_plan(inputs(host, None, reserve={0: 4 * GIB}, **options))
     assert reserved.utilization.planned == 0.681
     assert reserved.kv_tokens / 1024 == pytest.approx(4.84, abs=0.02)
-    assert value_of(host, 0.95, **inputs) == 0.95
-    assert value_of(host, 0.95, fixed_sizing=True, **inputs) < 0.86
+    assert value_of(host, 0.95, **options) == 0.95
+    assert value_of(host, 0.95, fixed_sizing=True, **options) < 0.86
 
 
 def test_a_fixed_cache_changes_the_value_only_to_pass_the_check():

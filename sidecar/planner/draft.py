@@ -1,0 +1,127 @@
+"""A plan while it is being made: the figures that the rules read, and what they have decided so far."""
+
+from collections.abc import Mapping
+
+from msgspec import structs
+
+from sidecar.core.launches import GuardLevel
+from sidecar.core.plans import Figure, Finding, GpuPlan, Level
+from sidecar.core.readings import CLEAN_BELOW, HeldGpu
+from sidecar.core.units import GIB, MIB
+from sidecar.planner.blame import held_back, weigh_blame
+from sidecar.planner.inputs import PlanInputs
+from sidecar.planner.kv import kv_model
+from sidecar.planner.overhead import overhead_on
+from sidecar.planner.room import room_evidence
+from sidecar.planner.strays import stray_record, strays_left
+
+_SMALLEST_BUDGET = GIB  # for a model of unknown size
+_SMALLEST_CACHE = 64 * MIB
+
+
+def untouched_card(gpu: HeldGpu) -> GpuPlan:
+    """The card before the engine has taken anything."""
+    return GpuPlan(
+        index=gpu.index, name=gpu.name, total=gpu.total, free=gpu.free, holders=gpu.holders, available=gpu.free
+    )
+
+
+class Draft:
+    def __init__(self, inputs: PlanInputs, requested: float) -> None:
+        self.inputs, self.args, self.engine = inputs, inputs.launch.args, inputs.engine
+        self.requested = requested  # the user's value, or else the engine's default
+        self.overheads = {gpu.index: overhead_on(gpu, inputs) for gpu in inputs.gpus}
+        self.headroom = room_evidence(inputs, {gpu: figure.bytes for gpu, figure in self.overheads.items()})
+        self.blame, self.strays, self.kv = weigh_blame(inputs), stray_record(inputs), kv_model(inputs)
+
+        self.value = requested
+        self.why, self.reason = "fine", ""  # the code and the words of the last rule that chose the value
+        self.may_raise = inputs.settings.mode == "max"
+        self.squeezed = False  # headroom was given up to hold the context
+        self.guard: GuardLevel = "off"
+        self.env: dict[str, str] = {}
+        self.saved = 0  # bytes on each card, by a tuned setting
+        self.omitted: list[str] = []
+        self.findings: list[Finding] = []
+        self.withheld: list[Finding] = []  # why the value, or every change, is not applied
+        self.applies_value = self.applies_env = True
+        self._reserved: list[Mapping[int, int]] = [inputs.settings.reserve, self.strays.late]
+        self.resize()
+
+    def choose(self, value: float, why: str, reason: str) -> None:
+        """`reason` completes "Lowers 0.9 to 0.85: ", "Raises 0.5 to 0.9: " or "Keeps 0.9: "."""
+        self.value, self.why, self.reason = value, why, reason
+
+    def note(self, code: str, level: Level, text: str) -> None:
+        self.findings.append(Finding(code, level, text))
+
+    def omits(self, change: str) -> bool:
+        """Whether failed launches speak against a change. If so, the plan says that it is left out."""
+        if finding := held_back(self.blame, change, self.inputs.model):
+            self.omitted.append(change)
+            self.findings.append(finding)
+        return finding is not None
+
+    def reserve(self, sizes: Mapping[int, int]) -> None:
+        """Keeps so many bytes of each GPU free for others."""
+        self._reserved.append(sizes)
+        self.resize()
+
+    def release(self, sizes: Mapping[int, int]) -> None:
+        """Undoes `reserve`."""
+        self._reserved.remove(sizes)
+        self.resize()
+
+    def resize(self) -> None:
+        """Works out `sizing` again, after a change to the guard or to what a setting saves."""
+        launch, cards = self.inputs.launch, []
+        has_plugins = bool(launch.installation and launch.installation.plugins)
+        left = strays_left(self.strays, self.guard, has_plugins=has_plugins)
+        for gpu in self.inputs.gpus:
+            overhead = Figure(max(0, self.overheads[gpu.index].bytes - self.saved), self.overheads[gpu.index].source)
+            strays = left.get(gpu.index, Figure(0, "learned" if self.strays.latest else "estimated"))
+            cards.append(
+                structs.replace(
+                    untouched_card(gpu),
+                    overhead=overhead,
+                    strays=strays,
+                    reserve=sum(sizes.get(gpu.index, 0) for sizes in self._reserved),
+                    available=gpu.free - overhead.bytes - strays.bytes,
+                )
+            )
+        self.sizing = self.engine.sizing(launch, cards)
+
+    @property
+    def wanted(self) -> Figure:
+        """The headroom that load needs."""
+        return self.headroom.wanted(closely=self.may_raise)
+
+    def value_leaving(self, headroom: int) -> float:
+        """The highest value that leaves so much on every card."""
+        return min(self.sizing.value_leaving(card, headroom) for card in self.sizing.cards)
+
+    def usual_headroom(self, card: GpuPlan) -> int:
+        """What the user's value may expect: what load needs, but no more than it has on clean cards."""
+        if card.total - card.free + card.strays.bytes + card.reserve < CLEAN_BELOW:
+            return 0
+        return min(self.headroom.wanted().bytes, self.sizing.clean_room(card, self.requested))
+
+    @property
+    def context_floor(self) -> float:
+        """The lowest value that is sure to hold the context; 1 if none is."""
+        if self.kv is None or self.kv.context_bytes is None:
+            return 1.0
+        return self.sizing.value_spending(self.kv.non_kv_high + self.kv.context_bytes)
+
+    def cannot_start(self, value: float) -> bool:
+        """True only if the start fails even on the most hopeful figures."""
+        sizing, kv, args = self.sizing, self.kv, self.args
+        if value <= 0 or not sizing.passes(value):
+            return True
+        if args.kv_cache_bytes:
+            needed = args.kv_cache_bytes + (kv.non_kv_low if kv else 0)
+            return any(needed > card.available for card in sizing.cards)
+        if kv is None:
+            return value < self.requested and sizing.spendable(value) < _SMALLEST_BUDGET
+        cache = _SMALLEST_CACHE if args.auto_length else kv.context_bytes or 0
+        return sizing.spendable(value) < kv.non_kv_low + cache

@@ -1,0 +1,24 @@
+"""The planner's policy. Each rule sees what the earlier ones decided. `docs/planning.md` has the same list."""
+
+from collections.abc import Callable
+
+from sidecar.planner.draft import Draft
+from sidecar.planner.rules import delivery, environment, limits, value
+
+RULES: tuple[Callable[[Draft], None], ...] = (
+    environment.add_guard,
+    environment.isolate_workers,
+    environment.disable_broken_p2p,
+    environment.tune_nccl,
+    value.forbid_risky_raise,
+    value.raise_to_max,
+    value.pass_start_check,
+    value.keep_headroom,
+    value.cap_self_sizing,
+    limits.hold_context,
+    limits.await_leavers,
+    limits.keep_last_value,
+    limits.give_up,
+    delivery.keep_unreachable_value,
+    delivery.only_observe,
+)

@@ -1,0 +1,85 @@
+"""The rules that add the guard and set variables. None of them replaces a variable that the user set."""
+
+from sidecar.core.launches import GuardLevel
+from sidecar.core.probes import P2P_DISABLE
+from sidecar.core.units import size_text
+from sidecar.planner.blame import GUARD
+from sidecar.planner.draft import Draft
+from sidecar.planner.strays import RELEASED_ROLES
+
+
+def add_guard(draft: Draft) -> None:
+    launch, level = draft.inputs.launch, _wanted_level(draft)
+    if level == "off" or not draft.engine.has_guard:
+        return
+    if level == "full" and (reason := draft.engine.can_release(launch)):
+        draft.note("no_release", "info", f"The guard releases nothing here: {reason}.")
+        level = "pin"
+    obstacle = draft.inputs.guard_obstacle
+    if not launch.takes_guard:
+        obstacle = "it cannot be delivered to this command"
+    elif level == "pin":
+        obstacle = draft.engine.can_pin(launch) or obstacle
+    if obstacle:
+        matters = launch.args.ranks > 1 or level == "full"
+        draft.note("no_guard", "warning" if matters else "info", f"The guard is not used: {obstacle}.")
+    elif not draft.omits(GUARD):
+        draft.guard = level
+        draft.resize()
+
+
+def _wanted_level(draft: Draft) -> GuardLevel:
+    setting, installation = draft.inputs.settings.guard or "auto", draft.inputs.launch.installation
+    if setting != "auto":
+        return setting
+    if any(role in RELEASED_ROLES for role in draft.strays.roles):
+        return "full"
+    return "pin" if "worker" in draft.strays.roles or (installation and installation.plugins) else "off"
+
+
+def isolate_workers(draft: Draft) -> None:
+    if draft.engine.one_device_env and "worker" in draft.strays.roles:
+        why = "its workers were seen to leave contexts on each other's cards"
+        _set_variables(draft, dict(draft.engine.one_device_env), "one_device", why)
+
+
+def disable_broken_p2p(draft: Draft) -> None:
+    if draft.inputs.probe and draft.inputs.probe.p2p_broken:
+        why = "the probe's all-reduce failed twice with P2P, and passed without it"
+        _set_variables(draft, {P2P_DISABLE: "1"}, "p2p_broken", why)
+
+
+def tune_nccl(draft: Draft) -> None:
+    """Only the setting that saves most is used, since the savings were measured one at a time."""
+    if not draft.inputs.tuning or not _is_short_of_memory(draft):
+        return
+    for trial in sorted(draft.inputs.tuning.trials, key=lambda trial: -trial.saved):
+        why = f"it was measured to save {size_text(trial.saved)} a card, at {max(0, trial.slowdown):.1%} of speed"
+        if trial.helps and trial.env.keys().isdisjoint(draft.env) and _set_variables(draft, trial.env, "tuned", why):
+            draft.saved = trial.saved
+            draft.resize()
+            return
+
+
+def _is_short_of_memory(draft: Draft) -> bool:
+    sizing, requested = draft.sizing, draft.requested
+    is_thin = any(
+        sizing.room(card, requested) < max(draft.usual_headroom(card), draft.headroom.least) for card in sizing.cards
+    )
+    return draft.cannot_start(requested) or (is_thin and not draft.args.kv_cache_bytes)
+
+
+def _set_variables(draft: Draft, env: dict[str, str], code: str, why: str) -> bool:
+    launch = draft.inputs.launch
+    line = " ".join(f"{name}={value}" for name, value in env.items())
+    if env.items() <= launch.env.items():
+        return False
+    if not launch.takes_env or env.keys() & launch.env.keys():
+        obstacle = "Your own setting stays." if launch.takes_env else "The sidecar cannot pass it to this engine."
+        draft.note(code, "advice", f"Consider {line}: {why}. {obstacle}")
+        return False
+    if any(draft.omits(name) for name in env):
+        return False
+    draft.env |= env
+    draft.note(code, "change", f"Sets {line}: {why}.")
+    return True
