@@ -8,9 +8,8 @@ from msgspec import Struct
 
 from sidecar.core.clock import uptime
 from sidecar.core.readings import GpuReading, GpuUse, Reading
-from sidecar.host.namespaces import PidFilter
 from sidecar.host.nvml import MODULE_VARIABLE, NOT_SUPPORTED, Nvml, as_text, error_code, explain
-from sidecar.host.processes import ProcessReader
+from sidecar.host.processes import PidFilter, ProcessReader
 
 _FACTS_SECONDS = 60  # MIG can be switched while we run
 # The names that `nvidia-smi topo -m` uses.

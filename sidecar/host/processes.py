@@ -4,7 +4,9 @@ Any process may end between two reads.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
+
+from msgspec import Struct
 
 from sidecar.core.readings import Process, ProcessId
 from sidecar.core.text import printable
@@ -14,8 +16,15 @@ _DEEPEST_ANCESTRY = 32
 _CONTAINER_ID_LENGTH = 64
 _KERNEL_NAME_LENGTH = 15
 _CHUNK = 16384
+_FIRST_NAMESPACE = "pid:[4026531836]"  # the kernel's PROC_PID_INIT_INO
+_PID_LIMIT = 2**22
 
-_Stat = tuple[ProcessId, bytes, int, int]  # a live process's identity, name, parent and group
+
+class _Stat(Struct):
+    id: ProcessId
+    name: bytes
+    parent: int
+    group: int
 
 
 def _read(pid: int, name: str) -> bytes | None:
@@ -39,12 +48,12 @@ def _stat(pid: int) -> _Stat | None:
     # A zombie main thread with other threads left is still letting go of its memory.
     if len(fields) < 20 or (fields[0] in b"ZX" and int(fields[17]) <= 1):
         return None
-    return ProcessId(pid, int(fields[19]) / _TICKS), head.partition(b"(")[2], int(fields[1]), int(fields[2])
+    return _Stat(ProcessId(pid, int(fields[19]) / _TICKS), head.partition(b"(")[2], int(fields[1]), int(fields[2]))
 
 
 def identify(pid: int) -> ProcessId | None:
     found = _stat(pid)
-    return found[0] if found else None
+    return found.id if found else None
 
 
 def is_alive(process: ProcessId) -> bool:
@@ -69,13 +78,13 @@ class ProcessReader:
         for pid in pids:
             if not (found := stat(pid)):
                 continue
-            identity, name, parent, group = found
+            identity, parent = found.id, found.parent
             ancestors: list[ProcessId] = []
             while parent and len(ancestors) < _DEEPEST_ANCESTRY and (above := stat(parent)):
-                ancestors.append(above[0])
-                parent = above[2]
+                ancestors.append(above.id)
+                parent = above.parent
             container = self._containers[identity] if identity in self._containers else _container(pid)
-            processes[pid] = Process(identity, _full_name(pid, name), group, tuple(ancestors), container)
+            processes[pid] = Process(identity, _full_name(pid, found.name), found.group, tuple(ancestors), container)
         self._containers = {process.id: process.container for process in processes.values()}
         return processes
 
@@ -140,4 +149,77 @@ def group_is_alive(group: int) -> bool:
         return False
     except PermissionError:
         pass
-    return any((found := _stat(pid)) and found[3] == group for pid in all_pids())  # zombies answer the signal too
+    return any((found := _stat(pid)) and found.group == group for pid in all_pids())  # zombies answer the signal too
+
+
+def _in_first_namespace() -> bool:
+    try:
+        return os.readlink("/proc/self/ns/pid") == _FIRST_NAMESPACE
+    except OSError:
+        return False
+
+
+def _exists(pid: int) -> bool:
+    """True for a zombie too, and for a process that /proc hides from this user."""
+    if not 0 < pid <= _PID_LIMIT:
+        return False
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def has_gpu_open(pid: int) -> bool | None:
+    """None where it cannot be told: another user's process, or one that is ending."""
+    folder = f"/proc/{pid}/fd"
+    try:
+        names = os.listdir(folder)
+        return any(_target(f"{folder}/{name}").startswith("/dev/nvidia") for name in names) if names else None
+    except OSError:
+        return None
+
+
+def _target(link: str) -> str:
+    try:
+        return os.readlink(link)
+    except FileNotFoundError:
+        return ""
+
+
+class PidFilter:
+    """Keeps the PIDs that name the same process here as in NVML. In a container, NVML's may be the host's.
+
+    `foreign` says that they are. It stays as it is while no GPU has a user.
+    """
+
+    def __init__(self) -> None:
+        self._nested = not _in_first_namespace()
+        # NVML opens the driver's device files. Where we cannot see even our own, their absence proves nothing.
+        self._devices_show = self._nested and bool(has_gpu_open(os.getpid()))
+        self._genuine: dict[int, ProcessId] = {}
+        self.foreign = False
+
+    def genuine(
+        self, listed: Collection[int], found: dict[int, Process], list_again: Callable[[], Collection[int]]
+    ) -> dict[int, Process]:
+        """Those of `found` that are the processes NVML means. Updates `foreign`."""
+        genuine = {pid: process for pid, process in found.items() if self._is_genuine(process.id)}
+        if genuine:
+            self.foreign = False
+        elif not self.foreign and listed and all(self._is_foreign(pid, pid in found) for pid in listed):
+            self.foreign = not set(listed).isdisjoint(list_again())  # otherwise they had only just ended
+        ended = {pid: known for pid, known in self._genuine.items() if pid in listed}
+        self._genuine = ended | {pid: process.id for pid, process in genuine.items()}
+        return genuine
+
+    def _is_genuine(self, process: ProcessId) -> bool:
+        if not self._devices_show or self._genuine.get(process.pid) == process:
+            return True
+        is_open = has_gpu_open(process.pid)
+        return not self.foreign if is_open is None else is_open
+
+    def _is_foreign(self, pid: int, matches_local_process: bool) -> bool:
+        if not self._nested:
+            return pid > _PID_LIMIT  # any other is a dead process that the driver still lists
+        return pid not in self._genuine and (matches_local_process or not _exists(pid))

@@ -6,7 +6,7 @@ import pytest
 
 from sidecar.core.readings import GpuUse
 from sidecar.core.units import GIB, MIB
-from sidecar.host import namespaces
+from sidecar.host import processes
 from sidecar.host.gpus import read_host
 from sidecar.sim import nvml
 from sidecar.sim.host import H100, RTX_3090
@@ -134,7 +134,7 @@ def ended_pid():
 
 @pytest.mark.parametrize("in_container", [False, True])
 def test_pids_that_match_nothing_are_foreign_only_in_a_container(host, monkeypatch, in_container):
-    monkeypatch.setattr(namespaces, "_in_first_namespace", lambda: not in_container)
+    monkeypatch.setattr(processes, "_in_first_namespace", lambda: not in_container)
     listing(monkeypatch, [ended_pid()])
     assert read_host().foreign_pids == in_container
 
@@ -142,7 +142,7 @@ def test_pids_that_match_nothing_are_foreign_only_in_a_container(host, monkeypat
 class TestInAContainer:
     @pytest.fixture(autouse=True)
     def nested(self, host, monkeypatch):
-        monkeypatch.setattr(namespaces, "_in_first_namespace", lambda: False)
+        monkeypatch.setattr(processes, "_in_first_namespace", lambda: False)
 
     def test_a_process_that_ends_between_two_calls_is_not_foreign(self, monkeypatch):
         listing(monkeypatch, [ended_pid()], [])
@@ -160,7 +160,7 @@ class TestInAContainer:
         assert (reading.foreign_pids, list(reading.processes)) == (False, [os.getpid()])
 
     def test_a_process_that_only_shares_the_number_is_not_named(self, monkeypatch):
-        monkeypatch.setattr(namespaces, "has_gpu_open", lambda pid: pid == os.getpid())
+        monkeypatch.setattr(processes, "has_gpu_open", lambda pid: pid == os.getpid())
         with started(["sleep", "60"]) as bystander:
             listing(monkeypatch, [bystander.pid])
             reading = read_host()
