@@ -54,7 +54,7 @@ def alerts_view(alerts: Sequence[Alert]) -> RenderableType:
 
 
 def gpus_view(gpus: Sequence[GpuStatus], width: int, *, with_pids: bool = False) -> RenderableType:
-    """All bars are on one scale. Beside each stands what no model computes with, or `with_pids` every holder."""
+    """All bars are on one scale. Beside each are its strays, orphans and outsiders, or `with_pids` every holder."""
     cells = max(16, min(56, width - (BESIDE_WITH_PIDS if with_pids else BESIDE_A_BAR)))
     largest = max(1, *(gpu.total for gpu in gpus))
     table = _grid(4)

@@ -16,6 +16,7 @@ Outcome = Literal[
     "crashed",
     "unseen",  # nobody watched it end
 ]
+FAILURES: tuple[Outcome, ...] = ("failed_start", "crashed")
 Cause = Literal[
     "refused",  # the engine's start check
     "out_of_memory",

@@ -1,5 +1,7 @@
 """Text from outside (model IDs, process names, log lines), made safe to show."""
 
+from collections.abc import Sequence
+
 
 def printable(text: str) -> str:
     """One line with no terminal escapes: control characters and undecodable bytes become visible escapes."""
@@ -11,3 +13,8 @@ def printable(text: str) -> str:
 def storable(text: str) -> str:
     """The text with undecodable bytes escaped, since JSON and SQLite accept only valid Unicode."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def listed(items: Sequence[str], most: int = 4) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more

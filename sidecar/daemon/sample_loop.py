@@ -68,7 +68,7 @@ class SampleLoop:
         """True while a launch is starting."""
         if self._has_rung:
             self._has_rung = False
-            await self.watcher_thread.call(Watcher.ring)
+            await self.watcher_thread.call(Watcher.reload)
         reading = await self.sampler.read()
         if reading:
             self.watcher_thread.reading, self._sampled = reading, uptime()
@@ -88,8 +88,9 @@ class SampleLoop:
         return step.wants.fast
 
     def _step(self, watcher: Watcher, reading: Reading | None) -> _Step:
+        monitor = self.watcher_thread.monitor
         if reading:
-            watcher.observe(reading)
+            monitor.update(watcher.observe(reading))
         status = Status(
             version=__version__,
             time=time.time(),
@@ -97,9 +98,9 @@ class SampleLoop:
             enabled=is_enabled(self.watcher_thread.configuration.workspace.state_dir),
             gpus=watcher.gpus(),
             models=watcher.models(),
-            alerts=watcher.alerts(),
+            alerts=monitor.alerts(),
         )
-        return _Step(status, watcher.take_wants(), watcher.take_alert_changes(), watcher.take_notes())
+        return _Step(status, watcher.take_requests(), monitor.take_changes(), watcher.take_notes())
 
     def _publish(self, status: Status) -> None:
         previous = self.status_cache.status()

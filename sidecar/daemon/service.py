@@ -215,7 +215,7 @@ class Service:
         self._webhook.url = new.settings.webhook
         await self._watcher_thread.call(Watcher.configure, new.settings, new.swap_config)
         for name, error in loaded.errors.items():
-            await self._watcher_thread.call(Watcher.config_error, name, error and mask_text(error), CURES.get(name))
+            await self._watcher_thread.report_config(name, error and mask_text(error), CURES.get(name))
         _log_load(loaded)
         if new.settings.listen != old.settings.listen and not self._options.listen:
             log.warning("A new `listen` address takes a restart.")
@@ -232,7 +232,7 @@ class Service:
             problem = await self._folder.upkeep(self._watcher_thread.configuration.settings.keep_days)
             if problem != self._watcher_thread.state_problem:
                 self._watcher_thread.state_problem = problem
-                await self._watcher_thread.call(Watcher.config_error, STATE, problem, CURES[STATE])
+                await self._watcher_thread.report_config(STATE, problem, CURES[STATE])
                 self._sample_loop.ring()  # launches may have been recorded meanwhile
                 self._reload_asked.set()  # the derived config is kept there too
             await asyncio.sleep(UPKEEP_SECONDS)

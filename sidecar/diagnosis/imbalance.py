@@ -39,7 +39,7 @@ def owner_of(holder: Holder, gpu: int, record: LaunchRecord | None) -> Owner:
 
 
 def excesses(moments: dict[str, Cards], record: LaunchRecord | None) -> list[Excess]:
-    """Judged by the last reading: ranks load at different speeds, so what evens out again is no imbalance."""
+    """Judged by the last reading: ranks load at different speeds, so an earlier difference may be temporary."""
     found = list(_of_the_start(moments, record)) if moments else []
     if record:
         found += _strays_between_readings(record, found)

@@ -1,4 +1,4 @@
-"""The report's sections. Each says what is missing from it, and how to get that."""
+"""A launch as Markdown for a bug report. Each section says what is missing from it, and how to get that."""
 
 import os
 import platform
@@ -19,10 +19,10 @@ from sidecar.core.probes import ProbeResult
 from sidecar.core.readings import Holder, Snapshot
 from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import mask_argv, mask_text, secret_values
-from sidecar.core.text import printable
+from sidecar.core.text import listed, printable
 from sidecar.core.units import MIB, size_text
 from sidecar.diagnosis.account import change_texts, findings_of
-from sidecar.diagnosis.ending import ending_of, with_verdict
+from sidecar.diagnosis.ending import ending_of, with_outcome
 from sidecar.diagnosis.imbalance import AT_LAUNCH, NOTABLE, STEPS, Cards, Excess, excesses, moments_of, owner_of
 from sidecar.host.topology import read_topology
 from sidecar.probe.cache import cached_probe
@@ -30,16 +30,19 @@ from sidecar.survey.cards import survey
 from sidecar.survey.dry_run import resolve_entry
 from sidecar.survey.fingerprint import setup_of
 from sidecar.survey.workspace import Workspace
-from sidecar.watch.detectors.inputs import listed
 
 _ANY_HOME = r"(?:/var|/usr|/export|/mnt/[a-z])?/(?:home|Users)/[^/\s:;,'\"]+|/root"
+_NOW = "now"
+_WIDTH = 110
+_OWNERS = {"outsider": "an outsider", "stray": "another process's stray context", "rank": "the rank itself"}
+_WATCH_ONE = "Launch it with `sidecar serve` running, and make this report again."
 
 
 class Markdown:
-    """Pass every such text through `code` or `block`. What the other methods are given is Markdown already."""
+    """`code` and `block` mask secrets and home folders and escape outside text. The other methods take Markdown."""
 
     def __init__(self, secrets: Iterable[str], homes: Iterable[str]) -> None:
-        self._secrets = sorted(secrets, key=len, reverse=True)  # one may hold another
+        self._secrets = sorted(secrets, key=len, reverse=True)  # longest first, as one may contain another
         folders = sorted(filter(None, {home.rstrip("/") for home in homes}), key=len, reverse=True)
         self._home = re.compile(rf"(?:{'|'.join([*map(re.escape, folders), _ANY_HOME])})(?![\w-])")
         self._parts: list[str] = []
@@ -93,7 +96,7 @@ class Sources(Struct, kw_only=True):
 def gather(workspace: Workspace, model: str) -> Sources:
     """Starts no probe and no container."""
     store, settings, snapshot = workspace.store, workspace.settings, survey(workspace).snapshot
-    record = next((with_verdict(each, store) for each in store.launches(model, limit=1)), None)
+    record = next((with_outcome(each, store) for each in store.launches(model, limit=1)), None)
     inherited = record.surroundings.env if record and record.surroundings else {}
     sources = Sources(
         model=model,
@@ -114,12 +117,6 @@ def gather(workspace: Workspace, model: str) -> Sources:
             sources.secrets += secret_values(command.argv, command.env)
             sources.homes.append(command.env.get("HOME", ""))
     return sources
-
-
-_NOW = "now"
-_WIDTH = 110
-_OWNERS = {"outsider": "an outsider", "stray": "another process's stray context", "rank": "the rank itself"}
-_WATCH_ONE = "Launch it with `sidecar serve` running, and make this report again."
 
 
 def report_text(sources: Sources) -> str:

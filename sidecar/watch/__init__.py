@@ -1,1 +1,1 @@
-"""Follow launches, learn from them, and detect drift."""
+"""Follows each launch from its start to its end, and records what it does with GPU memory."""

@@ -14,7 +14,7 @@ from sidecar.launch.shapes import describe
 from sidecar.occupancy.holders import owner_of
 from sidecar.swap.config import Entry, SwapConfig
 from sidecar.swap.wrapping import unwrap
-from sidecar.watch.frame import ACTIVE
+from sidecar.watch.outcome import ACTIVE
 from sidecar.watch.processes import System
 from sidecar.watch.tracked import TrackedLaunches
 
@@ -46,7 +46,7 @@ class Adopter:
         new = [process for process in reading.processes.values() if process.id not in self._examined]
         self._examined = users
         if new and self._unowned(new):
-            self._tracked.reload()  # a ring of the bell can be missed
+            self._tracked.reload()  # in case a wrapper's wake-up was missed
             for process in new:
                 if self._unowned([process]):
                     self._adopt_user(process, reading, states)
@@ -61,7 +61,7 @@ class Adopter:
         return [process for process in processes if not owner_of(process, records)]
 
     def _missing(self, states: Mapping[str, str] | None) -> list[str]:
-        """The models that llama-swap runs and nobody follows."""
+        """The models that llama-swap runs and that have no tracker."""
         active = (model for model, state in (states or {}).items() if state in ACTIVE)
         return [model for model in active if not self._tracked.running(model)]
 
@@ -138,7 +138,7 @@ class Adopter:
 
 
 def _runs_command(argv: list[str], entry: Entry) -> bool:
-    """The entry's whole command, behind a script's interpreter if need be, or the engine with its last arguments."""
+    """True for the entry's command, with or without a script's interpreter, and for the engine inside it."""
     wanted = unwrap(entry.argv).argv
     if not wanted:
         return False

@@ -14,7 +14,10 @@ UNLISTED_PER_PROCESS = 16 * MIB  # the device counts a little more for a context
 UNSEEN_OVERHEAD = 256 * MIB  # what a refused rank may have added after its last reading; less than any context
 LOG_PRECISION = 16 * MIB
 MOST_HOLDERS = 32
-INTRUSION_SECONDS = 15.0  # an engine takes a while to die, and what crowded it out may have gone by then
+INTRUSION_SECONDS = 15.0  # an engine takes a while to exit, and the program that took its memory may go first
+STEADY_SECONDS = 6.0
+STEADY_WITHIN = 32 * MIB
+WAKING_RISE = 512 * MIB
 
 
 class Footprint:
@@ -35,7 +38,7 @@ class Footprint:
     def measure(
         self, frame: Frame, previous: Frame | None, roles: Mapping[int, Role], *, ending: bool, hanging: bool
     ) -> None:
-        """What a launch does while it ends says nothing about what it needs. `hanging`: it ran out a while ago."""
+        """Sizes are not recorded while the launch is `ending`. `hanging`: it ran out of memory a while ago."""
         seen, held = self._record.seen, frame.held_by(self._record.id)
         starting = seen.ready_after is None
         if held and not self.gpus and starting and not ending:
@@ -82,13 +85,13 @@ class Footprint:
             }
 
     def load_began(self) -> None:
-        """Or the start is over, and it never did."""
+        """Also called when a start ends without having loaded anything."""
         self._is_loading = True
         self.keep_holders("before_load", self._before_load)
         self._before_load = None
 
     def note_snapshot(self, index: int, free: int, total: int) -> None:
-        """The engine's own figures at its snapshot. All that they leave unexplained must be the ranks'."""
+        """Derives the ranks' overhead from the free memory that the engine logged at its start check."""
         seen, gpu = self._record.seen, self.gpus.get(index)
         if not gpu or index not in self._others or not seen.watched_start or abs(total - gpu.total) > LOG_PRECISION:
             return
@@ -107,7 +110,7 @@ class Footprint:
                 gpu.peak = max(0, gpu.peak - stray.bytes)
 
     def _note_intrusion(self, frame: Frame) -> None:
-        """Up to the first reading after the end, which may be the only one to show what caused it."""
+        """Records what other programs gained. The first reading after the end counts, as it may be the only one."""
         record, now = self._record, frame.reading.uptime
         gains = (
             self._held_by_others(frame.gpus[gpu.index], set())[0] - size_of([each for each in gpu.holders if each.pid])
@@ -140,12 +143,12 @@ class Footprint:
         for index, holders in held.items():
             pids = {holder.pid for holder in holders}
             if index not in self._others:
-                # The API server's context comes long before the snapshot, and what moves until then does no harm.
+                # The API server's CUDA context appears long before the start check; earlier moves do not matter.
                 if all(roles.get(pid or 0) == "api_server" for pid in pids):
                     continue
                 earlier = previous.gpus.get(index) if previous else None
                 self._others[index] = self._held_by_others(earlier or frame.gpus[index], pids)
-            # The driver still lists a process of a failed start when /proc has lost it, and it is no neighbour.
+            # NVML lists a failed start's process for a moment after it has left /proc. It is not another program.
             dying = {holder.pid for holder in frame.gpus[index].holders if holder.pid in roles}
             self._compare_others(frame.gpus[index], pids | dying)
 
@@ -153,7 +156,7 @@ class Footprint:
         listed, everything = self._held_by_others(card, pids)
         listed_before, everything_before = self._others[card.index]
         has_moved = abs(everything - everything_before) > DISTURBANCE + UNLISTED_PER_PROCESS * len(pids)
-        # One reading can be torn between NVML's two calls, so memory that no process explains must move in two.
+        # NVML's two calls can disagree in one reading, so unattributed memory must differ in two in a row.
         if abs(listed - listed_before) > DISTURBANCE or (has_moved and card.index in self._unsettled):
             self._record.seen.disturbed = True
         (self._unsettled.add if has_moved else self._unsettled.discard)(card.index)
@@ -165,3 +168,48 @@ class Footprint:
 
 def _pids(held: Mapping[int, list[Holder]]) -> set[int | None]:
     return {holder.pid for holders in held.values() for holder in holders}
+
+
+class SleepState:
+    """Whether the engine sleeps, by its own report or else by its memory, and what it then keeps."""
+
+    def __init__(self, record: LaunchRecord) -> None:
+        self.least_kept: dict[int, int] = {}  # by GPU, over this launch's earlier sleeps
+        self.is_measured = record.seen.asleep  # `GpuSeen.asleep` is of this sleep
+        self._record = record
+        self._engine_tells = False
+        self._level: dict[int, int] = {}
+        self._level_since = 0.0
+
+    def reported(self, asleep: bool) -> None:
+        self._engine_tells = True
+        self._set(asleep)
+
+    def measure(self, now: float, own: Mapping[int, int], *, is_stopping: bool) -> None:
+        record, seen = self._record, self._record.seen
+        if not own:
+            return
+        if not seen.asleep:
+            awake = sum(gpu.at_ready or 0 for gpu in seen.gpus)
+            is_asked_for = any(word.replace("_", "-") == "--enable-sleep-mode" for word in record.argv)
+            may_sleep = record.wakes or record.sleep_mode or is_asked_for
+            # An engine that is ending shrinks too, but a sleeper keeps a context on each of its cards.
+            is_whole = not is_stopping and all(own.get(gpu.index) for gpu in seen.gpus if gpu.at_ready)
+            self._set(may_sleep and is_whole and not self._engine_tells and sum(own.values()) < awake / 2)
+        elif self._level and any(size > self._level.get(gpu, size) + WAKING_RISE for gpu, size in own.items()):
+            self._set(False)
+        elif any(abs(size - self._level.get(gpu, -STEADY_WITHIN)) >= STEADY_WITHIN for gpu, size in own.items()):
+            self._level, self._level_since = dict(own), now
+        elif now - self._level_since >= STEADY_SECONDS:
+            self.is_measured = True
+            for gpu in seen.gpus:
+                gpu.asleep = own.get(gpu.index, gpu.asleep)
+
+    def _set(self, asleep: bool) -> None:
+        seen = self._record.seen
+        if asleep == seen.asleep:
+            return
+        seen.asleep, self.is_measured, self._level = asleep, False, {}
+        for gpu in seen.gpus:
+            if gpu.asleep is not None:
+                self.least_kept[gpu.index] = min(gpu.asleep, self.least_kept.get(gpu.index, gpu.asleep))

@@ -1,45 +1,8 @@
-"""One reading with its holders named: what every part of the watcher sees in a step."""
-
-from collections.abc import Mapping
+"""One reading with its holders named: the input of each step of the watcher."""
 
 from sidecar.core.probes import PROBE_NAME
 from sidecar.core.readings import HeldGpu, Holder, Reading
 from sidecar.occupancy.holders import Occupancy
-
-ACTIVE = ("starting", "ready")
-
-
-class SwapView:
-    """States are by model and lag a little, so a launch takes no stop to heart until it has been shown as running."""
-
-    def __init__(self, model: str) -> None:
-        self.state: str | None = None
-        self.has_run = False
-        self.stop_asked: float | None = None  # uptime
-        self.dropped_out = False
-        self.gave_way = False  # another model was starting as this one stopped
-        self._model = model
-
-    def update(self, states: Mapping[str, str] | None, now: float, *, is_alive: bool, is_ready: bool) -> None:
-        before, self.state = self.state, None if states is None else states.get(self._model, "stopped")
-        if states is None or self.state == before:
-            return
-        if self.state in ACTIVE:
-            self.has_run = True
-            if is_alive and (self.state == "ready" or not is_ready):
-                self.stop_asked, self.gave_way = None, False
-            return
-        if not self.has_run:
-            return
-        self.gave_way = "starting" in states.values()
-        if is_alive or self.state != "stopped":  # a reload shows every model as stopped before it stops them
-            self.ask_to_stop(now)
-        else:
-            self.dropped_out = before == "ready" and not self.gave_way
-
-    def ask_to_stop(self, now: float) -> None:
-        if self.stop_asked is None:
-            self.stop_asked = now
 
 
 class Frame:
@@ -66,9 +29,9 @@ class Frame:
         return self._held.get(launch, {})
 
     def free(self, gpu: HeldGpu) -> int:
-        """A probe's memory counts as free, since it passes.
+        """A probe's memory counts as free, since a probe lasts only seconds.
 
-        NVML is asked for the free figure and for the processes in turn, so the fuller of the two answers stands.
+        NVML gives free memory and the processes in two calls. Where they disagree, the lower free figure is used.
         """
         return max(0, min(gpu.free, gpu.total - size_of(gpu.holders))) + self._probes.get(gpu.index, 0)
 

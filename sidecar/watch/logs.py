@@ -1,4 +1,4 @@
-"""Cuts a model's log, which spans its launches, into each launch's own."""
+"""Splits a model's log, which spans its launches, by launch, and copies its facts into each record."""
 
 import os
 import re
@@ -13,14 +13,22 @@ from sidecar.survey.fingerprint import entry_env
 from sidecar.swap.config import Entry
 
 MOST_LINES = 120
-_INTERRUPTED = b"KeyboardInterrupt"  # what vLLM makes of a SIGTERM during its start
-_ANSWERED = re.compile(rb'"POST /v1/[\w/]{1,40} HTTP/1\.[01]" 200')  # the first request often beats the first poll
+_INTERRUPTED = b"KeyboardInterrupt"  # vLLM logs this on a SIGTERM during its start
+_ANSWERED = re.compile(rb'"POST /v1/[\w/]{1,40} HTTP/1\.[01]" 200')  # the first request often precedes the first poll
 _SHUTTING_DOWN = b"Shutting down"
 _URL_PASSWORD = re.compile(r"://[^/\s:@]{0,256}:([^/\s@]{1,256})@")
+_MARKER = re.compile(rb"sidecar: launch ([0-9]{1,18})\b")
+LONGEST_LINE = 4096
+MOST_UNCLAIMED = 256 * 1024  # well above llama-swap's history
+HISTORY_SECONDS = 1.0  # llama-swap sends its history within this time
+MARKER_SECONDS = 2.0  # and a launch's first line within this
+FILE_HISTORY = 2**20
+FILE_CHUNK = 2**20
+MOST_CHUNKS_A_STEP = 8
 
 
 def secrets_of(leader: Command | None, entry: Entry | None) -> list[str]:
-    """What to mask in a launch's log. The config's too, for a leader that went before it could be read."""
+    """What to mask in a launch's log. The config's entry counts too, since the leader may have exited already."""
     commands = [(leader.argv, leader.env)] if leader else []
     if entry:
         commands.append((entry.argv, entry_env(entry.env)))
@@ -48,11 +56,11 @@ class LaunchLog:
         return {"ready", "kv_cache"} <= self.facts.phases
 
     def begin(self) -> None:
-        """The log comes from its first line, perhaps not for the first time."""
+        """Starts reading at the launch's first line. A reconnection sends it again."""
         self._reader = LogReader(self._secrets)
 
     def resume(self) -> None:
-        """The log comes from somewhere in its middle."""
+        """Starts reading in the middle of the launch's log."""
         if self.record.seen.ready_after is not None:
             self.facts.phases.add("ready")
 
@@ -65,7 +73,7 @@ class LaunchLog:
             self.survived()
 
     def survived(self) -> None:
-        """The engine has served since its error, so that is not what will end it."""
+        """Forgets the last error, since the engine has served requests after it."""
         self._survived, asleep = self.facts.detail, self.facts.asleep
         self.begin()
         self.resume()
@@ -80,16 +88,6 @@ class LaunchLog:
             seen.lines = [*seen.lines, *new][:MOST_LINES]
 
 
-_MARKER = re.compile(rb"sidecar: launch ([0-9]{1,18})\b")
-LONGEST_LINE = 4096
-MOST_UNCLAIMED = 256 * 1024  # well above llama-swap's history
-HISTORY_SECONDS = 1.0  # history has arrived by then
-MARKER_SECONDS = 2.0  # and a launch's first line by then
-FILE_HISTORY = 2**20
-FILE_CHUNK = 2**20
-MOST_CHUNKS_A_STEP = 8
-
-
 class LogStream:
     """One connection. A wrapper's first line marks where its launch begins.
 
@@ -98,7 +96,7 @@ class LogStream:
     """
 
     def __init__(self, logs: Callable[[int | None], Sequence[LaunchLog]]) -> None:
-        """`logs` gives the model's followed launches, oldest first. It is told the ID in a mark, which may be news."""
+        """`logs` gives the model's followed launches, oldest first. It gets the ID in a mark, which may be new."""
         self._logs = logs
         self._owner: LaunchLog | None = None
         self._owned: set[int] = set()

@@ -8,6 +8,16 @@ from msgspec import Struct
 from sidecar.core.records import LaunchRecord
 from sidecar.watch.tracker import LaunchTracker
 
+FAST_SECONDS = 600.0  # a start whose memory stands still for longer is downloading, or stuck
+AFTER_AN_ERROR = 30.0
+HEALTH_SECONDS = 0.5
+METRICS_SECONDS = 30.0
+EAGER_METRICS_SECONDS = 4.0  # while the answer is likely to change
+EAGER_FOR = 120.0
+PLAN_SECONDS = 60.0
+FIRST_PLAN_SECONDS = 15.0
+CONTAINER_SECONDS = (0.5, 30.0)  # a look-up starts a client, so the interval grows with the launch's age
+
 
 class Poll(Struct, frozen=True):
     launch: int
@@ -15,7 +25,7 @@ class Poll(Struct, frozen=True):
 
 
 class Requests(Struct, kw_only=True):
-    """`fast` and `logs` are states. The lists hold what is due now; what goes unanswered comes up again later."""
+    """What the watcher asks of the daemon. The lists hold what is due now; an unanswered item is asked again."""
 
     fast: bool = False  # a launch is starting: sample several times a second
     logs: set[str] = set()  # models whose log stream should be open
@@ -25,62 +35,51 @@ class Requests(Struct, kw_only=True):
     plans: list[LaunchRecord] = []  # `Watcher.fresh_plan`, from a dry run of the record's model
 
 
-FAST_SECONDS = 600.0  # a start whose memory stands still for longer is downloading, or stuck
-AFTER_AN_ERROR = 30.0
-HEALTH_SECONDS = 0.5
-METRICS_SECONDS = 30.0
-EAGER_METRICS_SECONDS = 4.0  # while an answer is likely to be news
-EAGER_FOR = 120.0
-PLAN_SECONDS = 60.0
-FIRST_PLAN_SECONDS = 15.0
-CONTAINER_SECONDS = (0.5, 30.0)  # a look-up starts a client, so they thin out as the launch ages
-
-
 class Polls:
     def __init__(self, tracker: LaunchTracker) -> None:
         self._tracker = tracker
         self._last: dict[str, float] = {}
 
-    def add_to(self, wants: Requests, others: Sequence[LaunchTracker]) -> None:
+    def add_to(self, requests: Requests, others: Sequence[LaunchTracker]) -> None:
         tracker = self._tracker
         record, seen, now = tracker.record, tracker.record.seen, tracker.now
         if tracker.has_gone:
-            wants.fast |= seen.outcome is None
+            requests.fast |= seen.outcome is None
             return
         age = now - (record.launched or record.began)
         has_new_error = tracker.error_at is not None and now - tracker.error_at < AFTER_AN_ERROR
         is_starting = seen.ready_after is None and min(age, now - tracker.moved) < FAST_SECONDS
-        wants.fast |= is_starting or (has_new_error and tracker.log.facts.cause is not None)
+        requests.fast |= is_starting or (has_new_error and tracker.log.facts.cause is not None)
         if record.launched is None:
             return
         least, most = CONTAINER_SECONDS
         if tracker.needs_containers and self._is_due("containers", min(max(age / 10, least), most)):
-            wants.containers.append(record)
+            requests.containers.append(record)
         if tracker.is_up and not seen.asleep and _could_get_more(tracker):
             self._last.setdefault("plan", now - PLAN_SECONDS + FIRST_PLAN_SECONDS)
             if self._is_due("plan", PLAN_SECONDS):
-                wants.plans.append(record)
+                requests.plans.append(record)
         if (url := _engine_url(tracker)) and not _port_is_taken(tracker, others):
-            self._add_polls(wants, url, age)
+            self._add_polls(requests, url, age)
 
-    def _add_polls(self, wants: Requests, url: str, age: float) -> None:
+    def _add_polls(self, requests: Requests, url: str, age: float) -> None:
         tracker = self._tracker
         record, seen = tracker.record, tracker.record.seen
         if seen.ready_after is None:
             if self._is_due("health", HEALTH_SECONDS):
-                wants.health.append(Poll(record.id, url + _health_path(tracker)))
+                requests.health.append(Poll(record.id, url + _health_path(tracker)))
         elif record.engine in ("vllm", "sglang", "unknown"):
             is_new = not seen.served and age - seen.ready_after < EAGER_FOR
-            is_eager = is_new or tracker.now - tracker.swung < 2 * EAGER_METRICS_SECONDS
-            seconds = 0 if tracker.swung == tracker.now else EAGER_METRICS_SECONDS if is_eager else METRICS_SECONDS
+            is_eager = is_new or tracker.now - tracker.jumped < 2 * EAGER_METRICS_SECONDS
+            seconds = 0 if tracker.jumped == tracker.now else EAGER_METRICS_SECONDS if is_eager else METRICS_SECONDS
             if self._is_due("metrics", max(seconds, HEALTH_SECONDS)):
-                wants.metrics.append(Poll(record.id, url + "/metrics"))
+                requests.metrics.append(Poll(record.id, url + "/metrics"))
 
-    def _is_due(self, errand: str, seconds: float) -> bool:
+    def _is_due(self, poll: str, seconds: float) -> bool:
         now = self._tracker.now
-        if errand in self._last and now - self._last[errand] < seconds:
+        if poll in self._last and now - self._last[poll] < seconds:
             return False
-        self._last[errand] = now
+        self._last[poll] = now
         return True
 
 
@@ -102,7 +101,7 @@ def _health_path(tracker: LaunchTracker) -> str:
 
 
 def _port_is_taken(tracker: LaunchTracker, others: Sequence[LaunchTracker]) -> bool:
-    """By an earlier launch that is still running, whose answers would be taken for this one's."""
+    """True if an earlier launch still runs on the port, so that its answers would be taken for this one's."""
     record = tracker.record
     if record.wakes or record.seen.ready_after is not None:
         return False
@@ -111,7 +110,7 @@ def _port_is_taken(tracker: LaunchTracker, others: Sequence[LaunchTracker]) -> b
 
 
 def _could_get_more(tracker: LaunchTracker) -> bool:
-    """Only then is a dry run worth its cost."""
+    """True if a reload could give the launch more memory. Only then is a dry run needed."""
     plan = tracker.record.plan
     if not plan or plan.mode == "observe" or tracker.entry is None:
         return False

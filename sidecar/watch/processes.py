@@ -1,4 +1,4 @@
-"""The processes that surely belong to a launch, kept so that its orphans are known later."""
+"""Records which processes belong to a launch, so that its orphans can be identified later."""
 
 import os
 import signal
@@ -13,8 +13,12 @@ from sidecar.core.records import LaunchRecord, Member, Role
 from sidecar.engines.roles import role_of
 from sidecar.host import processes
 
+MOST_MEMBERS = 128
+
 
 class System:
+    """The host's process table. Tests replace it to replay a launch."""
+
     def boot(self) -> str:
         return boot_id()
 
@@ -43,7 +47,7 @@ class System:
         return [child for child in found if child.ancestors and child.ancestors[0].pid == pid]
 
     def open_output(self, process: ProcessId) -> int | None:
-        """A descriptor for the process's stdout if that is a regular file. Reading a pipe would steal its text."""
+        """A descriptor for the process's stdout if that is a regular file. Reading a pipe would consume it."""
         path = f"/proc/{process.pid}/fd/1"
         try:
             if not stat.S_ISREG(os.stat(path).st_mode):
@@ -73,9 +77,6 @@ def _handle_of(pid: int) -> int | None:
         return os.pidfd_open(pid)
     except (AttributeError, OSError):  # an old kernel, or a Python built without it
         return None
-
-
-MOST_MEMBERS = 128
 
 
 class Members:
@@ -126,7 +127,7 @@ class Members:
         self._publish()
 
     def _is_inside(self, process: Process) -> bool:
-        """Never the init or subreaper that took in an orphan, or all its other children would count as members."""
+        """False for the init or subreaper that adopted an orphan: its other children are not members."""
         record = self._record
         in_container = process.container in record.seen.containers
         return in_container or process.id in self._members or record.leader in (process.id, *process.ancestors)

@@ -1,4 +1,4 @@
-"""The watcher's knowledge in the shape of `core.status`."""
+"""Builds the `core.status` records of cards and models from the trackers."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ from msgspec import structs
 
 from sidecar.core.launches import Engine
 from sidecar.core.readings import HeldGpu, Holder
-from sidecar.core.records import LaunchRecord
+from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.status import GpuStatus, ModelState, ModelStatus, Share, ShareKind
 from sidecar.core.units import MIB
 from sidecar.engines.identity import find_engine
@@ -14,7 +14,6 @@ from sidecar.occupancy.holders import Phase
 from sidecar.swap.config import Entry
 from sidecar.swap.wrapping import unwrap
 from sidecar.watch.frame import Frame, size_of
-from sidecar.watch.outcome import FAILURES
 from sidecar.watch.tracker import LaunchTracker
 
 SMALLEST_IDLE = 64 * MIB
@@ -53,7 +52,7 @@ def _shares(gpu: HeldGpu, trackers: Mapping[int, LaunchTracker], idle: Share | N
     shares += [idle] if idle else []
     shares.sort(key=lambda share: _ORDER.index(share.kind))
     left = gpu.total
-    for share in shares:  # the holders of a torn reading can add up to more than the card has
+    for share in shares:  # NVML's process list can add up to more than the card has
         share.bytes = min(share.bytes, left)
         left -= share.bytes
     return [share for share in (*shares, Share(kind="free", bytes=left)) if share.bytes > 0]
@@ -106,7 +105,7 @@ def model_status(
     swap_state: str | None,
     engine: Engine,
 ) -> ModelStatus:
-    """`followers` are the model's own."""
+    """`trackers` are those of this model."""
     live: dict[ModelState, LaunchRecord] = {}
     for tracker in trackers:
         record = tracker.record
@@ -127,7 +126,7 @@ def model_status(
 
 
 def copy_of(record: LaunchRecord) -> LaunchRecord:
-    """One that later steps leave alone, so that another thread may read it, or compare it with the next."""
+    """A copy that later steps do not change, for another thread to read."""
     seen = record.seen
     gpus = [structs.replace(gpu) for gpu in seen.gpus]
     return structs.replace(
@@ -136,6 +135,6 @@ def copy_of(record: LaunchRecord) -> LaunchRecord:
 
 
 def engine_of(entry: Entry) -> Engine:
-    """From its words alone, for a model that has not been launched yet."""
+    """Guessed from the command, for a model that has not been launched yet."""
     words = unwrap(entry.argv).argv
     return next((found[0] for at in range(len(words)) if (found := find_engine(words[at : at + 8]))), "unknown")

@@ -21,7 +21,7 @@ def is_context(holder: Holder) -> bool:
 
 
 def guess_roles(gpus: Sequence[int], places: Places, roles: Mapping[int, Role]) -> dict[int, Role] | None:
-    """One process computes on each card, and the engine core is older than they are. None until each card has one."""
+    """Picks one worker for each card, and the oldest other process as the core. None until each card has one."""
 
     def is_loaded(pid: int) -> bool:
         return any((holder.bytes or 0) >= LOADED for holder in places[pid].values())
@@ -36,7 +36,7 @@ def guess_roles(gpus: Sequence[int], places: Places, roles: Mapping[int, Role]) 
     if len(spare) < 2:
         return None
     ranks = []
-    for gpu in reversed(gpus):  # strays gather on the first card, so that one gets who is left
+    for gpu in reversed(gpus):  # strays gather on the first card, so its worker is picked last
         if not (there := [pid for pid in spare if is_on(pid, gpu)]):
             return None
         ranks.append(max(there, key=lambda pid: (is_loaded(pid), roles.get(pid) == "worker", pid)))
@@ -54,13 +54,13 @@ class StrayFinder:
     """Keeps `Seen.strays`. A stray stays on record after it has gone, at the largest size that it had."""
 
     def __init__(self, record: LaunchRecord) -> None:
-        self.present: dict[tuple[int, int], Stray] = {}  # by GPU and PID, at today's size
+        self.present: dict[tuple[int, int], Stray] = {}  # by GPU and PID, at its current size
         self._record = record
         self._known = {(stray.gpu, stray.pid): stray for stray in record.seen.strays}
         self._homes: dict[int, int] = {}
         self._guesses: dict[int, Role] = {}
         self._guessed_among: set[int] = set()
-        self._alone: dict[tuple[int, int], Holder] = {}  # the last contexts seen before any rank was
+        self._early_contexts: dict[tuple[int, int], Holder] = {}  # the last ones seen before any worker
 
     def update(self, held: Mapping[int, list[Holder]], roles: Mapping[int, Role], *, late: bool) -> None:
         if self._record.engine == "llama.cpp":  # one process computes on all its cards
@@ -75,12 +75,12 @@ class StrayFinder:
         ranks: Role = "worker" if "worker" in roles.values() else "engine_core"
         has_ranks = ranks in roles.values()
         computing = _without_mappings({pid: cards for pid, cards in places.items() if roles.get(pid) == ranks})
-        crowding = Counter(gpu for cards in computing.values() for gpu in cards)
+        ranks_by_gpu = Counter(gpu for cards in computing.values() for gpu in cards)
         before, self.present = self.present, {}
         for pid, cards in places.items():
             role = roles.get(pid, "other")
             if pid in computing:
-                home = self._home(pid, computing[pid], crowding, settled=late)
+                home = self._home(pid, computing[pid], ranks_by_gpu, settled=late)
                 self._known.pop((home, pid), None)
                 cards = {gpu: holder for gpu, holder in cards.items() if gpu != home}
             elif role == "other" or not has_ranks:
@@ -100,47 +100,51 @@ class StrayFinder:
         """A refusal can come so soon after the workers' contexts that no reading shows them."""
         cores = [pid for pid, role in roles.items() if role == "engine_core"]
         has_workers = "worker" in roles.values() or (len(self._record.gpus or ()) > 1 and len(cores) == 1)
-        for (gpu, pid), holder in self._alone.items():
+        for (gpu, pid), holder in self._early_contexts.items():
             role = roles.get(pid, "other")
             if (role == "api_server" or (role == "engine_core" and has_workers)) and (gpu, pid) not in self._known:
                 self._found(gpu, holder, role, late=False)
         self._publish()
 
     def _guess(self, places: Places, roles: Mapping[int, Role]) -> None:
-        """A start can be over before its processes have titles. Their strays must not pass for a rank's overhead."""
+        """A start can be over before its processes have titles. Guessed roles keep strays out of the overhead."""
         record = self._record
         if record.engine != "vllm" or not record.gpus:
             return
         if not self._guesses.keys() <= places.keys():
-            if places.keys() <= self._guessed_among:  # the start is breaking up
+            if places.keys() <= self._guessed_among:  # the start is ending
                 return
-            self._adopt_guesses({}, places)  # it goes on, so what has gone was a passing child and no rank
+            self._adopt_guesses({}, places)  # the start goes on, so the process that left was not a rank
         if (guesses := guess_roles(record.gpus, places, roles)) is not None:
             self._adopt_guesses(guesses, places)
 
     def _adopt_guesses(self, guesses: dict[int, Role], places: Places) -> None:
-        if not self._guesses.items() <= guesses.items():  # what followed from them is worked out afresh
+        if not self._guesses.items() <= guesses.items():  # forget the strays that rested on the old guesses
             doubtful = places.keys() | self._guesses.keys()
             self._known = {(gpu, pid): each for (gpu, pid), each in self._known.items() if pid not in doubtful}
         self._guesses, self._guessed_among = guesses, set(places)
 
     def _merge_successors(self, newcomers: set[tuple[int, int]]) -> None:
-        """Children that come one after another never hold their memory at once, so one entry stands for them all."""
-        heirs = {(stray.gpu, stray.name): key for key, stray in self.present.items() if stray.late and key in newcomers}
+        """Children of one name that run one after another share one entry, as they never hold memory at once."""
+        successors = {
+            (stray.gpu, stray.name): key for key, stray in self.present.items() if stray.late and key in newcomers
+        }
         for key, gone in list(self._known.items()):
-            if gone.late and key not in self.present and (heir := heirs.get((gone.gpu, gone.name))):
+            if gone.late and key not in self.present and (successor := successors.get((gone.gpu, gone.name))):
                 del self._known[key]
-                self._known[heir] = structs.replace(self._known[heir], bytes=max(self._known[heir].bytes, gone.bytes))
+                self._known[successor] = structs.replace(
+                    self._known[successor], bytes=max(self._known[successor].bytes, gone.bytes)
+                )
 
     def _note_contexts(self, places: dict[int, dict[int, Holder]]) -> None:
-        """One that the guard released is forgotten when the next process shows up without it."""
+        """Keeps the CUDA contexts seen so far. One that the guard released is dropped when a new process appears."""
         now = {(gpu, pid): holder for pid, cards in places.items() for gpu, holder in cards.items()}
-        if now.keys() - self._alone.keys():
-            self._alone = now
+        if now.keys() - self._early_contexts.keys():
+            self._early_contexts = now
         else:
-            self._alone |= now
+            self._early_contexts |= now
 
-    def _home(self, pid: int, cards: dict[int, Holder], crowding: Counter[int], *, settled: bool) -> int:
+    def _home(self, pid: int, cards: dict[int, Holder], ranks_by_gpu: Counter[int], *, settled: bool) -> int:
         if settled and pid in self._homes:
             return self._homes[pid]
         sizes = sorted((holder.bytes or 0 for holder in cards.values()), reverse=True)
@@ -153,10 +157,10 @@ class StrayFinder:
             has_weights = size >= LOADED and all(size > 2 * other for other in sizes[1:])
             is_its_rank = rank is not None and gpus[rank : rank + 1] == [gpu]
             # Strays gather on one card, the first visible one as a rule. This works before anything has grown.
-            return has_weights, -crowding[gpu], is_its_rank, gpu != gpus[0], size
+            return has_weights, -ranks_by_gpu[gpu], is_its_rank, gpu != gpus[0], size
 
         home = max(cards, key=likelihood)
-        if len(cards) == 1 and (home, pid) in self._known:  # on its way out, it let go of its own card first
+        if len(cards) == 1 and (home, pid) in self._known:  # it is exiting, and released its own card first
             return self._homes.get(pid, -1)
         self._homes[pid] = home
         return home
@@ -177,7 +181,7 @@ class StrayFinder:
 
 
 def _without_mappings(ranks: dict[int, dict[int, Holder]]) -> dict[int, dict[int, Holder]]:
-    """The cards that may be each rank's own. A few MiB where another rank has a context are only a view of that one."""
+    """The cards that may be each rank's own. A few MiB on another rank's card are a peer mapping, and left out."""
     taken = {gpu for cards in ranks.values() for gpu, holder in cards.items() if is_context(holder)}
     return {
         pid: {gpu: holder for gpu, holder in cards.items() if is_context(holder) or gpu not in taken} or cards

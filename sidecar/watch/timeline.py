@@ -53,7 +53,7 @@ class Timeline:
         return max((max(abs(one[0] - other[0]), abs(one[1] - other[1])) for one, other in pairs), default=0)
 
     def _thin(self) -> None:
-        """Of each pair of neighbours, drops the one that says less, starting with the pairs that say least."""
+        """Drops a quarter of the points: those with the smallest changes, and never both of a pair."""
         points = self._points
 
         def weight(index: int) -> float:

@@ -18,55 +18,55 @@ from sidecar.watch.processes import System
 from sidecar.watch.timeline import Timeline
 from sidecar.watch.tracker import Baseline, LaunchTracker
 
-STARTING_SECONDS = 1.0
+STARTING_SECONDS = 1.0  # between two writes
 SERVING_SECONDS = 10.0
 TIMELINE_SECONDS = 120.0
+RELOAD_SECONDS = 20.0  # in case a wrapper's wake-up was missed
+STATES_LAG = 1.0
+RETRY_SECONDS = 5.0  # each try blocks while the database is locked
+RECENT = 20
+MOST_MODELS = 2000
+MOST_UNSAVED = 500
+MOST_NOTES = 100
 
 
-class Saver:
+class _Saver:
+    """Writes a launch's `Seen` and timeline at a bounded rate, and at once where a wrapper may depend on it."""
+
     def __init__(self, store: Store, record: LaunchRecord, timeline: Timeline) -> None:
         self._store = store
         self._record = record
         self._timeline = timeline
         self._written = json.encode(record.seen)
-        self._news = _news(record.seen)
+        self._urgent_fields = _urgent_fields(record.seen)
         self._revision = timeline.revision
         self._seen_due = self._timeline_due = 0.0
 
     def start_over(self) -> None:
         """The record has a new row, with nothing in it."""
-        self._written, self._news, self._revision = b"", (), -1
+        self._written, self._urgent_fields, self._revision = b"", (), -1
 
     def save(self, now: float, *, everything: bool = False) -> None:
         """Raises StateError, after which the next call tries the same again."""
         record, seen = self._record, self._record.seen
-        news = _news(seen)
-        is_urgent = everything or news != self._news
+        urgent = _urgent_fields(seen)
+        is_urgent = everything or urgent != self._urgent_fields
         if is_urgent or now >= self._seen_due:
             if (encoded := json.encode(seen)) != self._written:
                 self._store.save_seen(record.id, seen)
                 self._written = encoded
             self._seen_due = now + (STARTING_SECONDS if seen.ready_after is None else SERVING_SECONDS)
-        at_a_turn = is_urgent and (seen.ready_after is not None or seen.outcome is not None)
-        if self._revision != self._timeline.revision and (everything or at_a_turn or now >= self._timeline_due):
+        state_changed = is_urgent and (seen.ready_after is not None or seen.outcome is not None)
+        if self._revision != self._timeline.revision and (everything or state_changed or now >= self._timeline_due):
             self._store.save_timeline(record.id, self._timeline.samples)
             self._revision, self._timeline_due = self._timeline.revision, now + TIMELINE_SECONDS
-        self._news = news
+        self._urgent_fields = urgent
 
 
-def _news(seen: Seen) -> tuple[object, ...]:
-    """What a wrapper acts on."""
+def _urgent_fields(seen: Seen) -> tuple[object, ...]:
+    """The fields that a wrapper reads while it waits."""
     end = (seen.leader_gone, seen.ended, seen.outcome, seen.cause)
     return (*end, seen.ready_after, seen.asleep, seen.served, len(seen.strays), len(seen.containers), len(seen.gpus))
-
-
-RELOAD_SECONDS = 20.0  # in case a ring of the bell was missed
-STATES_LAG = 1.0
-RETRY_SECONDS = 5.0  # a locked database makes each try wait
-RECENT = 20
-MOST_MODELS = 2000
-MOST_UNSAVED = 500
-MOST_NOTES = 100
 
 
 class TrackedLaunches:
@@ -79,7 +79,7 @@ class TrackedLaunches:
         self._system = system
         self._config: SwapConfig | None = None
         self._states: Mapping[str, str] | None = None
-        self._savers: dict[LaunchTracker, Saver] = {}
+        self._savers: dict[LaunchTracker, _Saver] = {}
         self._polls: dict[LaunchTracker, Polls] = {}
         self._unsaved: list[LaunchTracker] = []  # ended, and no longer followed
         self._newest: int | None = None
@@ -94,7 +94,7 @@ class TrackedLaunches:
             tracker.health_timeout = config.health_timeout if config else None
 
     def records(self) -> list[LaunchRecord]:
-        """Those that may own processes."""
+        """The records of the launches that may still have processes."""
         trackers = self.trackers.values()
         return [each.record for each in trackers if each.is_this_boot and each.record.seen.ended is None]
 
@@ -106,7 +106,7 @@ class TrackedLaunches:
 
     def logs_of(self, model: str, marked: int | None) -> list[LaunchLog]:
         if marked is not None and marked > (self._newest or 0) and self._now >= self._retry_at:
-            self.reload()  # its first line came ahead of the bell
+            self.reload()  # its first log line came before the wrapper's wake-up
         return [tracker.log for tracker in self.of_model(model) if tracker.is_this_boot and not tracker.log_file]
 
     def reload(self) -> None:
@@ -137,7 +137,7 @@ class TrackedLaunches:
         self.conclude()
 
     def conclude(self) -> None:
-        """Between readings: the next launch may be planned before the next reading is taken."""
+        """Records outcomes between readings, since the next launch may be planned before the next reading."""
         for tracker in self.trackers.values():
             tracker.check_leader(self._now)
             tracker.conclude(self._wall_time)
@@ -157,13 +157,13 @@ class TrackedLaunches:
 
     def step(self, reading: Reading) -> Frame:
         previous = self.frame if self.frame and not self.frame.reading.error else None
-        frame, has_turned = self._frame_of(reading), False
+        frame, has_changed = self._frame_of(reading), False
         for tracker in self.trackers.values():
             seen = tracker.record.seen
             before = (seen.ready_after, seen.asleep)
             tracker.step(frame, previous)
-            has_turned |= before != (seen.ready_after, seen.asleep)
-        self.frame = self._frame_of(reading) if has_turned else frame
+            has_changed |= before != (seen.ready_after, seen.asleep)
+        self.frame = self._frame_of(reading) if has_changed else frame
         return self.frame
 
     def _frame_of(self, reading: Reading) -> Frame:
@@ -183,17 +183,17 @@ class TrackedLaunches:
             self._retire(tracker)
         self._save()
 
-    def take_wants(self) -> Requests:
-        wants, trackers = Requests(), list(self.trackers.values())
+    def take_requests(self) -> Requests:
+        requests, trackers = Requests(), list(self.trackers.values())
         states = (self._states or {}).items()
-        wants.fast = any(state == "starting" and not self.running(model) for model, state in states)  # unwrapped
+        requests.fast = any(state == "starting" and not self.running(model) for model, state in states)  # unwrapped
         for tracker in trackers:
-            self._polls[tracker].add_to(wants, trackers)
+            self._polls[tracker].add_to(requests, trackers)
             record = tracker.record
             is_known = tracker.entry is not None or record.model in (self._states or ())
             if is_known and tracker.is_this_boot and not tracker.log_file and (record.wrapped or _names_pids(record)):
-                wants.logs.add(record.model)
-        return wants
+                requests.logs.add(record.model)
+        return requests
 
     def flush(self) -> None:
         self._retry_at = 0.0
@@ -235,7 +235,7 @@ class TrackedLaunches:
                 del self.latest[model]
 
     def _refresh(self, tracker: LaunchTracker, stored: LaunchRecord) -> None:
-        """Takes the wrapper's part into the record that all of the follower's parts hold."""
+        """Copies the wrapper's fields in place, since the tracker's parts all refer to this record."""
         record, model = tracker.record, tracker.record.model
         stored.launched = stored.launched or record.launched
         for name, value in structs.asdict(stored).items():
@@ -256,16 +256,16 @@ class TrackedLaunches:
         config = self._config
         entry = config.models.get(record.model) if config else None
         tracker = LaunchTracker(record, self._system, entry, config.health_timeout if config else None)
-        tracker.precedent = Baseline(history)
+        tracker.baseline = Baseline(history)
         tracker.timeline.restore([gpu.index for gpu in record.seen.gpus], samples)
         self.trackers[record.id] = tracker
-        self._savers[tracker] = Saver(self._store, record, tracker.timeline)
+        self._savers[tracker] = _Saver(self._store, record, tracker.timeline)
         self._polls[tracker] = Polls(tracker)
         tracker.check_leader(self._now)
         latest = self.latest.get(record.model)
         if latest and record.id > 0 and latest.id > record.id and latest.time > record.time:
             return
-        self._displace(record)
+        self._supersede(record)
         self.latest.pop(record.model, None)
         self.latest[record.model] = record
         if len(self.latest) > MOST_MODELS:
@@ -273,8 +273,8 @@ class TrackedLaunches:
         if (self._states or {}).get(record.model) == "starting":  # any other state may still be the last launch's
             tracker.swap_changed(self._states)
 
-    def _displace(self, record: LaunchRecord) -> None:
-        """llama-swap runs one launch of a model. One that a script or a person starts beside it displaces nothing."""
+    def _supersede(self, record: LaunchRecord) -> None:
+        """Marks the model's earlier launch as stopping, unless the new one was started outside llama-swap."""
         leader = self._system.process(record.leader.pid)
         if not leader or (self._states or {}).get(record.model) == "ready":
             return
@@ -331,5 +331,5 @@ class TrackedLaunches:
 
 
 def _names_pids(record: LaunchRecord) -> bool:
-    """Only then can an unwrapped launch's lines be told from earlier launches'."""
+    """True if its log lines carry PIDs. Only those tell an unwrapped launch's lines from earlier launches'."""
     return record.engine in ("vllm", "unknown") and record.container is None

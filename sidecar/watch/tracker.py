@@ -3,67 +3,33 @@
 from collections.abc import Mapping, Sequence
 
 from sidecar.core.plans import Plan
-from sidecar.core.records import LaunchRecord
+from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.secrets import MASK
 from sidecar.core.units import MIB
 from sidecar.engines.metrics import EngineReport
 from sidecar.swap.config import Entry
-from sidecar.watch.footprint import Footprint
-from sidecar.watch.frame import Frame, SwapView, size_of
+from sidecar.watch.footprint import Footprint, SleepState
+from sidecar.watch.frame import Frame, size_of
 from sidecar.watch.logs import LaunchLog, LogFile, secrets_of
-from sidecar.watch.outcome import FAILURES, Ending, judge
+from sidecar.watch.outcome import EndSigns, SwapView, judge
 from sidecar.watch.processes import Members, System
 from sidecar.watch.timeline import Timeline
 
-STEADY_SECONDS = 6.0
-STEADY_WITHIN = 32 * MIB
-WAKING_RISE = 512 * MIB
-
-
-class Sleep:
-    def __init__(self, record: LaunchRecord) -> None:
-        self.least_kept: dict[int, int] = {}  # by GPU, over this launch's earlier sleeps
-        self.is_measured = record.seen.asleep  # `GpuSeen.asleep` is of this sleep
-        self._record = record
-        self._engine_tells = False
-        self._level: dict[int, int] = {}
-        self._level_since = 0.0
-
-    def reported(self, asleep: bool) -> None:
-        self._engine_tells = True
-        self._set(asleep)
-
-    def measure(self, now: float, own: Mapping[int, int], *, is_stopping: bool) -> None:
-        record, seen = self._record, self._record.seen
-        if not own:
-            return
-        if not seen.asleep:
-            awake = sum(gpu.at_ready or 0 for gpu in seen.gpus)
-            is_asked_for = any(word.replace("_", "-") == "--enable-sleep-mode" for word in record.argv)
-            may_sleep = record.wakes or record.sleep_mode or is_asked_for
-            # An engine that is ending shrinks too, but a sleeper keeps a context on each of its cards.
-            is_whole = not is_stopping and all(own.get(gpu.index) for gpu in seen.gpus if gpu.at_ready)
-            self._set(may_sleep and is_whole and not self._engine_tells and sum(own.values()) < awake / 2)
-        elif self._level and any(size > self._level.get(gpu, size) + WAKING_RISE for gpu, size in own.items()):
-            self._set(False)
-        elif any(abs(size - self._level.get(gpu, -STEADY_WITHIN)) >= STEADY_WITHIN for gpu, size in own.items()):
-            self._level, self._level_since = dict(own), now
-        elif now - self._level_since >= STEADY_SECONDS:
-            self.is_measured = True
-            for gpu in seen.gpus:
-                gpu.asleep = own.get(gpu.index, gpu.asleep)
-
-    def _set(self, asleep: bool) -> None:
-        seen = self._record.seen
-        if asleep == seen.asleep:
-            return
-        seen.asleep, self.is_measured, self._level = asleep, False, {}
-        for gpu in seen.gpus:
-            if gpu.asleep is not None:
-                self.least_kept[gpu.index] = min(gpu.asleep, self.least_kept.get(gpu.index, gpu.asleep))
+FROM_THE_START = 5.0  # seconds; a launch that is found later may have been ready for long
+LAST_LINES_SECONDS = 2.0  # an end with no sign of a failure waits this long for one
+LATE_LINES_SECONDS = 15.0  # and can still turn into a failure until then
+RECENT_ERROR_SECONDS = 60.0
+HANG_SECONDS = 5.0  # a program that appears this long after an error did not cause it
+FALLING_SECONDS = 6.0
+SETTLED_SECONDS = 120.0  # with no port or llama-swap to ask, memory that is constant this long means ready
+STOP_SLACK_SECONDS = 60.0
+CLEAR_GROWTH = 256 * MIB
+LARGE_MOVE = 1024 * MIB
 
 
 class Baseline:
+    """What earlier launches of the model held, for the alerts to compare with."""
+
     def __init__(self, history: Sequence[LaunchRecord] = ()) -> None:
         """`history` is newest first."""
         slept = ({gpu.index: gpu.asleep for gpu in each.seen.gpus if gpu.asleep is not None} for each in history)
@@ -75,20 +41,8 @@ class Baseline:
         ]
 
     def peak(self, setup: Mapping[str, str], gpu: int) -> int | None:
-        """Of the last launch like this one that was put under load, unless that ran it out of memory."""
+        """The peak of the last launch with this set-up that served requests. None if that one ran out of memory."""
         return next((peaks.get(gpu) for earlier, peaks in self._peaks if earlier == setup), None)
-
-
-FROM_THE_START = 5.0  # seconds; a launch that is found later may have been ready for long
-LAST_LINES_SECONDS = 2.0  # an end with no sign of a failure waits this long for one
-LATE_LINES_SECONDS = 15.0  # and can still turn into a failure until then
-RECENT_ERROR_SECONDS = 60.0
-HANG_SECONDS = 5.0  # who comes or goes later than this after an error did not cause it
-FALLING_SECONDS = 6.0
-SETTLED_SECONDS = 120.0  # with nobody to ask, memory that stands still this long means ready
-STOP_SLACK_SECONDS = 60.0
-CLEAR_GROWTH = 256 * MIB
-LARGE_MOVE = 1024 * MIB
 
 
 class LaunchTracker:
@@ -97,10 +51,10 @@ class LaunchTracker:
         self.entry, self.health_timeout = entry, health_timeout
         self.members = Members(record, system)
         self.footprint = Footprint(record)
-        self.sleep = Sleep(record)
+        self.sleep = SleepState(record)
         self.timeline = Timeline()
         self.swap = SwapView(record.model)
-        self.precedent = Baseline()
+        self.baseline = Baseline()
         self.fresh_plan: Plan | None = None
         self.is_this_boot = record.boot == system.boot()
         self.leader_alive = self.is_this_boot and system.is_alive(record.leader)
@@ -111,12 +65,12 @@ class LaunchTracker:
         self.log_file = None if output is None else LogFile(output, self.log)
         self.now = 0.0
         self.moved = 0.0  # when its memory last changed
-        self.swung = float("-inf")  # when it changed by so much that the engine may have gone to sleep or woken
+        self.jumped = float("-inf")  # when it changed by so much that the engine may have gone to sleep or woken
         self.error_at: float | None = None
         self._system = system
         self._was_watched = self.leader_alive
         self._is_timed = self._has_answered = self._log_asleep = self._stop_came_first = False
-        self._is_tended, self._was_judged_before = False, record.seen.outcome is not None
+        self._is_kept_for_waking, self._was_judged_before = False, record.seen.outcome is not None
         self._held = 0
         self._fell = self._all_gone = float("-inf")
         self._error: str | None = None
@@ -131,7 +85,7 @@ class LaunchTracker:
 
     @property
     def has_gone(self) -> bool:
-        """A sleeping engine outlives the command that started it."""
+        """A sleeping engine counts as present after the command that started it has ended."""
         return not self.leader_alive and not (self.record.wakes and self.members.any_alive("api_server"))
 
     @property
@@ -197,7 +151,7 @@ class LaunchTracker:
         self.now = now
         self.leader_alive = self.leader_alive and self._system.is_alive(self.record.leader)
         record = self.record
-        if self.leader_alive or (self._is_tended and not self.has_gone):
+        if self.leader_alive or (self._is_kept_for_waking and not self.has_gone):
             record.seen.leader_gone = None
         elif record.seen.leader_gone is None and now and self.is_this_boot:
             record.seen.leader_gone = max(now, record.launched or record.began)
@@ -217,15 +171,15 @@ class LaunchTracker:
         if self.log.facts.asleep != self._log_asleep:
             self._log_asleep = self.log.facts.asleep
             self.sleep.reported(self._log_asleep)
-        # An engine that outlives its command is left behind only while it is awake and no later command has it.
-        self._is_tended = record.wakes and frame.phases.get(record.id) in ("serving", "asleep")
+        # An engine that outlives its command is an orphan only while it is awake and no later command woke it.
+        self._is_kept_for_waking = record.wakes and frame.phases.get(record.id) in ("serving", "asleep")
         patience = (self.health_timeout or 0) + STOP_SLACK_SECONDS
         if self.swap.stop_asked is not None and self.leader_alive and self.now - self.swap.stop_asked > patience:
             self.swap.stop_asked = None  # the llama-swap that started it has gone
         self.conclude(frame.reading.time, holds_memory=frame.phases.get(record.id) != "gone")
 
     def conclude(self, wall_time: float, *, holds_memory: bool = True) -> None:
-        """Settles the outcome as soon as it is clear. This may be between two readings."""
+        """Records the outcome as soon as it is clear. This may be between two readings."""
         seen = self.record.seen
         if self.log_file:
             self.log_file.read(self.now)
@@ -259,7 +213,7 @@ class LaunchTracker:
         sizes = {gpu: size_of(holders) for gpu, holders in held.items()}
         if (total := sum(sizes.values())) != self._held:
             self._fell = self.now if total < self._held else self._fell
-            self.swung = self.now if abs(total - self._held) >= LARGE_MOVE else self.swung
+            self.jumped = self.now if abs(total - self._held) >= LARGE_MOVE else self.jumped
             self._held, self.moved = total, self.now
         self.timeline.gpus = [gpu.index for gpu in seen.gpus]
         self.timeline.add(
@@ -323,19 +277,19 @@ class LaunchTracker:
         record, seen, facts = self.record, self.record.seen, self.log.facts
         gone = seen.leader_gone or self.now
         has_error = bool(facts.detail) and gone - (self.error_at or gone) <= RECENT_ERROR_SECONDS
-        was_ready = seen.ready_after is not None or self.log.shows_ready or self.swap.dropped_out
+        was_ready = seen.ready_after is not None or self.log.shows_ready or self.swap.vanished
         is_asked = self.swap.stop_asked is not None
         lasted = gone - record.began + FROM_THE_START / 2
         outcome, cause = judge(
-            Ending(
+            EndSigns(
                 was_ready=was_ready,
                 was_watched=self._was_watched,
                 cause=facts.cause,
                 has_error=has_error,
                 was_asked_to_stop=self._stop_came_first if has_error or facts.cause else is_asked,
-                was_signalled=self.log.was_signalled or self.swap.gave_way,
+                was_signalled=self.log.was_signalled or self.swap.was_swapped_out,
                 timed_out=self.swap.has_run and lasted >= (self.health_timeout or float("inf")),
-                dropped_out=self.swap.dropped_out and not record.wakes,
+                vanished=self.swap.vanished and not record.wakes,
             )
         )
         is_clear = cause not in (None, "unknown", "timeout") or (was_ready and is_asked)

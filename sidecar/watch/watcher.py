@@ -1,29 +1,27 @@
-"""Follows launches and raises alerts. It never waits, uses no network, and takes its time from the readings.
+"""The entry point of `watch`. It never waits, uses no network, and takes the time from the readings.
 
-The daemon's round: `observe` a reading, then act on `take_wants` and `take_alert_changes`. Everything else may be
-called at any moment between two rounds. No method raises StateError: what cannot be written is written later.
+In each round the daemon gives `observe` a reading, and then acts on `take_requests`. Everything else may be called
+at any moment between two rounds. No method raises StateError: what cannot be written is written later.
 """
 
 import signal
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
+
+from msgspec import Struct
 
 from sidecar.core.launches import Engine
 from sidecar.core.plans import Plan
 from sidecar.core.readings import Process, ProcessId, Reading
 from sidecar.core.records import LaunchRecord, Sample
 from sidecar.core.settings import Settings
-from sidecar.core.status import Alert, GpuStatus, ModelStatus
+from sidecar.core.status import GpuStatus, ModelStatus
 from sidecar.core.text import printable
 from sidecar.engines.metrics import EngineReport
-from sidecar.state.database import StateError
 from sidecar.state.store import Store
 from sidecar.swap.config import SwapConfig
 from sidecar.watch import status
 from sidecar.watch.adoption import Adopter
-from sidecar.watch.detectors.alerts import Detectors, OpenAlerts
-from sidecar.watch.detectors.inputs import DetectorInput
 from sidecar.watch.frame import Frame
 from sidecar.watch.logs import LogStream
 from sidecar.watch.polls import Requests
@@ -34,51 +32,17 @@ from sidecar.watch.tracker import LaunchTracker
 KILL_AFTER = 10.0  # seconds from SIGTERM to SIGKILL
 
 
-class OrphanEnder:
-    def __init__(self, system: System) -> None:
-        self.notes: list[str] = []
-        self._system = system
-        self._kill_at: dict[ProcessId, float] = {}
+class Observation(Struct):
+    """The host after one reading."""
 
-    def step(self, frame: Frame, trackers: Iterable[LaunchTracker]) -> None:
-        due: dict[ProcessId, float] = {}
-        for tracker in trackers:
-            record = tracker.record
-            if frame.phases.get(record.id) != "orphan" or not record.wrapped or record.wakes:
-                continue
-            pids = {holder.pid for holders in frame.held_by(record.id).values() for holder in holders}
-            for pid, process in frame.reading.processes.items():
-                if pid in pids and _is_surely_of(process, record, tracker.members.ids):
-                    due[process.id] = self._end(process, record, frame.now)
-        self._kill_at = due
-
-    def _end(self, process: Process, record: LaunchRecord, now: float) -> float:
-        """Returns when the next signal is due."""
-        kill_at = self._kill_at.get(process.id)
-        if kill_at is not None and now < kill_at:
-            return kill_at
-        number = signal.SIGTERM if kill_at is None else signal.SIGKILL
-        orphan = f"{process.name} (pid {process.id.pid}), an orphan of {printable(record.model)}"
-        try:
-            self._system.send(process.id, number)
-        except OSError as error:
-            self.notes.append(f"cannot end {orphan}: {error.strerror}")
-            return float("inf")
-        self.notes.append(f"sent {number.name} to {orphan}")
-        return now + KILL_AFTER if kill_at is None else float("inf")
-
-
-def _is_surely_of(process: Process, record: LaunchRecord, known: set[ProcessId]) -> bool:
-    """Members only: a process group's number can be reused, so that tie alone is not enough.
-
-    A container is left to its runtime: it may be serving well after its client has gone.
-    """
-    return process.container not in record.seen.containers and process.id in known
+    frame: Frame
+    trackers: Sequence[LaunchTracker]
+    serving: Sequence[LaunchTracker]  # ready, awake, and not stopping
+    latest: Mapping[str, LaunchRecord]  # by model
 
 
 class Watcher:
     def __init__(self, store: Store, settings: Settings, system: System | None = None) -> None:
-        """`system` stands for the host's processes; a replay gives its own."""
         self._system = system or System()
         self._settings = settings
         self._engines: dict[str, Engine] = {}
@@ -86,9 +50,7 @@ class Watcher:
         self._streams: dict[str, LogStream] = {}
         self._tracked = TrackedLaunches(store, self._system)
         self._adopter = Adopter(self._system, self._tracked)
-        self._panel = Detectors()
-        self._book = OpenAlerts(store)
-        self._ender = OrphanEnder(self._system)
+        self._ender = _OrphanEnder(self._system)
         self._adopter.configure(settings, None)
 
     def configure(self, settings: Settings, config: SwapConfig | None) -> None:
@@ -99,21 +61,17 @@ class Watcher:
         self._tracked.configure(config)
         self._adopter.configure(settings, config)
 
-    def config_error(self, source: str, error: str | None, cure: str | None = None) -> None:
-        """Why `source` cannot be used, or None when it is sound. The default cure is for a file that the user edits."""
-        self._panel.config_errors.report(source, error, cure)
-
     def swap_process(self, pid: int | None) -> None:
         """llama-swap's process, if it is known. Its children are models even if they never use a GPU."""
         self._adopter.swap_pid = pid
         self._adopter.look_again()
 
-    def ring(self) -> None:
-        """The bell rang, so a record has changed. Take a reading soon after."""
+    def reload(self) -> None:
+        """Reads the records again, after a wrapper has changed one."""
         self._tracked.reload()
         self._tracked.conclude()
 
-    def observe(self, reading: Reading) -> None:
+    def observe(self, reading: Reading) -> Observation:
         """One step. Give readings with an `error` too."""
         tracked = self._tracked
         tracked.begin_step(reading)
@@ -123,12 +81,10 @@ class Watcher:
         frame = tracked.step(reading)
         trackers = list(tracked.trackers.values())
         serving = [each for each in trackers if each.is_up and not each.record.seen.asleep]
-        self._book.update(
-            self._panel.detect(DetectorInput(frame, trackers, serving, tracked.latest, self._book.open)), reading
-        )
         if self._settings.end_orphans:
             self._ender.step(frame, trackers)
         tracked.end_step()
+        return Observation(frame, trackers, serving, tracked.latest)
 
     def swap_states(self, states: Mapping[str, str] | None) -> None:
         """Each change of llama-swap's model states, or None from when it cannot be asked or its stream ends."""
@@ -163,25 +119,17 @@ class Watcher:
         if tracker := self._tracked.trackers.get(launch):
             tracker.fresh_plan = plan
 
-    def take_wants(self) -> Requests:
+    def take_requests(self) -> Requests:
         """Each poll and look-up is handed out once each time it falls due, so the daemon needs no timers for them."""
-        wants = self._tracked.take_wants()
-        self._streams = {model: stream for model, stream in self._streams.items() if model in wants.logs}
-        return wants
-
-    def take_alert_changes(self) -> list[Alert]:
-        """The alerts that opened or closed since the last call, in order. One that closed has `closed` set."""
-        return self._book.take_changes()
+        requests = self._tracked.take_requests()
+        self._streams = {model: stream for model, stream in self._streams.items() if model in requests.logs}
+        return requests
 
     def take_notes(self) -> list[str]:
         """Lines for the daemon's log: launches that ended, orphans that it ended, state that cannot be written."""
         notes = self._tracked.notes + self._ender.notes
         self._tracked.notes, self._ender.notes = [], []
         return notes
-
-    def alerts(self) -> list[Alert]:
-        """The open ones, oldest first."""
-        return list(self._book.open.values())
 
     def gpus(self) -> list[GpuStatus]:
         """The cards at the latest reading, with holders and shares. Worked out on each call."""
@@ -202,12 +150,54 @@ class Watcher:
         }
 
     def followed(self, launch: int) -> tuple[LaunchRecord, list[Sample]] | None:
-        """A launch that is being followed, with its timeline: fresher than the store's copy."""
+        """A launch that is being followed, with its timeline: newer than the store's copy."""
         tracker = self._tracked.trackers.get(launch)
         return (status.copy_of(tracker.record), tracker.timeline.samples) if tracker else None
 
     def flush(self) -> None:
         """Writes all that is not yet written. Call it before the daemon stops."""
         self._tracked.flush()
-        with suppress(StateError):
-            self._book.flush()
+
+
+class _OrphanEnder:
+    """Sends SIGTERM and then SIGKILL to orphans, where `end_orphans` is set."""
+
+    def __init__(self, system: System) -> None:
+        self.notes: list[str] = []
+        self._system = system
+        self._kill_at: dict[ProcessId, float] = {}
+
+    def step(self, frame: Frame, trackers: Iterable[LaunchTracker]) -> None:
+        due: dict[ProcessId, float] = {}
+        for tracker in trackers:
+            record = tracker.record
+            if frame.phases.get(record.id) != "orphan" or not record.wrapped or record.wakes:
+                continue
+            pids = {holder.pid for holders in frame.held_by(record.id).values() for holder in holders}
+            for pid, process in frame.reading.processes.items():
+                if pid in pids and _is_surely_of(process, record, tracker.members.ids):
+                    due[process.id] = self._end(process, record, frame.now)
+        self._kill_at = due
+
+    def _end(self, process: Process, record: LaunchRecord, now: float) -> float:
+        """Returns when the next signal is due."""
+        kill_at = self._kill_at.get(process.id)
+        if kill_at is not None and now < kill_at:
+            return kill_at
+        number = signal.SIGTERM if kill_at is None else signal.SIGKILL
+        orphan = f"{process.name} (pid {process.id.pid}), an orphan of {printable(record.model)}"
+        try:
+            self._system.send(process.id, number)
+        except OSError as error:
+            self.notes.append(f"cannot end {orphan}: {error.strerror}")
+            return float("inf")
+        self.notes.append(f"sent {number.name} to {orphan}")
+        return now + KILL_AFTER if kill_at is None else float("inf")
+
+
+def _is_surely_of(process: Process, record: LaunchRecord, known: set[ProcessId]) -> bool:
+    """Members only: a process group's number can be reused, so the group alone is not proof.
+
+    A container is left to its runtime: it may be serving well after its client has gone.
+    """
+    return process.container not in record.seen.containers and process.id in known

@@ -10,6 +10,7 @@ from sidecar.core.readings import GpuReading, GpuUse, Process, ProcessId, Readin
 from sidecar.core.records import LaunchRecord
 from sidecar.core.settings import Settings
 from sidecar.core.units import MIB
+from sidecar.diagnosis.alerts.monitor import AlertMonitor
 from sidecar.state.store import Store
 from sidecar.swap.config import Entry, SwapConfig
 from sidecar.watch.processes import System
@@ -68,6 +69,7 @@ class ScriptedHost:
 
     def restart(self):
         self.watcher = Watcher(self.store, self.settings, self.system)
+        self.monitor = AlertMonitor(self.store)
         self.watcher.configure(self.settings, self.config)
         self.watcher.swap_process(self.swap)
         self.tick(0.1)
@@ -127,9 +129,9 @@ class ScriptedHost:
 
     def tick(self, seconds=2.0):
         self.now += seconds
-        self.watcher.observe(self.reading())
-        self.wants = self.watcher.take_wants()
-        self.changes += self.watcher.take_alert_changes()
+        self.monitor.update(self.watcher.observe(self.reading()))
+        self.requests = self.watcher.take_requests()
+        self.changes += self.monitor.take_changes()
 
     def run(self, seconds, step=2.0, each=None):
         for _ in range(round(seconds / step)):
@@ -140,7 +142,7 @@ class ScriptedHost:
     def until(self, kind, seconds, step=2.0, each=None):
         """The alert of that kind, which must open within `seconds`."""
         deadline = self.now + seconds
-        while not (found := [alert for alert in self.watcher.alerts() if alert.kind == kind]):
+        while not (found := [alert for alert in self.monitor.alerts() if alert.kind == kind]):
             assert self.now + step <= deadline, f"no {kind} alert within {seconds} s"
             self.run(step, step, each)
         return found[0]
@@ -152,7 +154,7 @@ class ScriptedHost:
 
     @property
     def open(self):
-        return [alert.kind for alert in self.watcher.alerts()]
+        return [alert.kind for alert in self.monitor.alerts()]
 
     def launch(self, model="big", gpus=None, **options):
         return ScriptedLaunch(self, model, list(range(len(self.totals))) if gpus is None else gpus, **options)
@@ -183,7 +185,7 @@ class ScriptedLaunch:
             **{"engine": "vllm", "launcher": "native", "url": f"http://127.0.0.1:{self.api}"} | fields,
         )
         self.id = host.store.add_launch(self.record)
-        host.watcher.ring()
+        host.watcher.reload()
         host.tick(0.1)
         if marked:
             self.log(f"sidecar: launch {self.id} of {model}")

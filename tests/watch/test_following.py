@@ -227,11 +227,11 @@ def test_a_rank_that_is_listed_after_its_end_is_no_disturbance(host):
 def test_without_llama_swap_the_port_gives_readiness_kv_and_traffic():
     host = ScriptedHost()
     launch = host.launch(marked=False)
-    assert host.wants.fast
-    assert [poll.url for poll in host.wants.health] == [f"{launch.record.url}/health"]
+    assert host.requests.fast
+    assert [poll.url for poll in host.requests.health] == [f"{launch.record.url}/health"]
     launch.contexts().load(9000).ready()
-    assert not host.wants.fast
-    assert [poll.url for poll in host.wants.metrics] == [f"{launch.record.url}/metrics"]
+    assert not host.requests.fast
+    assert [poll.url for poll in host.requests.metrics] == [f"{launch.record.url}/metrics"]
     host.watcher.engine_report(launch.id, EngineReport(utilization=0.9, kv_tokens=5000, requests=0))
     host.run(12)
     assert (launch.seen.kv_tokens, launch.seen.utilization, launch.seen.served) == (5000, 0.9, False)
@@ -266,17 +266,17 @@ def test_another_programs_answer_on_the_port_is_not_readiness(host):
 
 def test_a_route_that_would_start_a_model_is_never_polled(host):
     host.launch(url="http://127.0.0.1:1/upstream/other")
-    assert host.wants.health == []
+    assert host.requests.health == []
 
 
 def test_a_container_is_looked_up_and_its_processes_are_the_launchs(host):
     launch = host.launch(gpus=[0], launcher="container", container=Container(client=["docker"]))
-    assert [record.id for record in host.wants.containers] == [launch.id]
+    assert [record.id for record in host.requests.containers] == [launch.id]
     server = host.spawn("python3", host.init, leads=True, container="c" * 64)
     launch.ranks = [host.spawn("VLLM::EngineCore", server, container="c" * 64)]
     host.watcher.found_containers(launch.id, ["c" * 64])
     launch.load(9000).ready()
-    host.run(60, each=lambda: pytest.fail("looked up again") if host.wants.containers else None)
+    host.run(60, each=lambda: pytest.fail("looked up again") if host.requests.containers else None)
     assert [member.role for member in launch.seen.members] == ["api_server", "engine_core"]
     host.end(launch.api)
     assert f"docker stop {'c' * 12}" in host.until("orphan", 40).cure
@@ -311,7 +311,7 @@ def test_a_failed_starts_last_lines_may_come_after_its_processes_have_gone(host,
     launch = host.launch().contexts()
     launch.exit()
     host.run(delay, step=0.1)
-    assert "big" in host.wants.logs
+    assert "big" in host.requests.logs
     launch.log(OOM)
     assert (launch.seen.outcome, launch.seen.failed_allocation) == ("failed_start", GIB)
 
@@ -399,7 +399,7 @@ def test_secrets_of_the_leaders_environment_are_masked(host):
     launch.exit()
     host.tick()
     assert launch.seen.detail == "OSError: the server said no to ***"
-    assert "opensesame" not in host.watcher.alerts()[0].message
+    assert "opensesame" not in host.monitor.alerts()[0].message
 
 
 def test_shares_add_up_and_show_what_the_tightest_card_costs(host):
@@ -427,7 +427,7 @@ def test_llama_swaps_unwrapped_child_is_adopted_with_its_own_part_of_the_log():
     host.configure(Entry(id="plain", argv=command, proxy="http://localhost:5800"))
     api = host.spawn("vllm", host.swap, leads=True, argv=["/v/bin/python3", "/v/bin/vllm", *command[1:]])
     host.show(plain="starting")
-    assert host.watcher.take_wants().fast
+    assert host.watcher.take_requests().fast
     host.run(4)
     (record,) = host.store.open_launches()
     assert (record.model, record.wrapped, record.engine, record.leader.pid) == ("plain", False, "vllm", api)
@@ -449,4 +449,4 @@ def test_a_model_is_known_by_its_port_with_no_llama_swap_to_ask():
     host.outsider(0, 500)
     host.tick()
     assert [(record.model, record.leader.pid) for record in host.store.launches()] == [("scripted", api)]
-    assert [poll.url for poll in host.wants.health] == ["http://127.0.0.1:5801/health"]
+    assert [poll.url for poll in host.requests.health] == ["http://127.0.0.1:5801/health"]

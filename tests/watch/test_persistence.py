@@ -26,11 +26,12 @@ def test_a_restart_picks_up_launches_and_opens_no_alert_twice():
     host.outsider(1, 500)
     host.until("growth", 900, each=lambda: launch.grow(1))
     host.watcher.flush()
-    before, alerts = launch.seen, host.watcher.alerts()
+    host.monitor.flush()
+    before, alerts = launch.seen, host.monitor.alerts()
     host.restart()
     host.run(1800, each=lambda: launch.grow(1))
     assert sorted(host.opened) == ["growth", "intruder", "stray_context"]
-    assert [(alert.key, alert.opened) for alert in host.watcher.alerts()] == [
+    assert [(alert.key, alert.opened) for alert in host.monitor.alerts()] == [
         (each.key, each.opened) for each in alerts
     ]
     launch.stop()
@@ -83,7 +84,7 @@ def test_a_record_that_a_wrapper_closed_is_still_finished():
     launch = host.launch().contexts()
     launch.exit()
     host.store.close_launch(launch.id)
-    host.watcher.ring()
+    host.watcher.reload()
     launch.log("OSError: [Errno 98] Address already in use")
     host.run(4)
     assert launch.seen.cause == "port_in_use"

@@ -49,7 +49,7 @@ def test_an_engine_is_followed_through_its_log_file_and_its_orphans_are_ended(si
         now, leader = uptime(), identify(engine.pid)
         fields = {"time": time.time(), "boot": boot_id(), "began": now, "launched": now, "group": engine.pid}
         store.add_launch(LaunchRecord(model="m", leader=leader, engine="vllm", gpus=[0, 1], **fields))
-        watcher.ring()
+        watcher.reload()
         wait_for(lambda: observed().seen.ready_after is not None, "the engine to be ready")
         observed()
         watcher.flush()

@@ -62,7 +62,7 @@ def test_a_failure_is_reported_with_its_cause(name, outcome, cause):
     assert (seen.outcome, seen.cause) == (outcome, cause)
     assert bool(seen.failed_allocation) == (cause == "out_of_memory")
     assert host.open == ["launch_failed"]
-    assert seen.detail in host.watcher.alerts()[0].message
+    assert seen.detail in host.monitor.alerts()[0].message
     assert host.watcher.models()["m"].state == "failed"
 
 

@@ -24,8 +24,6 @@ from sidecar.survey.workspace import Workspace, open_workspace
 
 WATCH_SECONDS = 2.0
 
-Look = tuple[Status, str | None]  # with why there is no daemon, if there is none
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--watch", action="store_true", help="keep it up to date until Ctrl-C")
@@ -36,10 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     workspace = open_workspace(arguments.config, arguments.swap_config)
     url = local_url(workspace.settings.listen) if arguments.url is None else arguments.url
-    looks = _looks(workspace, url, arguments.watch)
+    statuses = _statuses(workspace, url, arguments.watch)
     console = output.console()
     if arguments.json:
-        for status, absence in looks:
+        for status, absence in statuses:
             answer = {**msgspec.structs.asdict(status), "daemon": absence is None, "daemon_error": absence}
             sys.stdout.buffer.write(
                 msgspec.json.encode(answer) + b"\n" if arguments.watch else output.json_bytes(answer)
@@ -47,28 +45,29 @@ def run(arguments: argparse.Namespace) -> int:
             sys.stdout.buffer.flush()
     elif arguments.watch and console.is_terminal and not console.is_dumb_terminal:
         with Live(console=console, screen=True, auto_refresh=False) as live:
-            for status, absence in looks:
+            for status, absence in statuses:
                 live.update(status_view(status, absence, console.width), refresh=True)
     else:
-        for count, (status, absence) in enumerate(looks):
+        for count, (status, absence) in enumerate(statuses):
             console.line(min(count, 1))
             console.print(status_view(status, absence, console.width))
     return 0
 
 
-def _looks(workspace: Workspace, url: str, repeats: bool) -> Iterator[Look]:
-    token = token_for(Address("localhost", 0), workspace.settings)  # as on loopback, where there need be none
+def _statuses(workspace: Workspace, url: str, repeats: bool) -> Iterator[tuple[Status, str | None]]:
+    """Each status comes with the reason why no daemon gave it, or None."""
+    token = token_for(Address("localhost", 0), workspace.settings)  # for loopback, so that a missing token is no error
     while True:
         try:
             yield fetch_status(url, token), None
         except NoDaemon as cause:
-            yield _own_look(workspace), f"No daemon answers at {url} ({cause})."
+            yield _status_without_daemon(workspace), f"No daemon answers at {url} ({cause})."
         if not repeats:
             return
         time.sleep(WATCH_SECONDS)
 
 
-def _own_look(workspace: Workspace) -> Status:
+def _status_without_daemon(workspace: Workspace) -> Status:
     with closing(workspace.store):
         snapshot = survey(workspace).snapshot
     return Status(

@@ -15,7 +15,7 @@ from sidecar.core.clock import date_text
 from sidecar.core.paths import SYSTEM_STATE
 from sidecar.core.text import printable, storable
 from sidecar.diagnosis.account import Account, Comparison, account_of
-from sidecar.diagnosis.ending import with_verdict
+from sidecar.diagnosis.ending import with_outcome
 from sidecar.state.signals import is_enabled
 from sidecar.survey.workspace import open_workspace
 
@@ -82,7 +82,7 @@ def run(arguments: argparse.Namespace) -> int:
     store = workspace.store
     model = None if arguments.model is None else workspace.recorded_model(arguments.model)
     if latest := store.launches(model, limit=1):
-        account = account_of(with_verdict(latest[0], store), store.launches(latest[0].model))
+        account = account_of(with_outcome(latest[0], store), store.launches(latest[0].model))
         if arguments.json:
             print_json(account)
         else:

@@ -3,7 +3,7 @@
 import { follow, hasToken, setToken } from "./api.js";
 import { h, update } from "./dom.js";
 import { gpusView } from "./gpus.js";
-import { dropUnused, onChange } from "./memory.js";
+import { dropUnused, onChange } from "./state.js";
 import { modelsView } from "./models.js";
 import { badge } from "./parts.js";
 import { verdictOf, verdictView } from "./verdict.js";

@@ -1,6 +1,24 @@
 export const GIB = 2 ** 30;
 export const NONE = "–";
 
+const ALERT_TITLES = {
+  growth: "Memory keeps growing",
+  imbalance: "One card is fuller than the rest",
+  intruder: "Another program took memory",
+  low_headroom: "Little memory is left",
+  orphan: "Processes were left behind",
+  stray_context: "Stray contexts",
+  sleep_residue: "A sleeping model holds memory",
+  degraded: "Running with less than it could have",
+  launch_failed: "A launch failed",
+  gpu_lost: "A GPU does not answer",
+  config_invalid: "A config cannot be used",
+};
+
+export function alertTitle(alert) {
+  return ALERT_TITLES[alert.kind] ?? alert.kind;
+}
+
 export function size(bytes) {
   if (bytes == null) return "unknown";
   return Math.abs(bytes) >= GIB ? `${(bytes / GIB).toFixed(2)}\u00a0GiB` : `${Math.round(bytes / 2 ** 20)}\u00a0MiB`;

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { NONE, ago, count, date, duration, plural, size, sum } from "./format.js";
-import { answerOf, choose, chosen } from "./memory.js";
+import { answerOf, choose, chosen } from "./state.js";
 import { badge, loaded, more } from "./parts.js";
 import { findingsView, valuesOf } from "./plan.js";
 import { timelineView } from "./timeline.js";

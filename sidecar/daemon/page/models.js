@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { NONE, ago, capitalised, count, plural, sentence } from "./format.js";
 import { launchesView } from "./launches.js";
-import { answerOf, choose, chosen } from "./memory.js";
+import { answerOf, choose, chosen } from "./state.js";
 import { badge, disclosure, icon, loaded, prose } from "./parts.js";
 import { planView, valuesOf } from "./plan.js";
 
@@ -21,15 +21,6 @@ const COLUMNS = ["State", "Asked", "Applied", "KV tokens", "Last launch"];
 const NO_MODELS = "No models yet. They come from llama-swap's config, and from launches through `sidecar exec`.";
 const SHORT_LIST = 10;
 const DRY_RUN_MS = 10000;
-
-/** Opens a model at one of its launches, and goes there. */
-export function showLaunch(id, launch) {
-  choose(`launch of ${id}`, launch);
-  choose(`model ${id}`, true);
-  const row = [...document.querySelectorAll(".models > li")].find((item) => item.dataset.key === id);
-  row?.querySelector("button").focus({ preventScroll: true });
-  row?.scrollIntoView();
-}
 
 function planOf(id, model) {
   if (NOT_RUNNING.has(model.state)) {

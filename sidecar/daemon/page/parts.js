@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { sentence } from "./format.js";
-import { choose, chosen } from "./memory.js";
+import { choose, chosen } from "./state.js";
 
 const ICONS = {
   good: "M5 12.5l4.5 4.5L19 7.5",

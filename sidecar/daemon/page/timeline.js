@@ -1,9 +1,8 @@
 // A launch's memory over time. The lines stretch with the page, and the labels are HTML, so nothing is measured.
 
 import { h } from "./dom.js";
-import { GIB, duration, gib, size } from "./format.js";
-import { choose, chosen } from "./memory.js";
-import { alertTitle } from "./verdict.js";
+import { GIB, alertTitle, duration, gib, size } from "./format.js";
+import { choose, chosen } from "./state.js";
 
 const PHASES = { context: "Context", weights: "Weights", kv_cache: "KV cache", ready: "Ready", ended: "Ended" };
 const START_WIDTH = 40; // percent: a start of a minute stays readable beside a run of a week

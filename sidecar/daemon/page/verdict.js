@@ -1,28 +1,11 @@
 // The top of the page: whether all is well, and what to do if it is not.
 
 import { h } from "./dom.js";
-import { ago, date, duration, gib, plural, sentence, sum } from "./format.js";
-import { showLaunch } from "./models.js";
+import { ago, alertTitle, date, duration, gib, plural, sentence, sum } from "./format.js";
+import { showLaunch } from "./state.js";
 import { icon, prose } from "./parts.js";
 
-const TITLES = {
-  growth: "Memory keeps growing",
-  imbalance: "One card is fuller than the rest",
-  intruder: "Another program took memory",
-  low_headroom: "Little memory is left",
-  orphan: "Processes were left behind",
-  stray_context: "Stray contexts",
-  sleep_residue: "A sleeping model holds memory",
-  degraded: "Running with less than it could have",
-  launch_failed: "A launch failed",
-  gpu_lost: "A GPU does not answer",
-  config_invalid: "A config cannot be used",
-};
 const GRAVE = new Set(["launch_failed", "gpu_lost", "low_headroom"]);
-
-export function alertTitle(alert) {
-  return TITLES[alert.kind] ?? alert.kind;
-}
 
 function toneOf(alerts) {
   return alerts.some((alert) => GRAVE.has(alert.kind)) ? "bad" : "warning";

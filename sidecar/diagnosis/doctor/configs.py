@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from sidecar.cli.commands.models import Understood, understood
 from sidecar.core.errors import InputError
 from sidecar.core.records import LaunchRecord
+from sidecar.core.text import listed
 from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, launcher_in, sentence
 from sidecar.launch.programs import find_program
 from sidecar.survey.start_time import START_TIME_FACTOR
 from sidecar.swap.config import Entry
 from sidecar.swap.wrapping import unwrap
-from sidecar.watch.detectors.inputs import listed
 
 _TIME_TO_WAIT = 30  # seconds: as long as an earlier model may take to leave
 _DEFAULT_TIMEOUT = 120

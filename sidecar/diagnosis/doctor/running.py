@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import aiohttp
 
+from sidecar.core.text import listed
 from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, sentence
 from sidecar.swap.api import SwapClient, SwapError
-from sidecar.watch.detectors.inputs import listed
 
 _DRIVER_FIX = (
     "Get `nvidia-smi` to work for this user: install the driver, reboot after upgrading it, or give the container "

@@ -9,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from sidecar.core.paths import APP, SYSTEM_STATE, writable_by_others
+from sidecar.core.text import listed
 from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, launcher_in
 from sidecar.host import processes
 from sidecar.install.discovery import other_runner, user_name
@@ -17,7 +18,6 @@ from sidecar.survey.fingerprint import entry_env
 from sidecar.swap.config import Entry
 from sidecar.swap.source import original, source_at
 from sidecar.swap.wrapping import unwrap
-from sidecar.watch.detectors.inputs import listed
 
 _VARIABLE = "SIDECAR_STATE_DIR"
 

@@ -79,7 +79,7 @@ def test_a_sleeper_that_keeps_more_than_before_is_flagged_and_is_no_orphan():
     assert [gpu.asleep for gpu in before.seen.gpus] == [1140 * MIB] * 4
     upgraded = host.serve()
     sleep(upgraded, 16_000)
-    (alert,) = host.watcher.alerts()
+    (alert,) = host.monitor.alerts()
     assert (alert.kind, alert.bytes) == ("sleep_residue", 16_000 * MIB)
     assert "1.11 GiB" in alert.message
     assert host.watcher.gpus()[0].holders[0].kind == "sleeper"
@@ -242,7 +242,7 @@ def test_a_model_that_a_reload_would_give_more_is_degraded():
     launch.log("Available KV cache memory: 4.69 GiB", "GPU KV cache size: 10,000 tokens")
     launch.contexts().load(17_000).ready()
     asked = []
-    host.run(130, each=lambda: asked.extend(host.wants.plans))
+    host.run(130, each=lambda: asked.extend(host.requests.plans))
     assert len(asked) == 2
     host.watcher.fresh_plan(launch.id, plan(0.705))
     host.tick()
@@ -261,7 +261,7 @@ def test_repeated_failures_are_one_alert_that_closes_when_the_model_serves():
         launch.log("OSError: [Errno 98] Address already in use")
         launch.exit()
         host.run(30)
-    assert host.watcher.alerts()[0].launch == launch.id
+    assert host.monitor.alerts()[0].launch == launch.id
     host.serve()
     assert (host.opened, host.open) == (["launch_failed"], [])
 
@@ -318,9 +318,9 @@ def test_a_driver_that_stops_answering_is_reported_and_changes_nothing_else():
 def test_a_broken_config_is_open_until_it_is_sound():
     host = ScriptedHost()
     for error in ("line 3: a tab", "line 4: token: opensesame"):
-        host.watcher.config_error("config.yaml", error)
+        host.monitor.config_errors.report("config.yaml", error)
         host.tick()
-    assert host.watcher.alerts()[0].message == "config.yaml: line 4: token: ***"
-    host.watcher.config_error("config.yaml", None)
+    assert host.monitor.alerts()[0].message == "config.yaml: line 4: token: ***"
+    host.monitor.config_errors.report("config.yaml", None)
     host.tick()
     assert (host.opened, host.open) == (["config_invalid"], [])

@@ -1,4 +1,4 @@
-"""Memory in the wrong hands: outsiders, orphans, stray contexts, and a sleeper that keeps too much."""
+"""Alerts about memory that no serving rank uses: other programs, orphans, stray contexts and sleeping engines."""
 
 from collections.abc import Iterator
 
@@ -7,15 +7,14 @@ from msgspec import structs
 from sidecar.core.readings import Holder, ProcessId
 from sidecar.core.records import LaunchRecord, Stray
 from sidecar.core.status import Alert
-from sidecar.core.text import printable
+from sidecar.core.text import listed, printable
 from sidecar.core.units import MIB, size_text
-from sidecar.watch.detectors.cures import promise_or_advice
-from sidecar.watch.detectors.inputs import DetectorInput, Patience, about, key_of, listed, process_text, processes_text
+from sidecar.diagnosis.alerts.detector import DetectorInput, key_of, launch_alert, process_text
+from sidecar.diagnosis.ending import promise_or_advice
 from sidecar.watch.frame import Frame
 
 INTRUDER = 64 * MIB
 INTRUDER_IF_GRAPHICS = 256 * MIB  # every window on a desktop takes a little
-INTRUDER_SECONDS = 3.5
 RESIDUE_RISE = 512 * MIB
 MOST_ORPHANS_NAMED = 16
 
@@ -23,32 +22,28 @@ Place = tuple[int, ProcessId | int | None]  # a GPU and a process; one that /pro
 
 
 class Intruders:
-    """An outsider is new to a launch if it was not on the card when the launch was first seen."""
+    """Programs that came onto a card after the launch that serves there was first seen."""
 
     def __init__(self) -> None:
-        self._patience = Patience(INTRUDER_SECONDS)
-        self._residents: dict[ProcessId, set[Place]] = {}
+        self._earlier: dict[ProcessId, set[Place]] = {}
 
-    def detect(self, inputs: DetectorInput) -> Iterator[Alert]:
-        return self._patience.lasting(self._found(inputs), inputs)
-
-    def _found(self, inputs: DetectorInput) -> Iterator[Alert]:
+    def __call__(self, inputs: DetectorInput) -> Iterator[Alert]:
         frame = inputs.frame
         outsiders = {_place(frame, gpu, holder): holder for gpu, holder in frame.outsiders}
         leaders = [each.record.leader for each in inputs.trackers if each.record.launched is not None]
-        self._residents = {leader: self._residents.get(leader, set(outsiders)) for leader in leaders}
+        self._earlier = {leader: self._earlier.get(leader, set(outsiders)) for leader in leaders}
         for (gpu, process), holder in outsiders.items():
             key = f"intruder:{holder.pid}@{process.start if isinstance(process, ProcessId) else 0:.2f}:{gpu}"
             disturbed = [
                 each.record
                 for each in inputs.serving
                 if gpu in frame.held_by(each.record.id)
-                and (key in inputs.open or (gpu, process) not in self._residents[each.record.leader])
+                and (key in inputs.open or (gpu, process) not in self._earlier[each.record.leader])
             ]
             least = INTRUDER_IF_GRAPHICS if holder.kind == "desktop" else INTRUDER
             is_large = holder.bytes is None or holder.bytes >= (least / 2 if key in inputs.open else least)
             if disturbed and is_large and not _may_be_a_launch(process, inputs):
-                alert = about(
+                alert = launch_alert(
                     disturbed[0],
                     "intruder",
                     f"{process_text(holder)} has come onto GPU{gpu} and holds {size_text(holder.bytes)}, which leaves "
@@ -68,7 +63,7 @@ def _place(frame: Frame, gpu: int, holder: Holder) -> Place:
 
 
 def _may_be_a_launch(process: ProcessId | int | None, inputs: DetectorInput) -> bool:
-    """A container that has not been looked up yet, or a launch's process that has left /proc before the card."""
+    """True for a container that has not been looked up yet, and for a launch's process that only NVML still lists."""
     if isinstance(process, ProcessId):
         in_container = inputs.frame.reading.processes[process.pid].container is not None
         return in_container and any(each.needs_containers for each in inputs.trackers)
@@ -81,7 +76,7 @@ def orphans(inputs: DetectorInput) -> Iterator[Alert]:
         held = inputs.frame.held_by(record.id)
         places = [(gpu, holder) for gpu, holders in held.items() for holder in holders]
         phase = inputs.frame.phases.get(record.id)
-        is_shrinking = phase == "leaving" and key_of("orphan", record) in inputs.open  # one of several has gone
+        is_shrinking = phase == "leaving" and key_of("orphan", record) in inputs.open  # one of its orphans has ended
         if not places or not (phase == "orphan" or is_shrinking):
             continue
         gpu, largest = max(places, key=lambda place: place[1].bytes or 0)
@@ -93,7 +88,7 @@ def orphans(inputs: DetectorInput) -> Iterator[Alert]:
         else:
             pids = " ".join(sorted({str(holder.pid) for _, holder in places}))
             cure = f"End them (kill {pids}), or set `end_orphans: true` to have that done."
-        yield about(
+        yield launch_alert(
             record,
             "orphan",
             f"its command has ended, but its processes still hold {size_text(size)}: "
@@ -105,37 +100,27 @@ def orphans(inputs: DetectorInput) -> Iterator[Alert]:
         )
 
 
-class StrayContexts:
+def stray_contexts(inputs: DetectorInput) -> Iterator[Alert]:
     """One alert for a card's strays of the start, and one for each that came later."""
-
-    def __init__(self) -> None:
-        self._patience = Patience(1.5)  # a context takes a moment to reach its size
-
-    def detect(self, inputs: DetectorInput) -> Iterator[Alert]:
-        return self._patience.lasting(self._found(inputs), inputs)
-
-    def _found(self, inputs: DetectorInput) -> Iterator[Alert]:
-        for tracker in inputs.trackers:
-            if not tracker.is_up:
-                continue
-            groups: dict[str, list[Stray]] = {}
-            for stray in tracker.footprint.strays.present.values():
-                groups.setdefault(f"{stray.gpu}:{stray.pid if stray.late else ''}", []).append(stray)
-            for part, strays in groups.items():
-                yield _stray_alert(tracker.record, part, strays)
+    for tracker in inputs.trackers:
+        if not tracker.is_up:
+            continue
+        groups: dict[str, list[Stray]] = {}
+        for stray in tracker.footprint.strays.present.values():
+            groups.setdefault(f"{stray.gpu}:{stray.pid if stray.late else ''}", []).append(stray)
+        for part, strays in groups.items():
+            yield _stray_alert(tracker.record, part, strays)
 
 
 def _stray_alert(record: LaunchRecord, part: str, strays: list[Stray]) -> Alert:
     first, size = strays[0], sum(stray.bytes for stray in strays)
+    named = listed([f"{process_text(stray)} {size_text(stray.bytes)}" for stray in strays])
     if first.late:
         problem = f"{process_text(first)} now holds {size_text(size)} on GPU{first.gpu}, where it does not compute."
         room = promise_or_advice(record, "The next plan leaves room for it.")
         cure = f"A reload gives the memory back until it happens again. {room}"
     else:
-        problem = (
-            f"{size_text(size)} on GPU{first.gpu} is held by its processes that do not compute there: "
-            f"{processes_text(strays)}."
-        )
+        problem = f"{size_text(size)} on GPU{first.gpu} is held by its processes that do not compute there: {named}."
         promise = (
             f"Reload the model: the next plan removes them if the guard can, or else leaves room. `sidecar plan "
             f"{printable(record.model)}` says which."
@@ -146,7 +131,7 @@ def _stray_alert(record: LaunchRecord, part: str, strays: list[Stray]) -> Alert:
                 "The plan left room for them, which can cost KV cache on every card. Remove what uses CUDA as the "
                 f"engine loads, usually a plugin; `sidecar why {printable(record.model)}` says what the guard did."
             )
-    return about(record, "stray_context", problem, cure, part=part, gpu=first.gpu, pid=first.pid, size=size)
+    return launch_alert(record, "stray_context", problem, cure, part=part, gpu=first.gpu, pid=first.pid, size=size)
 
 
 def sleep_residues(inputs: DetectorInput) -> Iterator[Alert]:
@@ -154,7 +139,7 @@ def sleep_residues(inputs: DetectorInput) -> Iterator[Alert]:
         record, held = tracker.record, inputs.frame.held_by(tracker.record.id)
         if not record.seen.asleep or not tracker.sleep.is_measured:
             continue
-        earlier = tracker.precedent.residues | tracker.sleep.least_kept
+        earlier = tracker.baseline.residues | tracker.sleep.least_kept
         jumps = [
             (gpu.asleep - before, gpu.index, gpu.asleep, before)
             for gpu in record.seen.gpus
@@ -163,7 +148,7 @@ def sleep_residues(inputs: DetectorInput) -> Iterator[Alert]:
         ]
         if jumps:
             _, gpu, kept, before = max(jumps, key=lambda jump: jump[0])
-            yield about(
+            yield launch_alert(
                 record,
                 "sleep_residue",
                 f"asleep, {process_text(held[gpu][0])} keeps {size_text(kept)} on GPU{gpu}; before, it kept "

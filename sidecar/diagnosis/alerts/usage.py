@@ -1,4 +1,4 @@
-"""A serving model's own memory: steady growth, a rank that drifts, and too little left."""
+"""Alerts about a serving model's own memory: steady growth, a rank that outgrows the others, and too little free."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -8,52 +8,59 @@ from statistics import median
 from sidecar.core.readings import HeldGpu, ProcessId
 from sidecar.core.status import Alert
 from sidecar.core.units import GIB, MIB, size_text
-from sidecar.watch.detectors.cures import promise_or_advice
-from sidecar.watch.detectors.inputs import DetectorInput, Patience, about, key_of, process_text
+from sidecar.diagnosis.alerts.detector import DetectorInput, key_of, launch_alert, process_text
+from sidecar.diagnosis.ending import promise_or_advice
 from sidecar.watch.frame import size_of
 from sidecar.watch.tracker import LaunchTracker
 
-SPANS = 6  # a leak lifts the floor from each span to the next; a warm-up is over after a step or two
+SPANS = 6  # a leak raises the minimum in each of these spans; a warm-up raises it only once or twice
 QUICK_SPAN = 2  # minutes
 SLOW_SPAN = 20
 QUICK_RISE = 10 * MIB  # the least that counts, per span
 SLOW_RISE = 20 * MIB
-FADING = 0.6  # the latest rises against the usual one: below this, the growth is levelling off
+FADING = 0.6  # growth is levelling off when the latest rises are below this share of the median rise
 
-# A leak that will fill the card before the quick spans could show it is judged on shorter ones. The shorter they are,
-# the more it must have taken: for a minute or two, only more than any gradual warm-up counts.
+# A leak that would fill the card before the quick spans show it is judged on shorter spans. The shortest need a rise
+# larger than any gradual warm-up.
 TICK_SECONDS = 10
 URGENT_SPANS = ((1, GIB), (2, GIB), (3, GIB), (4, 128 * MIB))  # ticks, and the least rise over all spans
 URGENT_MINUTES = SPANS * QUICK_SPAN
 URGENT_FADING = 0.8
 
+IMBALANCE = 512 * MIB
 
-class _Floors:
-    """Each period's lowest value, which the peaks of passing requests do not touch."""
+ROOM_TO_WARM_UP = 768 * MIB  # about what vLLM adds under its first real traffic
+LEAST_FREE = 384 * MIB
+LEAST_FREE_IF_PROVEN = 128 * MIB  # less than the headroom that a plan leaves above a known peak
+RECOVERY = 64 * MIB  # this much above the limit closes an alert, so that noise cannot reopen it
+
+
+class _Minima:
+    """Each period's lowest value. Unlike the mean, it ignores the peaks of single requests."""
 
     def __init__(self, seconds: int, kept: int) -> None:
         self.values: deque[int] = deque(maxlen=kept)
         self._seconds = seconds
         self._began: float | None = None
-        self._floor = 0
+        self._minimum = 0
 
     def add(self, now: float, size: int) -> bool:
         """True if the values have changed."""
         is_due = self._began is None or now - self._began >= self._seconds
         if self._began is None or now - self._began >= 3 * self._seconds:  # the first value, or the first after a gap
             self.values.clear()
-            self._began, self._floor = now, size
+            self._began, self._minimum = now, size
         while now - self._began >= self._seconds:
-            self.values.append(self._floor)
-            self._began, self._floor = self._began + self._seconds, size
-        self._floor = min(self._floor, size)
+            self.values.append(self._minimum)
+            self._began, self._minimum = self._began + self._seconds, size
+        self._minimum = min(self._minimum, size)
         return is_due
 
 
 class Trend:
     def __init__(self) -> None:
-        self._minutes = _Floors(60, SPANS * SLOW_SPAN)
-        self._ticks = _Floors(TICK_SECONDS, SPANS * URGENT_SPANS[-1][0])
+        self._minutes = _Minima(60, SPANS * SLOW_SPAN)
+        self._ticks = _Minima(TICK_SECONDS, SPANS * URGENT_SPANS[-1][0])
         self._usual_rate: float | None = None
         self._urgent_rate: float | None = None
         self._is_flat = self._was_just_urgent = False
@@ -66,7 +73,7 @@ class Trend:
 
     @property
     def is_level(self) -> bool:
-        """Long enough without a rise to call a leak over."""
+        """True once memory has been flat for long enough to close the alert."""
         return self._is_flat and not self._was_just_urgent
 
     def add(self, now: float, size: int, free: int) -> None:
@@ -78,9 +85,9 @@ class Trend:
             self._was_just_urgent = now - self._urgent_at < URGENT_MINUTES * 60
 
     def _judge_minutes(self) -> None:
-        floors = list(self._minutes.values)
-        quick, slow = _rises(floors, QUICK_SPAN), _rises(floors, SLOW_SPAN)
-        if _is_steady(quick, QUICK_RISE, exceptions=1) and not _is_noise(floors[-SPANS * QUICK_SPAN :], median(quick)):
+        minima = list(self._minutes.values)
+        quick, slow = _rises(minima, QUICK_SPAN), _rises(minima, SLOW_SPAN)
+        if _is_steady(quick, QUICK_RISE, exceptions=1) and not _is_noise(minima[-SPANS * QUICK_SPAN :], median(quick)):
             self._usual_rate = median(quick) / QUICK_SPAN
         elif _is_steady(slow, SLOW_RISE, exceptions=0):
             self._usual_rate = median(slow) / SLOW_SPAN
@@ -89,23 +96,23 @@ class Trend:
         self._is_flat = bool(quick) and self._usual_rate is None and sum(quick) < QUICK_RISE
 
 
-def _urgent_rate(floors: list[int], free: int) -> float | None:
+def _urgent_rate(minima: list[int], free: int) -> float | None:
     for span, least in URGENT_SPANS:
-        rises = _rises(floors, span)
+        rises = _rises(minima, span)
         keeps_its_pace = sum(rises[-2:]) >= URGENT_FADING * sum(rises[1:3])  # the first rise may be a partial one
         if keeps_its_pace and _is_steady(rises, least // (SPANS - 1), exceptions=0):
             rate = median(rises) * 60 / (span * TICK_SECONDS)
-            if free < rate * URGENT_MINUTES and not _is_noise(floors[-SPANS * span :], median(rises)):
+            if free < rate * URGENT_MINUTES and not _is_noise(minima[-SPANS * span :], median(rises)):
                 return rate
     return None
 
 
-def _rises(floors: list[int], span: int) -> list[int]:
+def _rises(minima: list[int], span: int) -> list[int]:
     """From each of the last spans to the next. Empty until there are enough of them."""
-    first = len(floors) - SPANS * span
+    first = len(minima) - SPANS * span
     if first < 0:
         return []
-    lows = [min(floors[start : start + span]) for start in range(first, len(floors), span)]
+    lows = [min(minima[start : start + span]) for start in range(first, len(minima), span)]
     return [later - earlier for earlier, later in pairwise(lows)]
 
 
@@ -116,19 +123,9 @@ def _is_steady(rises: list[int], least: int, exceptions: int) -> bool:
     return unusual <= exceptions and min(rises) > -usual / 2 and sum(rises[-2:]) / 2 >= FADING * usual
 
 
-def _is_noise(floors: list[int], usual_rise: float) -> bool:
-    """Chance can lift a few floors in a row, but then they also fall from one minute to the next."""
-    return sum(min(max(earlier - later, 0), usual_rise) for earlier, later in pairwise(floors)) > usual_rise
-
-
-IMBALANCE = 512 * MIB
-IMBALANCE_SECONDS = 20.0
-
-ROOM_TO_WARM_UP = 768 * MIB  # about what vLLM adds under its first real traffic
-LEAST_FREE = 384 * MIB
-LEAST_FREE_IF_PROVEN = 128 * MIB  # below the spare room that a plan leaves at a known peak
-RECOVERY = 64 * MIB  # this much above the limit closes an alert, so that noise cannot reopen it
-HEADROOM_SECONDS = 4.0
+def _is_noise(minima: list[int], usual_rise: float) -> bool:
+    """Noise can raise a few minima in a row, but unlike a leak it also makes some fall."""
+    return sum(min(max(earlier - later, 0), usual_rise) for earlier, later in pairwise(minima)) > usual_rise
 
 
 class Growth:
@@ -137,7 +134,7 @@ class Growth:
     def __init__(self) -> None:
         self._trends: dict[tuple[ProcessId, int], Trend] = {}
 
-    def detect(self, inputs: DetectorInput) -> Iterator[Alert]:
+    def __call__(self, inputs: DetectorInput) -> Iterator[Alert]:
         before, self._trends = self._trends, {}
         for tracker in inputs.serving:
             record, frame = tracker.record, inputs.frame
@@ -151,7 +148,7 @@ class Growth:
             ]:
                 minutes, gpu, rate = min(leaks)
                 others = f" It grows on {len(leaks)} GPUs." if len(leaks) > 1 else ""
-                yield about(
+                yield launch_alert(
                     record,
                     "growth",
                     f"memory on GPU{gpu} grows by {rate / MIB:.0f} MiB a minute; {process_text(held[gpu][0])} holds "
@@ -172,28 +169,21 @@ def _duration_text(minutes: float) -> str:
     return f"{minutes / 60:.0f} hours" if minutes < 48 * 60 else f"{minutes / 1440:.0f} days"
 
 
-class Imbalance:
-    """Compares what each card has gained since the engine was ready, so that an uneven start is no drift."""
-
-    def __init__(self) -> None:
-        self._patience = Patience(IMBALANCE_SECONDS)
-
-    def detect(self, inputs: DetectorInput) -> Iterator[Alert]:
-        return self._patience.lasting((alert for each in inputs.serving for alert in self._of(each, inputs)), inputs)
-
-    def _of(self, tracker: LaunchTracker, inputs: DetectorInput) -> Iterator[Alert]:
+def imbalances(inputs: DetectorInput) -> Iterator[Alert]:
+    """Compares what each card has gained since the engine was ready, so that an uneven start raises nothing."""
+    for tracker in inputs.serving:
         record, gains = tracker.record, tracker.footprint.gains()
         if len(gains) < 2 or max(gains.values()) - min(gains.values()) < IMBALANCE / 2:
-            return
+            continue
         held = inputs.frame.held_by(record.id)
         names = [holders[0].name for holders in held.values()]
         if record.engine == "llama.cpp" or any("_PP" in name or "_DP" in name for name in names):
-            return  # stages and replicas do different work, so they warm up unevenly
+            continue  # stages and replicas do different work, so they warm up unevenly
         for gpu, gain in gains.items():
             lead = int(gain - median(other for index, other in gains.items() if index != gpu))
             limit = IMBALANCE / 2 if key_of("imbalance", record, gpu) in inputs.open else IMBALANCE
             if lead >= limit and gain >= limit:
-                yield about(
+                yield launch_alert(
                     record,
                     "imbalance",
                     f"{process_text(held[gpu][0])} on GPU{gpu} has grown by {size_text(lead)} more than the other "
@@ -207,16 +197,9 @@ class Imbalance:
                 )
 
 
-class LowHeadroom:
+def low_headroom(inputs: DetectorInput) -> Iterator[Alert]:
     """One alert for a launch, about its tightest card."""
-
-    def __init__(self) -> None:
-        self._patience = Patience(HEADROOM_SECONDS)
-
-    def detect(self, inputs: DetectorInput) -> Iterator[Alert]:
-        return self._patience.lasting((alert for each in inputs.serving for alert in self._of(each, inputs)), inputs)
-
-    def _of(self, tracker: LaunchTracker, inputs: DetectorInput) -> Iterator[Alert]:
+    for tracker in inputs.serving:
         record, frame = tracker.record, inputs.frame
         held = frame.held_by(record.id)
         cards = [frame.gpus[gpu] for gpu in held if frame.gpus[gpu].free < ROOM_TO_WARM_UP + RECOVERY]
@@ -224,16 +207,16 @@ class LowHeadroom:
         thin = [
             card
             for card in cards
-            if (is_open or not _is_changing_hands(card))
+            if (is_open or not _has_a_start_or_stop(card))
             and frame.free(card) < _needed(tracker, card.index, inputs) + (RECOVERY if is_open else 0)
         ]
         if not thin:
-            return
+            continue
         card = min(thin, key=lambda card: card.free)
         own = held[card.index][0]
         others = [holder for holder in card.holders if holder.launch != record.id and holder.pid is not None]
         beside = f", and {process_text(others[0])} {size_text(others[0].bytes)}" if others else ""
-        yield about(
+        yield launch_alert(
             record,
             "low_headroom",
             f"only {size_text(card.free)} is free on GPU{card.index}, so a heavy request may run it out of memory. "
@@ -245,16 +228,16 @@ class LowHeadroom:
         )
 
 
-def _is_changing_hands(card: HeldGpu) -> bool:
+def _has_a_start_or_stop(card: HeldGpu) -> bool:
     return any(holder.kind in ("starting", "leaving") for holder in card.holders)
 
 
 def _needed(tracker: LaunchTracker, gpu: int, inputs: DetectorInput) -> int:
-    """How much should be free. An engine's fraction is no cap: one whose peak is not known yet needs room to grow."""
+    """How much should be free. An engine can grow past its fraction, so it needs more while its peak is unknown."""
     record, own = tracker.record, tracker.footprint.own.get(gpu, 0)
     if record.engine not in ("vllm", "sglang"):
         return LEAST_FREE_IF_PROVEN
-    peak = tracker.precedent.peak(record.setup, gpu)
+    peak = tracker.baseline.peak(record.setup, gpu)
     if _was_fitted_to_its_peak(tracker, gpu) or (peak is not None and abs(peak - own) <= ROOM_TO_WARM_UP):
         return LEAST_FREE_IF_PROVEN if peak is None or own <= peak + LEAST_FREE_IF_PROVEN else LEAST_FREE
     warmed_up = sum(max(each.footprint.gains().get(gpu, 0), 0) for each in inputs.serving)

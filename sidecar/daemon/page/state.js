@@ -51,3 +51,12 @@ export function dropUnused() {
   }
   inUse.clear();
 }
+
+/** Opens a model at one of its launches, and goes there. */
+export function showLaunch(id, launch) {
+  choose(`launch of ${id}`, launch);
+  choose(`model ${id}`, true);
+  const row = [...document.querySelectorAll(".models > li")].find((item) => item.dataset.key === id);
+  row?.querySelector("button").focus({ preventScroll: true });
+  row?.scrollIntoView();
+}

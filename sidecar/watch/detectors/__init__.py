@@ -1,1 +1,0 @@
-"""Each kind of alert, as a condition over samples. A detector reads and writes nothing outside itself."""
