@@ -10,6 +10,7 @@ from sidecar.core.plans import Figure, Finding, Plan
 from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.units import MIB, size_text
 from sidecar.diagnosis.ending import Ending, ending_of
+from sidecar.engines.registry import engine_for
 from sidecar.planner.explain import holders_text
 
 _NOTABLE = 64 * MIB
@@ -156,8 +157,8 @@ def _in_setup(before: LaunchRecord, after: LaunchRecord) -> Iterator[Difference]
 
 def _command_items(record: LaunchRecord) -> list[str]:
     """Without the fraction, if the plans' values show that."""
-    fractions = ("--gpu-memory-utilization", "--mem-fraction-static") if record.plan else ()
-    return [item for item in _with_values(record.argv) if not item.replace("_", "-").startswith(fractions)]
+    flag = engine_for(record.engine).value_flag if record.plan else None
+    return [item for item in _with_values(record.argv) if not (flag and item.replace("_", "-").startswith(flag))]
 
 
 def _between(part: str, before: list[str], after: list[str]) -> Difference:

@@ -11,6 +11,7 @@ from sidecar.core.records import FAILURES, Cause, LaunchRecord, Outcome
 from sidecar.core.text import printable
 from sidecar.core.units import size_text
 from sidecar.engines.failures import CANNOT_RUN
+from sidecar.engines.registry import engine_for
 from sidecar.host.processes import is_alive
 from sidecar.planner.blame import changes_of, unexplained_failure
 from sidecar.state.signals import wake_daemon
@@ -119,7 +120,7 @@ def lost_its_correction(record: LaunchRecord) -> bool:
 def promise_or_advice(record: LaunchRecord, promise: str) -> str:
     """`promise` says what the next plan will do. Where no plan can, this is what the user must do instead."""
     plan = record.plan
-    if record.engine in ("llama.cpp", "other"):
+    if not engine_for(record.engine).may_take_value:
         return "Free memory on its GPUs, or make it need less: the sidecar cannot size this engine."
     if not record.wrapped:
         return "Lower its memory fraction, or start it through `sidecar exec`, which does that."

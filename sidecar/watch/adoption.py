@@ -9,7 +9,7 @@ from sidecar.core.readings import Process, ProcessId, Reading
 from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import mask_argv, mask_text
 from sidecar.core.settings import Settings
-from sidecar.engines.identity import find_engine
+from sidecar.engines.registry import find_engine
 from sidecar.launch.shapes import describe
 from sidecar.occupancy.holders import owner_of
 from sidecar.swap.config import Entry, SwapConfig

@@ -68,7 +68,7 @@ class Polls:
         if seen.ready_after is None:
             if self._is_due("health", HEALTH_SECONDS):
                 requests.health.append(Poll(record.id, url + _health_path(tracker)))
-        elif record.engine in ("vllm", "sglang", "unknown"):
+        elif tracker.engine.has_metrics:
             is_new = not seen.served and age - seen.ready_after < EAGER_FOR
             is_eager = is_new or tracker.now - tracker.jumped < 2 * EAGER_METRICS_SECONDS
             seconds = 0 if tracker.jumped == tracker.now else EAGER_METRICS_SECONDS if is_eager else METRICS_SECONDS
@@ -95,9 +95,8 @@ def _engine_url(tracker: LaunchTracker) -> str | None:
 
 def _health_path(tracker: LaunchTracker) -> str:
     entry = tracker.entry
-    if entry and tracker.record.engine not in ("vllm", "sglang") and entry.check_endpoint.startswith("/"):
-        return entry.check_endpoint
-    return "/health"
+    checked = entry.check_endpoint if entry and entry.check_endpoint.startswith("/") else "/health"
+    return tracker.engine.health_path or checked
 
 
 def _port_is_taken(tracker: LaunchTracker, others: Sequence[LaunchTracker]) -> bool:

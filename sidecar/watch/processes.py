@@ -11,7 +11,7 @@ from sidecar.core.launches import Command
 from sidecar.core.readings import Process, ProcessId
 from sidecar.core.records import LaunchRecord, Member, Role
 from sidecar.engines.roles import role_of
-from sidecar.host import processes
+from sidecar.host import process_table, processes
 
 MOST_MEMBERS = 128
 
@@ -30,21 +30,13 @@ class System:
 
     def command(self, pid: int) -> Command:
         return Command(
-            argv=processes.command_line(pid),
-            env=processes.environment(pid) or {},
-            cwd=processes.working_directory(pid) or "/",
+            argv=process_table.command_line(pid),
+            env=process_table.environment(pid) or {},
+            cwd=process_table.working_directory(pid) or "/",
         )
 
     def children(self, pid: int) -> list[Process]:
-        pids: list[int] = []
-        with suppress(OSError):
-            for thread in os.listdir(f"/proc/{pid}/task"):
-                with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as file:
-                    pids += map(int, file.read().split())
-        if not os.path.exists(f"/proc/{pid}/task/{pid}/children"):  # not every kernel has these lists
-            pids = processes.all_pids()
-        found = filter(None, map(processes.read_process, pids))
-        return [child for child in found if child.ancestors and child.ancestors[0].pid == pid]
+        return list(filter(None, map(processes.read_process, process_table.child_pids(pid))))
 
     def open_output(self, process: ProcessId) -> int | None:
         """A descriptor for the process's stdout if that is a regular file. Reading a pipe would consume it."""

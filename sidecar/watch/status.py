@@ -9,7 +9,7 @@ from sidecar.core.readings import HeldGpu, Holder
 from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.status import GpuStatus, ModelState, ModelStatus, Share, ShareKind
 from sidecar.core.units import MIB
-from sidecar.engines.identity import find_engine
+from sidecar.engines.registry import find_engine
 from sidecar.occupancy.holders import Phase
 from sidecar.swap.config import Entry
 from sidecar.swap.wrapping import unwrap
@@ -86,7 +86,7 @@ def _idle(frame: Frame, trackers: Mapping[int, LaunchTracker]) -> dict[int, Shar
     idle: dict[int, Share] = {}
     for launch, tracker in trackers.items():
         record = tracker.record
-        if frame.phases.get(launch) != "serving" or record.engine not in ("vllm", "sglang"):
+        if frame.phases.get(launch) != "serving" or not tracker.engine.value_flag:
             continue
         cards = [gpu for gpu, own in tracker.footprint.own.items() if own and gpu in frame.gpus]
         gains = tracker.footprint.gains()

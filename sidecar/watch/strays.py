@@ -8,6 +8,7 @@ from msgspec import structs
 from sidecar.core.readings import Holder
 from sidecar.core.records import LaunchRecord, Role, Stray
 from sidecar.core.units import GIB, MIB
+from sidecar.engines.registry import engine_for
 from sidecar.engines.roles import rank_of
 
 SMALLEST_CONTEXT = 64 * MIB  # anything less is a mapping of a peer's buffers, or a context that has only begun
@@ -63,7 +64,7 @@ class StrayFinder:
         self._early_contexts: dict[tuple[int, int], Holder] = {}  # the last ones seen before any worker
 
     def update(self, held: Mapping[int, list[Holder]], roles: Mapping[int, Role], *, late: bool) -> None:
-        if self._record.engine == "llama.cpp":  # one process computes on all its cards
+        if engine_for(self._record.engine).single_process:
             return
         places: dict[int, dict[int, Holder]] = {}
         for gpu, holders in held.items():
@@ -109,7 +110,7 @@ class StrayFinder:
     def _guess(self, places: Places, roles: Mapping[int, Role]) -> None:
         """A start can be over before its processes have titles. Guessed roles keep strays out of the overhead."""
         record = self._record
-        if record.engine != "vllm" or not record.gpus:
+        if not engine_for(record.engine).has_engine_core or not record.gpus:
             return
         if not self._guesses.keys() <= places.keys():
             if places.keys() <= self._guessed_among:  # the start is ending

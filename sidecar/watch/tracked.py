@@ -191,7 +191,9 @@ class TrackedLaunches:
             self._polls[tracker].add_to(requests, trackers)
             record = tracker.record
             is_known = tracker.entry is not None or record.model in (self._states or ())
-            if is_known and tracker.is_this_boot and not tracker.log_file and (record.wrapped or _names_pids(record)):
+            # Only PIDs tell an unwrapped launch's log lines from those of earlier launches.
+            names_pids = (tracker.engine.logs_pids or record.engine == "unknown") and record.container is None
+            if is_known and tracker.is_this_boot and not tracker.log_file and (record.wrapped or names_pids):
                 requests.logs.add(record.model)
         return requests
 
@@ -328,8 +330,3 @@ class TrackedLaunches:
 
     def _note(self, text: str) -> None:
         self.notes = [*self.notes[-MOST_NOTES:], printable(text)]
-
-
-def _names_pids(record: LaunchRecord) -> bool:
-    """True if its log lines carry PIDs. Only those tell an unwrapped launch's lines from earlier launches'."""
-    return record.engine in ("vllm", "unknown") and record.container is None

@@ -6,7 +6,9 @@ from sidecar.core.plans import Plan
 from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.secrets import MASK
 from sidecar.core.units import MIB
+from sidecar.engines.base import Engine
 from sidecar.engines.metrics import EngineReport
+from sidecar.engines.registry import engine_for
 from sidecar.swap.config import Entry
 from sidecar.watch.footprint import Footprint, SleepState
 from sidecar.watch.frame import Frame, size_of
@@ -78,6 +80,10 @@ class LaunchTracker:
         self._requests_since_error: int | None = None
 
     @property
+    def engine(self) -> Engine:
+        return engine_for(self.record.engine)
+
+    @property
     def url(self) -> str | None:
         """The entry's proxy stands in where the command shows no port, or the record has its password masked."""
         url = self.record.url
@@ -132,8 +138,8 @@ class LaunchTracker:
             self.sleep.reported(report.asleep)
         if report.requests is None:
             return
-        if self._first_requests is None:  # SGLang sends itself requests to warm up
-            self._first_requests = report.requests if self.record.engine == "sglang" else 0
+        if self._first_requests is None:
+            self._first_requests = report.requests if self.engine.sends_warm_up_requests else 0
         seen.served |= report.requests > self._first_requests
         if self.log.facts.detail:
             if self._requests_since_error is not None and report.requests > self._requests_since_error:
@@ -254,7 +260,7 @@ class LaunchTracker:
         if self._has_answered:
             # Another program may hold the port. An engine that answers has its memory.
             is_visible = not (reading.error or reading.foreign_pids or reading.wsl or record.wakes)
-            must_hold = is_visible and record.launcher == "native" and record.engine == "vllm" and bool(record.gpus)
+            must_hold = is_visible and record.launcher == "native" and self.engine.has_engine_core and bool(record.gpus)
             self._has_answered = bool(frame.held_by(record.id)) or not must_hold
             return self._has_answered
         if record.url or self.swap.state == "starting" or not self._held or self.now - self.moved < SETTLED_SECONDS:

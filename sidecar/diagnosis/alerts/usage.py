@@ -177,7 +177,7 @@ def imbalances(inputs: DetectorInput) -> Iterator[Alert]:
             continue
         held = inputs.frame.held_by(record.id)
         names = [holders[0].name for holders in held.values()]
-        if record.engine == "llama.cpp" or any("_PP" in name or "_DP" in name for name in names):
+        if tracker.engine.single_process or any("_PP" in name or "_DP" in name for name in names):
             continue  # stages and replicas do different work, so they warm up unevenly
         for gpu, gain in gains.items():
             lead = int(gain - median(other for index, other in gains.items() if index != gpu))
@@ -235,7 +235,7 @@ def _has_a_start_or_stop(card: HeldGpu) -> bool:
 def _needed(tracker: LaunchTracker, gpu: int, inputs: DetectorInput) -> int:
     """How much should be free. An engine can grow past its fraction, so it needs more while its peak is unknown."""
     record, own = tracker.record, tracker.footprint.own.get(gpu, 0)
-    if record.engine not in ("vllm", "sglang"):
+    if not tracker.engine.value_flag:
         return LEAST_FREE_IF_PROVEN
     peak = tracker.baseline.peak(record.setup, gpu)
     if _was_fitted_to_its_peak(tracker, gpu) or (peak is not None and abs(peak - own) <= ROOM_TO_WARM_UP):
