@@ -1,4 +1,4 @@
-"""Names the holder of each card's memory, from a reading and the launch records."""
+"""Names the holder of each card's memory, and forecasts the cards as a new launch will find them."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal
@@ -163,9 +163,13 @@ def _holder(use: GpuUse, gpu: int, reading: Reading, tenant: Tenant | None) -> H
 
 
 def _owned(tenant: Tenant, gpu: int, pid: int | None, name: str, size: int | None) -> Holder:
+    """Also adds the size to what the tenant holds."""
     tenant.held[gpu] = tenant.held.get(gpu, 0) + (size or 0)
-    record = tenant.record
-    return Holder(pid=pid, name=name, bytes=size, kind=_KINDS[tenant.phase], model=record.model, launch=record.id)
+    return _launch_holder(tenant.record, _KINDS[tenant.phase], pid, name, size)
+
+
+def _launch_holder(record: LaunchRecord, kind: HolderKind, pid: int | None, name: str, size: int | None) -> Holder:
+    return Holder(pid=pid, name=name, bytes=size, kind=kind, model=record.model, launch=record.id)
 
 
 def _presumed_share(tenant: Tenant, gpu: GpuReading, unexplained: int, is_blind: bool, now: float) -> int:
@@ -185,3 +189,31 @@ def _presumed_share(tenant: Tenant, gpu: GpuReading, unexplained: int, is_blind:
     if gpu.unified and now - (record.seen.leader_gone or now) < UNIFIED_RELEASE_SECONDS:
         tenant.phase = "leaving"
     return arrived if tenant.phase == "leaving" else 0
+
+
+def without_holders(snapshot: Snapshot, will_go: Callable[[Holder], bool]) -> Snapshot:
+    """Counts as free what those holders have."""
+
+    def freed(gpu: HeldGpu) -> HeldGpu:
+        released = sum(holder.bytes or 0 for holder in gpu.holders if will_go(holder))
+        staying = [holder for holder in gpu.holders if not will_go(holder)]
+        return structs.replace(gpu, free=min(gpu.total, gpu.free + released), holders=staying)
+
+    return structs.replace(snapshot, gpus=[freed(gpu) for gpu in snapshot.gpus])
+
+
+def with_full_budgets(snapshot: Snapshot, starting: Sequence[Tenant]) -> Snapshot:
+    """Counts as held all that launches which are still starting are going to take."""
+
+    def claimed(gpu: HeldGpu) -> HeldGpu:
+        free, holders = gpu.free, list(gpu.holders)
+        for tenant in starting:
+            record = tenant.record
+            planned = [each for each in (record.plan.gpus if record.plan else ()) if each.index == gpu.index]
+            wanted = sum(each.budget + each.overhead.bytes + each.strays.bytes for each in planned)
+            if (to_come := min(free, wanted - tenant.held.get(gpu.index, 0))) > 0:
+                free -= to_come
+                holders.append(_launch_holder(record, "starting", None, record.model, to_come))
+        return structs.replace(gpu, free=free, holders=holders)
+
+    return structs.replace(snapshot, gpus=[claimed(gpu) for gpu in snapshot.gpus])

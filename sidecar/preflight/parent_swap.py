@@ -17,9 +17,9 @@ from sidecar.survey.swap_lookup import RunningSwap, locate_config, parent_swap
 if TYPE_CHECKING:
     from sidecar.swap.config import Entry, SwapConfig
 
-_KILLED_WITHIN = 5.5
-_LONGEST_HOLD = 35.0  # a model that needs no health check counts as ready, and is invocation longer to stop
-_QUICK = 0.3
+_KILLED_WITHIN = 5.5  # seconds from a `cmdStop` to llama-swap's kill
+_LONGEST_HOLD = 35.0  # a model that needs no health check counts as ready, and is given longer to stop
+_QUICK = 0.3  # the age, in seconds, up to which a launch has not waited for anything
 
 
 class ParentSwap:

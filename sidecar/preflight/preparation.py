@@ -26,8 +26,7 @@ from sidecar.core.units import size_text
 from sidecar.host.gpus import read_host
 from sidecar.host.processes import is_alive, read_process
 from sidecar.launch.shapes import describe
-from sidecar.occupancy.forecast import without_holders
-from sidecar.occupancy.holders import Occupancy, find_occupancy
+from sidecar.occupancy.holders import Occupancy, find_occupancy, without_holders
 from sidecar.preflight.child import Allow, Say, Send, Start, Step, Unchanged
 from sidecar.preflight.parent_swap import ParentSwap, StopDetector
 from sidecar.preflight.recorder import Recorder
@@ -37,9 +36,17 @@ from sidecar.state.database import StateError
 from sidecar.state.signals import is_enabled
 from sidecar.state.store import Store, unless_broken
 from sidecar.survey.cards import READING_SECONDS, Surveyor
-from sidecar.survey.inputs import ResolvedCommand, known_probe, resolve_command, wants_probe
+from sidecar.survey.inputs import (
+    START_TIME_FACTOR,
+    WAKES,
+    ResolvedCommand,
+    is_wake,
+    known_probe,
+    last_start_seconds,
+    resolve_command,
+    wants_probe,
+)
 from sidecar.survey.planning import Assembler
-from sidecar.survey.start_time import START_TIME_FACTOR, WAKES, is_wake, last_start_seconds
 from sidecar.swap.wrapping import unwrap
 
 _UNKNOWN_TIMEOUT = 120.0
@@ -170,8 +177,8 @@ class Preparation:
         return mask_text(os.path.basename((self._described(argv, "").args.model or argv[0]).rstrip("/")))
 
     @cached_property
-    def _first_path(self) -> str | None:
-        """llama-swap's PATH, unless a script of the user's stands between, which may have chosen its own."""
+    def _search_path(self) -> str | None:
+        """Where the program is looked up: llama-swap's PATH, unless a script in between may have set its own."""
         given, path = self._given, self._given.swap_path()
         if given.program(path) == given.program(None):
             return path
@@ -185,7 +192,7 @@ class Preparation:
         return path if is_swaps_own else None
 
     def _program(self) -> str | None:
-        return self._given.program(self._first_path)
+        return self._given.program(self._search_path)
 
     def _numbered(self, line: str) -> str:
         return f"launch {self._record.id}: {line}" if self._record.id else line
@@ -203,7 +210,7 @@ class Preparation:
     def _plan(self, record: LaunchRecord, mode: Mode | None) -> Plan:
         given = self._given
         host = find_occupancy(self._read(), []).snapshot
-        command = Command(argv=given.argv, env=given.env, cwd=os.getcwd(), swap_path=self._first_path)
+        command = Command(argv=given.argv, env=given.env, cwd=os.getcwd(), swap_path=self._search_path)
         resolved = resolve_command(record.model, command, self._settings, mode, host, self._store, may_run=True)
         launch = resolved.launch
         _copy_to_record(launch, record)

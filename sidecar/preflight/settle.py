@@ -14,10 +14,10 @@ from sidecar.preflight.parent_swap import ParentSwap
 from sidecar.preflight.recorder import Recorder
 from sidecar.survey.cards import Surveyor
 
-_NOTICEABLE = 64 * MIB
-_WORTH_WATCHING = 4 * _NOTICEABLE
-_FIRST_LOOK = 0.25
-_AFTER_CHANGE = 1.5
+_NOTICEABLE = 64 * MIB  # a smaller change in memory is noise
+_WORTH_WATCHING = 4 * _NOTICEABLE  # where others hold less, nothing is waited for
+_FIRST_LOOK = 0.25  # seconds for which memory must hold still at first
+_AFTER_CHANGE = 1.5  # and after it has fallen
 _LONGEST = 15.0  # a training job never holds still
 POLL_SECONDS = 0.05
 _DOWNLOAD_SECONDS = 60.0  # an engine with no GPU memory by then is counted, not waited for

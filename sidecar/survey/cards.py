@@ -31,6 +31,8 @@ class Noticed(Struct, kw_only=True):
 
 
 class Surveyor:
+    """Completes the open launch records with what the engines say, and names the holders by them."""
+
     def __init__(self, store: Store, url_of: Callable[[LaunchRecord], str | None], *, keeps_notes: bool) -> None:
         """Without `keeps_notes` it cannot tell how long a leader has been gone, so what outlived one is an orphan."""
         self._store = store
@@ -74,14 +76,14 @@ class Surveyor:
         """The ports of launches `elsewhere` are not asked. `waking` is the engine that the caller is about to wake."""
         for record in records:
             alive = is_alive(record.leader)
-            noticed = self._noticed_of(record, alive)
+            noticed = self._load_noticed(record, alive)
             if not (record.seen.containers or noticed.containers):
                 noticed.containers = self._containers(record, reading, records)
             if record.launched is None and _has_started(record, reading, records):
                 record.launched = record.began
             is_going = record.id in stopping and not _can_sleep(record)  # its port may be slow to answer
             if record.id not in elsewhere and not is_going and (alive or record.wakes):
-                self._ask(record, noticed, alive, waking)
+                self._ask_engine(record, noticed, alive, waking)
             self._fill_in(record.seen, noticed, self._asleep.get(record.id))
         occupancy = find_occupancy(reading, records, stopping=stopping, falling=falling)
         for tenant in occupancy.tenants:
@@ -89,7 +91,7 @@ class Surveyor:
                 self._save(tenant.record.id)
         return occupancy
 
-    def _noticed_of(self, record: LaunchRecord, alive: bool) -> Noticed:
+    def _load_noticed(self, record: LaunchRecord, alive: bool) -> Noticed:
         if record.id not in self._noticed:
             saved = unless_broken(lambda: self._store.cached(note_key(record.id, "sighting"), Noticed)) or Noticed()
             self._saved[record.id], self._noticed[record.id] = saved, structs.replace(saved)
@@ -112,7 +114,7 @@ class Surveyor:
         if noticed.ready and seen.ready_after is None:
             seen.ready_after = 0.0
 
-    def _ask(self, record: LaunchRecord, noticed: Noticed, alive: bool, waking: str | None) -> None:
+    def _ask_engine(self, record: LaunchRecord, noticed: Noticed, alive: bool, waking: str | None) -> None:
         is_ready = noticed.ready or record.seen.ready_after is not None
         can_sleep = _can_sleep(record)
         is_due = uptime() - self._asked.get(record.id, 0.0) >= _ASK_EVERY

@@ -6,8 +6,7 @@ from typing import Literal, get_args
 from sidecar.core.plans import Finding, Mode, Plan
 from sidecar.core.readings import Holder, Snapshot
 from sidecar.core.units import size_text
-from sidecar.occupancy.forecast import without_holders
-from sidecar.occupancy.holders import Occupancy
+from sidecar.occupancy.holders import Occupancy, without_holders
 from sidecar.survey.inputs import ResolvedCommand, known_probe, resolve_command, wants_probe
 from sidecar.survey.planning import Assembler
 from sidecar.survey.workspace import Workspace

@@ -48,9 +48,8 @@ def guard_files_for(launch: Launch, settings: Settings, state_dir: str, *, insta
     folder = guard_folder(state_dir)
     if ":" in folder:
         raise OSError(f"PYTHONPATH cannot hold the colon in {folder}")
-    if part := writable_by_others(folder):
-        raise PermissionError(f"another user could write to {part}")
-    host_folder: str | None = folder
+    _refuse_if_shared(folder)
+    host_folder = folder
     if settings.host_state_dir:
         host_folder = os.path.join(settings.host_state_dir, os.path.relpath(folder, state_dir))
     elif launch.container and any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv"))):
@@ -60,7 +59,7 @@ def guard_files_for(launch: Launch, settings: Settings, state_dir: str, *, insta
 
 def _refuse_if_shared(folder: str) -> None:
     if part := writable_by_others(folder):
-        raise PermissionError(f"the guard is not used, because another user could write to {part}")
+        raise PermissionError(f"another user could write to {part}")
 
 
 def _is_ours(path: str, mode: int) -> bool:
@@ -111,15 +110,10 @@ def _rebuild(state_dir: str, folder: str) -> None:
             os.chmod(made, _FOLDER_MODE)
         for name, content in _contents().items():
             write_if_changed(f"{fresh}/{name}", content, _FILE_MODE)
-        _put_in_place(fresh, folder, damaged=f"{scratch}/damaged")
+        with locked_folder(parent, _LOCK_SECONDS):  # so that one launch never moves away what another has repaired
+            if not _is_intact(folder):
+                if os.path.lexists(folder):
+                    os.rename(folder, f"{scratch}/damaged")
+                os.rename(fresh, folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _put_in_place(fresh: str, folder: str, damaged: str) -> None:
-    """Under a lock, so that one launch never moves away what another has just repaired."""
-    with locked_folder(os.path.dirname(folder), _LOCK_SECONDS):
-        if not _is_intact(folder):
-            if os.path.lexists(folder):
-                os.rename(folder, damaged)
-            os.rename(fresh, folder)

@@ -1,4 +1,6 @@
-"""Gathers the planner's inputs for one command."""
+"""Gathers the planner's inputs for one command: its engine and cards, the probe's result, and earlier launches."""
+
+from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
@@ -6,6 +8,7 @@ from sidecar.core.launches import Command, Launch
 from sidecar.core.plans import Mode
 from sidecar.core.probes import ProbeResult
 from sidecar.core.readings import Snapshot
+from sidecar.core.records import LaunchRecord
 from sidecar.core.settings import ModelSettings, Settings
 from sidecar.launch.shapes import resolve
 from sidecar.planner.inputs import PlanInputs
@@ -13,6 +16,9 @@ from sidecar.probe.cache import cached_probe, cached_tuning
 from sidecar.probe.layout import obstacle_to_probing
 from sidecar.state.store import Store, unless_broken
 from sidecar.survey.fingerprint import setup_of
+
+START_TIME_FACTOR = 1.2  # the next start may be this much slower than the last
+WAKES = "wakes"  # the finding that marks a launch which only woke a sleeping engine
 
 
 class ResolvedCommand(Struct, kw_only=True):
@@ -56,3 +62,12 @@ def gather_inputs(resolved: ResolvedCommand, snapshot: Snapshot, store: Store, p
         setup=setup_of(resolved.command.argv, resolved.launch, snapshot),
         history=unless_broken(lambda: store.history(resolved.model)) or [],
     )
+
+
+def is_wake(record: LaunchRecord) -> bool:
+    return record.plan is not None and any(finding.code == WAKES for finding in record.plan.findings)
+
+
+def last_start_seconds(history: Iterable[LaunchRecord]) -> float | None:
+    """Of the newest cold start that became ready."""
+    return next((each.seen.ready_after for each in history if each.seen.ready_after and not is_wake(each)), None)

@@ -7,7 +7,7 @@ from msgspec import structs
 from sidecar.core.launches import Command
 from sidecar.core.readings import Snapshot
 from sidecar.core.settings import Settings
-from sidecar.occupancy.forecast import without_holders
+from sidecar.occupancy.holders import without_holders
 from sidecar.planner.overhead import estimated_context
 from sidecar.planner.plan import make_plan
 from sidecar.planner.together import Footprint, planned_footprint

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from sidecar.core.readings import Snapshot
-from sidecar.occupancy.forecast import without_holders
+from sidecar.occupancy.holders import without_holders
 from sidecar.planner.together import Footprint, Shortfall, fitting_sets, independent_parts, shortfalls
 from sidecar.survey.dry_run import resolve_entry
 from sidecar.survey.neighbours import footprint_of

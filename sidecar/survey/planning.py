@@ -13,8 +13,7 @@ from sidecar.core.secrets import mask_argv, mask_env, mask_text, secret_values
 from sidecar.core.settings import Settings
 from sidecar.core.text import storable
 from sidecar.launch.shapes import rewrite
-from sidecar.occupancy.forecast import with_full_budgets
-from sidecar.occupancy.holders import Occupancy
+from sidecar.occupancy.holders import Occupancy, with_full_budgets
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.plan import make_plan
 from sidecar.state.store import Store

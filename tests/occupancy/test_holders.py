@@ -4,8 +4,7 @@ from sidecar.core.plans import Figure, GpuPlan, Plan
 from sidecar.core.readings import GpuReading, GpuUse, Holder, Process, ProcessId, Reading
 from sidecar.core.records import LaunchRecord, Member, Seen
 from sidecar.core.units import GIB
-from sidecar.occupancy.forecast import with_full_budgets, without_holders
-from sidecar.occupancy.holders import find_occupancy, owner_of
+from sidecar.occupancy.holders import find_occupancy, owner_of, with_full_budgets, without_holders
 
 NOW = 1000.0
 LEADER = ProcessId(100, 50.0)

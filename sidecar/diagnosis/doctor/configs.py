@@ -10,7 +10,7 @@ from sidecar.core.records import LaunchRecord
 from sidecar.core.text import listed
 from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, launcher_in, sentence
 from sidecar.launch.programs import find_program
-from sidecar.survey.start_time import START_TIME_FACTOR
+from sidecar.survey.inputs import START_TIME_FACTOR
 from sidecar.swap.config import Entry
 from sidecar.swap.wrapping import unwrap
 
