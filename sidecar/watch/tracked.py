@@ -11,11 +11,11 @@ from sidecar.occupancy.holders import find_occupancy
 from sidecar.state.database import StateError
 from sidecar.state.store import Store
 from sidecar.swap.config import SwapConfig
+from sidecar.watch.footprint import Timeline
 from sidecar.watch.frame import Frame
 from sidecar.watch.logs import LaunchLog
 from sidecar.watch.polls import Polls, Requests
 from sidecar.watch.processes import System
-from sidecar.watch.timeline import Timeline
 from sidecar.watch.tracker import Baseline, LaunchTracker
 
 STARTING_SECONDS = 1.0  # between two writes

@@ -10,12 +10,11 @@ from sidecar.engines.base import Engine
 from sidecar.engines.metrics import EngineReport
 from sidecar.engines.registry import engine_for
 from sidecar.swap.config import Entry
-from sidecar.watch.footprint import Footprint, SleepState
+from sidecar.watch.footprint import Footprint, SleepState, Timeline
 from sidecar.watch.frame import Frame, size_of
 from sidecar.watch.logs import LaunchLog, LogFile, secrets_of
 from sidecar.watch.outcome import EndSigns, SwapView, judge
 from sidecar.watch.processes import Members, System
-from sidecar.watch.timeline import Timeline
 
 FROM_THE_START = 5.0  # seconds; a launch that is found later may have been ready for long
 LAST_LINES_SECONDS = 2.0  # an end with no sign of a failure waits this long for one

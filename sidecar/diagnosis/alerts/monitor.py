@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec import structs
 
 from sidecar.core.status import Alert, AlertKind
-from sidecar.diagnosis.alerts import holders, host, launches, usage
+from sidecar.diagnosis.alerts import faults, holders, usage
 from sidecar.diagnosis.alerts.detector import Debounced, Detector, DetectorInput
 from sidecar.state.database import StateError
 from sidecar.state.store import Store
@@ -21,7 +21,7 @@ class AlertMonitor:
     """No method raises StateError: what cannot be written is written later."""
 
     def __init__(self, store: Store) -> None:
-        self.config_errors = host.ConfigErrors()
+        self.config_errors = faults.ConfigErrors()
         # These need a card's figures. While a card cannot be read, its alerts of these kinds stay as they are.
         self._memory_detectors: dict[AlertKind, Detector] = {
             "growth": usage.Growth(),
@@ -33,9 +33,9 @@ class AlertMonitor:
             "sleep_residue": holders.sleep_residues,
         }
         self._other_detectors: dict[AlertKind, Detector] = {
-            "degraded": launches.degradations,
-            "launch_failed": launches.failures,
-            "gpu_lost": host.LostGpus(),
+            "degraded": faults.degradations,
+            "launch_failed": faults.failed_launches,
+            "gpu_lost": faults.LostGpus(),
             "config_invalid": self.config_errors,
         }
         self._open: dict[str, Alert] = {}
