@@ -7,7 +7,7 @@
         Popen([host.vllm, "serve", model, "-tp", "8", "--port", "8001"], env=host.env)
 
 Whatever runs under `host.env` sees these GPUs; for this process, set the variables in `host.seams`.
-`host.python -m vllm.entrypoints.openai.api_server --model M` works too. `host.ledger` has `free(gpu)` and
+`host.python -m vllm.entrypoints.openai.api_server --model M` works too. `host.gpus` has `free(gpu)` and
 `holdings(gpu)`.
 
 The engine follows vLLM 0.20.2. Each rank takes a context (300 MiB on a 3090) and, with several ranks, NCCL's 100.
@@ -34,9 +34,11 @@ rest as orphans.
     SIM_CRASH_WITH_GUARD  the start fails with a CUDA error if the guard is loaded
 """
 
+import json
 import os
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -44,8 +46,8 @@ from pathlib import Path
 
 from sidecar.core.units import GIB, MIB
 from sidecar.host.nvml import MODULE_VARIABLE
-from sidecar.sim.installation import Installation, plugin_source, write_model
-from sidecar.sim.ledger import FOLDER_VARIABLE, Card, Ledger
+from sidecar.sim.engine.options import VERSION
+from sidecar.sim.gpus import FOLDER_VARIABLE, Card, SimGpus
 
 RTX_3090 = Card("NVIDIA GeForce RTX 3090", total=25_295_323_136, reserved=24 * GIB - 25_295_323_136)
 H100 = Card("NVIDIA H100 80GB HBM3", 85_017_493_504, 480 * MIB, capability=(9, 0), context=588 * MIB, nccl=400 * MIB)
@@ -57,6 +59,7 @@ FAULTS = (
     *("p2p-hang", "p2p-wrong", "roomy-nccl"),
 )
 _IDLE = "import sys; from sidecar.sim.titles import idle_as; idle_as(sys.argv[1])"
+_ENTRY = 'if __name__ == "__main__":\n    from sidecar.sim.engine.server import main\n\n    main({})\n'
 _CLOSING_SECONDS = 10
 
 
@@ -69,7 +72,7 @@ class Holder:
     """Another program that holds GPU memory."""
 
     def __init__(self, host: "SimHost", gpu: int, name: str, kind: str) -> None:
-        self._ledger, self._gpu, self._kind = host.ledger, gpu, kind
+        self._gpus, self._gpu, self._kind = host.gpus, gpu, kind
         self.process = subprocess.Popen(
             [host.python, "-I", "-c", _IDLE, name],
             stdin=subprocess.PIPE,
@@ -81,8 +84,8 @@ class Holder:
             self.process.stdout.readline()
 
     def grow(self, mib: float) -> None:
-        """A negative size shrinks. Raises `ledger.OutOfMemory`."""
-        self._ledger.allocate(self._gpu, int(mib * MIB), pid=self.pid, kind=self._kind)
+        """A negative size shrinks. Raises `OutOfMemory`."""
+        self._gpus.allocate(self._gpu, int(mib * MIB), pid=self.pid, kind=self._kind)
 
     def end(self) -> None:
         with self.process:
@@ -90,10 +93,10 @@ class Holder:
 
 
 class SimHost:
-    def __init__(self, folder: str | os.PathLike[str], gpus: Sequence[Card]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], cards: Sequence[Card]) -> None:
         self.folder = Path(folder).absolute()
-        self.ledger = Ledger.create(str(self.folder), gpus)
-        self._installation = Installation(self.folder / "venv", self.folder)
+        self.gpus = SimGpus.create(str(self.folder), cards)
+        self._installation = _Installation(self.folder / "venv", self.folder)
         self.vllm, self.python, self.site = self._installation.vllm, self._installation.python, self._installation.site
         self.seams = {
             FOLDER_VARIABLE: str(self.folder),
@@ -124,7 +127,7 @@ class SimHost:
             "vocab_size": 32000,
         }
         folder = self.folder / "models" / name
-        write_model(folder, int(weights_mib * MIB), llama | config)
+        _write_model(folder, int(weights_mib * MIB), llama | config)
         return folder
 
     def plugin(
@@ -141,7 +144,7 @@ class SimHost:
 
         `source` replaces its code, and must define `register`.
         """
-        source = source or plugin_source(stray=stray, on_import=on_import, tensor_bytes=tensor_mib * MIB)
+        source = source or _plugin_source(stray=stray, on_import=on_import, tensor_bytes=tensor_mib * MIB)
         return self._installation.add_plugin(name, source, version)
 
     def hold(self, gpu: int, mib: float, name: str = "python", graphics: bool = False, hidden: bool = False) -> Holder:
@@ -155,19 +158,86 @@ class SimHost:
         """One of `FAULTS`, in NVML or the probe: engines are not affected. `lost` takes GPU 0, and `lost-N` another."""
         if name not in FAULTS and not name.removeprefix("lost-").isdigit():
             raise ValueError(f"there is no fault {name!r}; there are {', '.join(FAULTS)}")
-        self.ledger.set_fault(name, on)
+        self.gpus.set_fault(name, on)
 
     def close(self) -> None:
-        """Ends this host's holders and engines, and lets go of whatever hangs in its NVML."""
+        """Ends this host's holders and engines, and unblocks any call that hangs in its NVML."""
         for holder in self._holders:
             holder.end()
         with suppress(FileNotFoundError):  # the folder has been removed
-            self.ledger.set_fault("closed", True)
+            self.gpus.set_fault("closed", True)
             self.fault("hang", False)
             self.fault("hang-on-load", False)
             deadline = time.monotonic() + _CLOSING_SECONDS
-            while (pids := self.ledger.engine_pids()) and time.monotonic() < deadline:
+            while (pids := self.gpus.engine_pids()) and time.monotonic() < deadline:
                 for pid in pids:
                     with suppress(ProcessLookupError):
                         os.kill(pid, signal.SIGKILL)
                 time.sleep(0.01)
+
+
+def _write(path: Path, text: str) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+class _Installation:
+    """A virtual environment with the simulated vLLM in it."""
+
+    def __init__(self, prefix: Path, host_folder: Path) -> None:
+        base = Path(sys.executable).resolve()
+        major, minor, micro = sys.version_info[:3]
+        self.site = prefix / f"lib/python{major}.{minor}/site-packages"
+        self.python = prefix / "bin/python"
+        _write(
+            prefix / "pyvenv.cfg",
+            f"home = {base.parent}\ninclude-system-site-packages = false\nversion = {major}.{minor}.{micro}\n",
+        )
+        self.vllm = _write(prefix / "bin/vllm", self._shebang() + "import vllm\n\n" + _ENTRY.format("subcommand=True"))
+        self.vllm.chmod(0o755)
+        self.python.symlink_to(base)
+        (prefix / "bin/python3").symlink_to("python")
+        find_host = f"os.environ.setdefault({FOLDER_VARIABLE!r}, {str(host_folder)!r})"
+        _write(self.site / "vllm/__init__.py", f"import os\n\n__version__ = {VERSION!r}\n{find_host}\n")
+        _write(self.site / "vllm/entrypoints/openai/api_server.py", _ENTRY.format("subcommand=False"))
+        _write(self.site / "torch/__init__.py", "from sidecar.sim.engine.cuda import cuda\n")
+        self._add_metadata("vllm", VERSION)
+        # The simulation's own code comes by a link, which shows the engine none of the sidecar's dependencies.
+        (self.site / "sidecar").symlink_to(Path(__file__).resolve().parents[1])
+
+    def _shebang(self) -> str:
+        """As pip writes it: through `sh` where the kernel could not take the path."""
+        if " " in str(self.python) or len(os.fsencode(self.python)) > 125:
+            return f"#!/bin/sh\n'''exec' \"{self.python}\" \"$0\" \"$@\"\n' '''\n"
+        return f"#!{self.python}\n"
+
+    def _add_metadata(self, name: str, version: str) -> Path:
+        info = self.site / f"{name}-{version}.dist-info"
+        _write(info / "METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        return info
+
+    def add_plugin(self, name: str, source: str, version: str) -> Path:
+        module = name.replace("-", "_")
+        entry_points = self._add_metadata(module, version) / "entry_points.txt"
+        _write(entry_points, f"[vllm.general_plugins]\n{name} = {module}:register\n")
+        return _write(self.site / f"{module}.py", source)
+
+
+def _plugin_source(*, stray: bool, on_import: bool, tensor_bytes: int) -> str:
+    """A plugin that uses CUDA without choosing a device."""
+    steps = ["kept.append(torch.cuda.Stream())"] * stray
+    steps += [f"kept.append(torch.cuda.caching_allocator_alloc({tensor_bytes}))"] * bool(tensor_bytes)
+    body = "".join(f"    {step}\n" for step in steps or ["pass"])
+    ending = "set_up()\n\n\ndef register():\n    pass\n" if on_import else "register = set_up\n"
+    return f"import torch\n\nkept = []\n\n\ndef set_up():\n{body}\n\n{ending}"
+
+
+def _write_model(folder: Path, weights: int, config: dict[str, object]) -> None:
+    """The weights file is sparse: it has the size, and takes no room."""
+    _write(folder / "config.json", json.dumps(config, indent=2))
+    tensor = {"dtype": "BF16", "shape": [weights // 2], "data_offsets": [0, weights]}
+    header = json.dumps({"model.layers.0.mlp.down_proj.weight": tensor}).encode()
+    with open(folder / "model.safetensors", "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + weights)

@@ -1,4 +1,4 @@
-"""Stands in for `pynvml`, over the ledger. `SimHost.fault` lists the faults."""
+"""Stands in for `pynvml`, over the simulated GPUs. `SimHost.fault` lists the faults."""
 
 import os
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from sidecar.sim.ledger import FOLDER_VARIABLE, Ledger, uuid_of
+from sidecar.sim.gpus import FOLDER_VARIABLE, SimGpus, uuid_of
 
 nvmlMemory_v2 = 0x02000028
 
@@ -42,21 +42,21 @@ class ProcessInfo(NamedTuple):
     usedGpuMemory: int | None
 
 
-_ledger_in = cache(Ledger)
+_gpus_in = cache(SimGpus)
 _started_on: set[str] = set()
 
 
-def _ledger() -> Ledger:
-    return _ledger_in(os.environ[FOLDER_VARIABLE])
+def _gpus() -> SimGpus:
+    return _gpus_in(os.environ[FOLDER_VARIABLE])
 
 
 def _hang_during(fault: str) -> None:
-    while FOLDER_VARIABLE in os.environ and _ledger().has_fault(fault):
+    while FOLDER_VARIABLE in os.environ and _gpus().has_fault(fault):
         time.sleep(0.05)
 
 
 def _fail_during(fault: str, code: int) -> None:
-    if _ledger().has_fault(fault):
+    if _gpus().has_fault(fault):
         raise NVMLError(code)
 
 
@@ -74,27 +74,27 @@ def _reach_driver() -> None:
 
 def nvmlInit() -> None:
     _reach_driver()
-    _started_on.add(_ledger().folder)
+    _started_on.add(_gpus().folder)
 
 
 def nvmlShutdown() -> None:
-    _ledger_in.cache_clear()
+    _gpus_in.cache_clear()
     _started_on.clear()
 
 
 def nvmlSystemGetDriverVersion() -> str:
-    return "470.256.02" if _ledger().has_fault("old-driver") else "595.58.03"
+    return "470.256.02" if _gpus().has_fault("old-driver") else "595.58.03"
 
 
 def nvmlDeviceGetCount() -> int:
     _reach_driver()
-    if _ledger().folder not in _started_on:  # this process has moved on to another simulated host
+    if _gpus().folder not in _started_on:  # this process has moved on to another simulated host
         raise NVMLError(_UNINITIALIZED)
-    return len(_ledger().cards)
+    return len(_gpus().cards)
 
 
 def nvmlDeviceGetHandleByIndex(index: int) -> Handle:
-    if not 0 <= index < len(_ledger().cards):
+    if not 0 <= index < len(_gpus().cards):
         raise NVMLError(_INVALID_ARGUMENT)
     return Handle(index)
 
@@ -104,15 +104,15 @@ def nvmlDeviceGetUUID(handle: Handle) -> str:
 
 
 def nvmlDeviceGetName(handle: Handle) -> str:
-    return _ledger().cards[handle.gpu].name
+    return _gpus().cards[handle.gpu].name
 
 
 def nvmlDeviceGetCudaComputeCapability(handle: Handle) -> tuple[int, int]:
-    return _ledger().cards[_reach(handle)].capability
+    return _gpus().cards[_reach(handle)].capability
 
 
 def nvmlDeviceGetMigMode(handle: Handle) -> list[int]:
-    if not _ledger().has_fault("mig"):
+    if not _gpus().has_fault("mig"):
         raise NVMLError(_NOT_SUPPORTED)
     return [1, 1]
 
@@ -134,8 +134,8 @@ def nvmlDeviceGetTopologyCommonAncestor(one: Handle, other: Handle) -> int:
 
 def nvmlDeviceGetMemoryInfo(handle: Handle, version: int | None = None) -> Memory:
     _hang_during("hang")
-    ledger = _ledger()
-    if ledger.has_fault("crash"):
+    gpus = _gpus()
+    if gpus.has_fault("crash"):
         os.abort()
     gpu = _reach(handle)
     _fail_during("unified", _NOT_SUPPORTED)
@@ -143,18 +143,18 @@ def nvmlDeviceGetMemoryInfo(handle: Handle, version: int | None = None) -> Memor
         _fail_during("mig", _NO_PERMISSION)
     if version:
         _fail_during("old-driver", _FUNCTION_NOT_FOUND)
-    card = ledger.cards[gpu]
-    return Memory(card.total + card.reserved, card.reserved if version else 0, ledger.free(gpu))
+    card = gpus.cards[gpu]
+    return Memory(card.total + card.reserved, card.reserved if version else 0, gpus.free(gpu))
 
 
 def _process_list(*kinds: str, newest: bool = True) -> Callable[[Handle], list[ProcessInfo]]:
     def call(handle: Handle) -> list[ProcessInfo]:
-        ledger = _ledger()
-        if newest and ledger.has_fault("old-driver"):
+        gpus = _gpus()
+        if newest and gpus.has_fault("old-driver"):
             raise NVMLLibraryMismatchError("Unversioned function called and the pyNVML version does not match")
-        offset = _FOREIGN_PID_OFFSET if ledger.has_fault("foreign-pids") else 0
-        sized = not ledger.has_fault("no-process-memory")
-        holdings = (holding for holding in ledger.holdings(_reach(handle)) if holding.kind in kinds)
+        offset = _FOREIGN_PID_OFFSET if gpus.has_fault("foreign-pids") else 0
+        sized = not gpus.has_fault("no-process-memory")
+        holdings = (holding for holding in gpus.holdings(_reach(handle)) if holding.kind in kinds)
         return [ProcessInfo(holding.pid + offset, holding.bytes if sized else None) for holding in holdings]
 
     return call

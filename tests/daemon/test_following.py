@@ -161,10 +161,10 @@ def test_it_probes_ahead_only_on_idle_gpus(site):
 def test_a_launch_wins_over_a_probe_that_hangs(site):
     site.add_model("m")
     site.write_settings(probe=True, probe_timeout=600)
-    site.host.ledger.set_fault("probe-hang", True)
+    site.host.gpus.set_fault("probe-hang", True)
     daemon = site.serve()
     (rank,) = daemon.until(lambda: daemon.status()["gpus"][0]["holders"], "the probe")
-    site.host.ledger.set_fault("probe-hang", False)
+    site.host.gpus.set_fault("probe-hang", False)
     site.launch("m")
     until_state(daemon, "m", "ready")
     assert rank["pid"] not in [holder["pid"] for holder in daemon.status()["gpus"][0]["holders"]]
@@ -174,10 +174,10 @@ def test_a_launch_wins_over_a_probe_that_hangs(site):
 def test_a_failed_probe_ahead_is_not_repeated_and_leaves_the_launch_its_own(site):
     site.add_model("m", CUDA_VISIBLE_DEVICES=0)
     site.write_settings(probe=True)
-    site.host.ledger.set_fault("probe-missing", True)
+    site.host.gpus.set_fault("probe-missing", True)
     daemon = site.serve()
     daemon.until(lambda: "ahead for m gave no result" in daemon.output(), "the probe to fail")
-    site.host.ledger.set_fault("probe-missing", False)
+    site.host.gpus.set_fault("probe-missing", False)
     site.add_model("later", CUDA_VISIBLE_DEVICES=1)
     daemon.until(lambda: "Probed ahead for later" in daemon.output(), "the next pass over the models")
     assert not probed(daemon, "m")

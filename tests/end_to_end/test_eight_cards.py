@@ -16,7 +16,7 @@ def test_the_first_launch_serves_at_the_users_value(deploy, guard, least_back):
     site.add_model("m", tp=8, weights_mib=15_626, SIM_STEP_SECONDS=0)
     site.start(swap=False, daemon=False)
     assert site.ask("m")[VALUE] == 0.9
-    free = [site.host.ledger.free(gpu) for gpu in range(8)]
+    free = [site.host.gpus.free(gpu) for gpu in range(8)]
     assert LOST - 8 * (max(free) - min(free)) >= least_back * LOST - 1
 
 

@@ -126,7 +126,7 @@ def test_a_neighbour_that_lets_go_during_profiling_is_reported_as_a_race(deploy)
     neighbour = site.host.hold(0, 8000)
     with ThreadPoolExecutor() as pool:
         asked = pool.submit(site.ask, "m")
-        site.until(lambda: len(sizes := site.host.ledger.holdings(0)) > 1 and min(s.bytes for s in sizes) > GIB)
+        site.until(lambda: len(sizes := site.host.gpus.holdings(0)) > 1 and min(s.bytes for s in sizes) > GIB)
         neighbour.end()
         assert asked.result() is None
     assert site.seen("m", "cause") == "memory_freed"
@@ -165,7 +165,7 @@ def test_a_crash_that_an_intruder_caused_leaves_the_value_alone(deploy):
     site.add_model("m", value=0.8)
     site.start()
     assert site.ask("m")[VALUE] == 0.8
-    intruder = site.host.hold(0, site.host.ledger.free(0) // 2**20 - 50)
+    intruder = site.host.hold(0, site.host.gpus.free(0) // 2**20 - 50)
     site.tell("m", "/sim/grow?rank=0&mib=200")
     assert site.seen("m", "cause") == "out_of_memory"
     assert site.seen("m", "intruded") > 3 * GIB

@@ -36,7 +36,7 @@ def test_a_reading_has_cudas_total_and_names_the_holders(host):
 
 @pytest.mark.parametrize(("kind", "graphics"), [("both", True), ("mps", False)])
 def test_the_three_lists_are_merged_and_never_added(host, kind, graphics):
-    host.ledger.allocate(0, GIB, kind=kind)
+    host.gpus.allocate(0, GIB, kind=kind)
     assert read_host().gpus[0].uses == [GpuUse(os.getpid(), GIB, graphics)]
 
 
@@ -83,7 +83,7 @@ def test_a_lost_gpu_stays_listed_and_spares_the_others(host):
 
 def test_a_gpu_that_drops_out_of_the_count_stays_listed(host):
     read_host()
-    nvml._ledger().cards.pop()
+    nvml._gpus().cards.pop()
     assert [(gpu.name, bool(gpu.error)) for gpu in read_host().gpus] == [(RTX_3090.name, False), (H100.name, True)]
 
 

@@ -45,13 +45,13 @@ def test_tuning_may_find_nothing():
 
 
 def test_a_setting_that_the_model_makes_itself_is_advice(host):
-    host.ledger.set_fault("roomy-nccl", True)
+    host.gpus.set_fault("roomy-nccl", True)
     shown = run_sidecar("probe", "pair", "--tune").stdout
     assert "NCCL_BUFFSIZE=2097152 saves 384 MiB on each GPU. The model sets this variable itself" in shown
 
 
 def test_it_exits_with_1_when_it_cannot_run(host):
-    host.ledger.set_fault("probe-missing", True)
+    host.gpus.set_fault("probe-missing", True)
     done = run_sidecar("probe", "pair", "--json")
     assert done.returncode == 1
     assert "libcuda.so.1" in json.loads(done.stdout)["error"]

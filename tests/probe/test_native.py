@@ -72,7 +72,7 @@ def steps(result):
 
 
 def nothing_is_left(host):
-    return not probe_processes() and not any(host.ledger.holdings(gpu) for gpu in range(4))
+    return not probe_processes() and not any(host.gpus.holdings(gpu) for gpu in range(4))
 
 
 def test_two_ranks_report_each_step_without_the_test_buffers(host, native):
@@ -124,7 +124,7 @@ def test_a_failure_names_its_cause_and_leaves_nothing(host, native, env, cause):
 @pytest.mark.parametrize("victim", ["parent", "leader"])
 def test_ranks_stuck_in_nccl_end_after_a_sigkill(host, native, victim):
     with started(probe_command(native([0, 1], {"STANDIN_FAULT": "hang"}))) as parent:
-        wait_for(lambda: [each.bytes > 900 * MIB for gpu in (0, 1) for each in host.ledger.holdings(gpu)] == [True] * 2)
+        wait_for(lambda: [each.bytes > 900 * MIB for gpu in (0, 1) for each in host.gpus.holdings(gpu)] == [True] * 2)
         processes = probe_processes(parent.pid)
         assert len(processes) == 3
         leader = next(process for process in processes if process.ancestors[0].pid == parent.pid)

@@ -33,7 +33,7 @@ def test_a_neighbour_that_grows_meanwhile_is_not_counted(host):
 
 
 def test_memory_on_another_card_is_reported_apart(host):
-    host.ledger.set_fault("probe-stray", True)
+    host.gpus.set_fault("probe-stray", True)
     result = run_probe(launch_on([1, 2]))
     assert totals(result) == [400, 400]
     assert [rank.elsewhere for rank in result.ranks] == [{}, {1: 300 * MIB}]
@@ -52,11 +52,11 @@ def test_memory_on_another_card_is_reported_apart(host):
 )
 def test_a_probe_that_fails_is_remembered_for_a_while(host, monkeypatch, fault, cause, timeout):
     launch, snapshot = launch_on([0, 1]), snapshot_now()
-    host.ledger.set_fault(fault, True)
+    host.gpus.set_fault(fault, True)
     result = probe(launch, snapshot, state(), timeout=timeout)
     assert cause in result.error if cause else "time limit" in result.error or "did not answer" in result.error
     assert not probe_processes()
-    assert not host.ledger.holdings(0)
+    assert not host.gpus.holdings(0)
     assert cached_probe(launch, snapshot, state()) == result
     later = time.time() + cache.RETRY_SECONDS + 1
     monkeypatch.setattr(time, "time", lambda: later)
@@ -65,7 +65,7 @@ def test_a_probe_that_fails_is_remembered_for_a_while(host, monkeypatch, fault, 
 
 def test_a_failure_does_not_replace_good_figures(host):
     good = run_probe(launch_on([0]))
-    host.ledger.set_fault("probe-crash", True)
+    host.gpus.set_fault("probe-crash", True)
     assert run_probe(launch_on([0])).error
     assert cached_probe(launch_on([0]), snapshot_now(), state()) == good
 
@@ -73,7 +73,7 @@ def test_a_failure_does_not_replace_good_figures(host):
 @pytest.mark.parametrize("fault", ["p2p-wrong", "p2p-hang"])
 def test_broken_p2p_is_shown_by_three_runs(host, monkeypatch, fault):
     monkeypatch.setattr("sidecar.probe.service.HANG_SHARE", 0.03)
-    host.ledger.set_fault(fault, True)
+    host.gpus.set_fault(fault, True)
     steps = []
     result = run_probe(launch_on([0, 1]), progress=steps.append)
     assert totals(result) == [400, 400]
@@ -82,18 +82,18 @@ def test_broken_p2p_is_shown_by_three_runs(host, monkeypatch, fault):
 
 
 def test_p2p_that_fails_only_once_is_not_broken(host):
-    host.ledger.set_fault("p2p-wrong", True)
+    host.gpus.set_fault("p2p-wrong", True)
 
     def mend(step):
         if "without P2P" in step:
-            host.ledger.set_fault("p2p-wrong", False)
+            host.gpus.set_fault("p2p-wrong", False)
 
     result = run_probe(launch_on([0, 1]), progress=mend)
     assert (result.error, result.p2p_broken, result.transport) == (None, False, "P2P")
 
 
 def test_p2p_that_the_user_asked_for_is_left_alone(host):
-    host.ledger.set_fault("p2p-wrong", True)
+    host.gpus.set_fault("p2p-wrong", True)
     result = run_probe(launch_on([0, 1], {"NCCL_P2P_DISABLE": "0"}))
     assert (result.error, result.p2p_broken) == ("the all-reduce gave a wrong result", False)
 
@@ -130,7 +130,7 @@ def test_a_broken_state_folder_does_not_stop_the_probe(host, tmp_path):
 
 
 def test_tuning_finds_the_settings_that_save_memory_at_no_cost(host):
-    host.ledger.set_fault("roomy-nccl", True)
+    host.gpus.set_fault("roomy-nccl", True)
     launch, snapshot = launch_on([0, 1]), snapshot_now()
     tuning = tune(launch, snapshot, state(), timeout=120)
     assert {setting_text(trial.env): (trial.saved // MIB, trial.helps) for trial in tuning.trials} == {

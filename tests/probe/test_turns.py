@@ -21,18 +21,18 @@ from tests.support.processes import started, wait_for
 
 @pytest.fixture
 def stuck(host):
-    host.ledger.set_fault("probe-hang", True)
-    return lambda gpu: wait_for(lambda: host.ledger.holdings(gpu), "the probe's context")
+    host.gpus.set_fault("probe-hang", True)
+    return lambda gpu: wait_for(lambda: host.gpus.holdings(gpu), "the probe's context")
 
 
 def test_a_launch_cancels_a_probe_and_finds_its_memory_back(host, stuck):
     with probing(launch_on([0])) as future:
         stuck(0)
         cancel_probes(state().folder, 60)
-        assert not host.ledger.holdings(0)
+        assert not host.gpus.holdings(0)
         assert future.result(60).error == "the probe was cancelled"
     assert cached_probe(launch_on([0]), snapshot_now(), state()) is None
-    host.ledger.set_fault("probe-hang", False)
+    host.gpus.set_fault("probe-hang", False)
     assert run_probe(launch_on([0])).error is None
 
 
@@ -41,7 +41,7 @@ def test_a_launch_does_not_cancel_another_launchs_probe(host, stuck):
         stuck(0)
         cancel_probes(state().folder, 600, [1])  # on other cards it does not wait either
         cancel_probes(state().folder, 0.5)
-        assert host.ledger.holdings(0)
+        assert host.gpus.holdings(0)
         assert not future.done()
 
 
@@ -68,7 +68,7 @@ def test_it_does_not_run_beside_a_starting_engine(host):
 
 def test_it_leaves_a_running_engine_its_last_memory_even_by_an_old_snapshot(host):
     old = snapshot_now()
-    host.hold(0, host.ledger.free(0) / 2**20 - 1500)
+    host.hold(0, host.gpus.free(0) / 2**20 - 1500)
     assert "GPU0 has 1.46 GiB free" in unsafe_because(launch_on([0]), snapshot_now())
     assert "GPU0 has 1.46 GiB free" in probe(launch_on([0]), old, state(), timeout=120).error
     assert cached_probe(launch_on([0]), old, state()) is None

@@ -89,6 +89,7 @@ def without_guard_version(text):
 
 def assert_as_expected(text, file):
     """With REWRITE_EXPECTED=1 in the environment, writes the file instead."""
+    assert "\\n" not in text, "a line break was printed as an escape"
     if os.environ.get("REWRITE_EXPECTED") == "1":
         file.parent.mkdir(exist_ok=True)
         file.write_text(text, encoding="utf-8")

@@ -33,7 +33,7 @@ def test_two_ranks_fill_their_budgets_serve_and_give_everything_back(sim):
         assert f"GPU KV cache size: {answer['kv_tokens']:,} tokens" in engine.log
         engine.process.terminate()
         assert engine.process.wait() == 0
-        assert (host.ledger.engine_pids(), host.ledger.free(2)) == ([], RTX_3090.total)
+        assert (host.gpus.engine_pids(), host.gpus.free(2)) == ([], RTX_3090.total)
 
 
 def test_with_one_gpu_the_engine_core_computes_and_the_module_form_works(sim):
@@ -73,7 +73,7 @@ def test_a_start_fails_as_vllms_does(sim, weights, arguments, status, line):
     with running_engine(host, host.model("m", weights), *arguments) as engine:
         assert engine.process.wait() == status
         assert line in engine.log
-        wait_for(lambda: host.ledger.free(0) == RTX_3090.total)
+        wait_for(lambda: host.gpus.free(0) == RTX_3090.total)
 
 
 def test_auto_cuts_the_context_and_a_taken_port_is_refused(sim):
@@ -141,7 +141,7 @@ def test_what_outlives_the_api_server_ends_with_the_host(sim, end, env):
         engine.process.wait()
         assert list(engine.held(1)) == ["Worker_TP1"]
         host.close()
-        assert (host.ledger.engine_pids(), engine.held(1)) == ([], {})
+        assert (host.gpus.engine_pids(), engine.held(1)) == ([], {})
 
 
 def test_a_flood_and_another_context_size(sim):

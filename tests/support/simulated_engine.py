@@ -25,7 +25,7 @@ class Engine:
 
     def held(self, gpu):
         """MiB by process name; the API server is `api`."""
-        return {self._name(holding.pid): holding.bytes // MIB for holding in self.host.ledger.holdings(gpu)}
+        return {self._name(holding.pid): holding.bytes // MIB for holding in self.host.gpus.holdings(gpu)}
 
     def _name(self, pid):
         return "api" if pid == self.process.pid else read_process(pid).name.removeprefix("VLLM::")

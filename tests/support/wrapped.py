@@ -20,9 +20,9 @@ LONG_TIMEOUT = 600
 # Stands in for llama.cpp: it takes its memory at once, and says 503 until its `gate` file exists.
 _SERVER = """\
 import http.server, os, sys
-from sidecar.sim.ledger import Ledger
+from sidecar.sim.gpus import SimGpus
 option = lambda name: sys.argv[sys.argv.index(name) + 1]
-Ledger().allocate(Ledger().visible()[0], int(option("--mib")) << 20)
+SimGpus().allocate(SimGpus().visible()[0], int(option("--mib")) << 20)
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200 if os.path.exists(option("--gate")) else 503)

@@ -62,7 +62,7 @@ def test_an_engine_is_followed_through_its_log_file_and_its_orphans_are_ended(si
         assert all(is_alive(member.id) for member in seen.members if member.role == "worker")
         skipped = 40
         wait_for(lambda: observed().seen.ended, "the orphans to be ended")
-        assert host.ledger.holdings(0) == host.ledger.holdings(1)
+        assert host.gpus.holdings(0) == host.gpus.holdings(1)
         assert not any(is_alive(member.id) for member in seen.members)
 
 

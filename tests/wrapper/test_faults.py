@@ -76,17 +76,17 @@ def test_a_spell_without_nvml_does_not_make_lingering_workers_strangers(site):
 @pytest.mark.parametrize("fault", [None, "probe-hang", "probe-crash", "probe-rubbish", "probe-missing"])
 def test_the_value_is_corrected_whatever_the_probe_does(site, fault):
     site.settings("probe_timeout: 2" if fault == "probe-hang" else "")
-    site.host.ledger.set_fault(str(fault), True)
+    site.host.gpus.set_fault(str(fault), True)
     site.host.hold(0, 4000, graphics=True)
     assert site.launch("m", site.vllm(0.9)).fraction < 0.85
     assert site.record("m").plan.gpus[0].overhead.source == ("estimated" if fault else "measured")
-    assert len(site.host.ledger.holdings(0)) == 2
+    assert len(site.host.gpus.holdings(0)) == 2
 
 
 def test_a_hanging_probe_gets_only_what_is_left_of_the_time(site):
     site.settings("probe_timeout: 300")
     site.configure(SHORTEST_TIMEOUT + 9)
-    site.host.ledger.set_fault("probe-hang", True)
+    site.host.gpus.set_fault("probe-hang", True)
     site.host.hold(0, 4000, graphics=True)
     assert site.launch("m", site.vllm(0.9)).fraction < 0.85
 
@@ -210,15 +210,15 @@ def test_a_wall_clock_that_jumps_does_not_end_a_turn(site, jump):
 @pytest.mark.parametrize("step", ["forking", "hang", "waiting", "probe-hang"])
 def test_a_killed_wrapper_leaves_nothing_behind(site, step, number):
     site.settings("")
-    site.host.ledger.set_fault(step, True)
+    site.host.gpus.set_fault(step, True)
     first = site.launch("first", site.llama_cpp(1000, site.folder / "never")) if step == "waiting" else None
-    wait_for(lambda: not first or site.host.ledger.holdings(0))
+    wait_for(lambda: not first or site.host.gpus.holdings(0))
     killed = site.launch("killed", site.vllm(0.9))
     reached = {
         "forking": lambda: children_of(killed.process.pid),
         "hang": lambda: site.record("killed"),
         "waiting": lambda: "waiting for" in killed.said,
-        "probe-hang": lambda: site.host.ledger.holdings(0),
+        "probe-hang": lambda: site.host.gpus.holdings(0),
     }
     site.host.fault("hang", step in ("forking", "hang"))
     wait_for(reached[step])
@@ -228,7 +228,7 @@ def test_a_killed_wrapper_leaves_nothing_behind(site, step, number):
     assert killed.process.wait() == -number
     wait_for(lambda: not any(map(is_alive, family)), "its children to end")
     for fault in (step, "hang"):
-        site.host.ledger.set_fault(fault, False)
+        site.host.gpus.set_fault(fault, False)
     if first:
         first.process.kill()
     site.settings("probe: false")

@@ -60,7 +60,7 @@ def test_two_engines_of_one_script_take_turns(site, form):
     assert sorted(record.plan.utilization.planned for record in site.store.launches()) == [0.3, 0.4]
     for command, fraction in zip(commands, (0.3, 0.4), strict=True):
         running.url = url_of(command)
-        alone = fraction * site.host.ledger.cards[0].total - GIB - 600 * MIB
+        alone = fraction * site.host.gpus.cards[0].total - GIB - 600 * MIB
         assert running.answer()["kv_tokens"] == pytest.approx(alone / (128 * 1024), abs=32)
 
 

@@ -1,4 +1,4 @@
-"""Hosts whose GPU memory is the host's own. Here the simulated card's ledger stands in for /proc/meminfo."""
+"""Hosts whose GPU memory is the host's own. Here the simulated card stands in for /proc/meminfo."""
 
 import pytest
 
@@ -8,10 +8,10 @@ from tests.support.wrapped import SHORTEST_TIMEOUT
 
 UNIFIED_NVML = """\
 from sidecar.host import gpus
-from sidecar.sim.ledger import Ledger
+from sidecar.sim.gpus import SimGpus
 from sidecar.sim.nvml import *
 
-gpus._host_memory = lambda: (Ledger().cards[0].total, Ledger().free(0))
+gpus._host_memory = lambda: (SimGpus().cards[0].total, SimGpus().free(0))
 """
 
 

@@ -72,7 +72,7 @@ def test_orphans_are_named_and_left_alive(make_site):
     old.process.kill()
     old.process.wait()
     site.store.save_seen(site.record("old").id, Seen(ready_after=1, leader_gone=uptime() - 28))
-    (worker,) = site.host.ledger.holdings(0)
+    (worker,) = site.host.gpus.holdings(0)
     new = site.launch("new", site.vllm(0.8, "-tp", 2))
     new.says(str(worker.pid))
     assert [(each.kind, each.model, each.pid) for each in site.holders("new")] == [("orphan", "old", worker.pid)]
@@ -104,7 +104,7 @@ def test_a_model_that_is_slow_to_start_gets_no_time_to_wait(site):
     earlier = site.launch("new", site.vllm(0.3)).serves()
     end_workers(earlier)
     site.store.save_seen(site.record("new").id, Seen(ready_after=500, ended=1, outcome="stopped"))
-    wait_for(lambda: not site.host.ledger.holdings(0))
+    wait_for(lambda: not site.host.gpus.holdings(0))
     left_lingering(site, 0.3)
     said = site.launch("new", site.vllm(0.3)).serves().said
     assert "out of time" in said
@@ -158,7 +158,7 @@ def test_other_programs_wait_and_take_their_turn_unchanged(site, in_script):
     gguf.says("waiting for old")
     end_workers(old)
     assert site.launched("gguf").plan.argv == [*map(str, command)]
-    wait_for(lambda: [each.bytes for each in site.host.ledger.holdings(0)] == [8000 * MIB])
+    wait_for(lambda: [each.bytes for each in site.host.gpus.holdings(0)] == [8000 * MIB])
     new = site.launch("new", site.vllm(0.9))
     new.says("waiting for gguf to finish starting")
     gate.touch()

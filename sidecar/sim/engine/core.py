@@ -114,6 +114,6 @@ def run_core(vllm_config: SimpleNamespace, replica: int, pipe: Connection) -> No
         os._exit(1)
     # The real engine core outlives a killed API server for good. This one gives up, so that none is left behind.
     deadline = time.monotonic() + _LONGEST_ORPHAN_SECONDS
-    while time.monotonic() < deadline and os.path.isdir(cuda.ledger.folder):
+    while time.monotonic() < deadline and os.path.isdir(cuda.gpus.folder):
         time.sleep(0.5)
     os._exit(0)

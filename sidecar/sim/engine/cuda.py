@@ -1,4 +1,4 @@
-"""As much of `torch.cuda` and of libcuda as plugins and the guard use, over the ledger.
+"""As much of `torch.cuda` and of libcuda as plugins and the guard use, over the simulated GPUs.
 
 Importing this makes `ctypes.CDLL("libcuda.so.1")` give the simulated library.
 """
@@ -7,7 +7,7 @@ import ctypes
 import os
 from typing import Any
 
-from sidecar.sim.ledger import MIB, Ledger, OutOfMemory
+from sidecar.sim.gpus import MIB, OutOfMemory, SimGpus
 
 STRAY_CONTEXT = 330 * MIB  # a context with a stream pool in it
 _NOT_INITIALIZED = 3
@@ -21,15 +21,15 @@ class Cuda:
     """This process's `torch.cuda`. Devices are visible indexes."""
 
     def __init__(self) -> None:
-        self.ledger = Ledger()
-        self.gpus = self.ledger.visible()
+        self.gpus = SimGpus()
+        self.visible = self.gpus.visible()
         self.contexts: dict[int, int] = {}
         self.started = False  # whether anything has called the driver
         self._reserved: dict[int, int] = {}
         self._current = 0
 
     def device_count(self) -> int:
-        return len(self.gpus)
+        return len(self.visible)
 
     def current_device(self) -> int:
         return self._current
@@ -51,11 +51,11 @@ class Cuda:
         return self._reserved.get(device, 0)
 
     def mem_get_info(self, device: int) -> tuple[int, int]:
-        return self.ledger.free(self.gpus[device]), self.ledger.cards[self.gpus[device]].total
+        return self.gpus.free(self.visible[device]), self.gpus.cards[self.visible[device]].total
 
     def _open(self, device: int) -> None:
-        if not 0 <= device < len(self.gpus):
-            raise RuntimeError("CUDA error: invalid device ordinal" if self.gpus else "No CUDA GPUs are available")
+        if not 0 <= device < len(self.visible):
+            raise RuntimeError("CUDA error: invalid device ordinal" if self.visible else "No CUDA GPUs are available")
         if device not in self.contexts:
             self.size_context(device, STRAY_CONTEXT)
 
@@ -63,7 +63,7 @@ class Cuda:
         """Opens the device's primary context, or changes what it costs. 0 closes it."""
         self.started = True
         try:
-            self.ledger.allocate(self.gpus[device], size - self.contexts.get(device, 0))
+            self.gpus.allocate(self.visible[device], size - self.contexts.get(device, 0))
         except OutOfMemory:
             raise RuntimeError("CUDA error: out of memory") from None
         self.contexts[device] = size
@@ -72,7 +72,7 @@ class Cuda:
 
     def take(self, device: int, size: int) -> None:
         try:
-            self.ledger.allocate(self.gpus[device], size)
+            self.gpus.allocate(self.visible[device], size)
         except OutOfMemory as error:
             raise OutOfMemoryError(
                 f"CUDA out of memory. Tried to allocate {_size_text(size)}. GPU {device} has a total capacity of "

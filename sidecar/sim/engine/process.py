@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
 from sidecar.sim.engine.cuda import cuda
-from sidecar.sim.ledger import MIB
+from sidecar.sim.gpus import MIB
 from sidecar.sim.titles import set_title
 
 _role = "APIServer"
@@ -73,7 +73,7 @@ def crash_if_guarded() -> None:
 
 
 def set_up_child(role: str) -> None:
-    cuda.ledger.register_engine()
+    cuda.gpus.register_engine()
     set_role(role)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, _stop_child)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from sidecar.sim.engine import process
 from sidecar.sim.engine.cuda import OutOfMemoryError, cuda
 from sidecar.sim.engine.process import gib, log, setting
-from sidecar.sim.ledger import MIB
+from sidecar.sim.gpus import MIB
 
 _LEAK_SECONDS = 0.1
 _LOAD_STEP_SECONDS = 0.02
@@ -37,7 +37,7 @@ class Rank:
             )
         process.crash_if_guarded()
         cuda.set_device(self._device)
-        card = cuda.ledger.cards[cuda.gpus[self._device]]
+        card = cuda.gpus.cards[cuda.visible[self._device]]
         cuda.size_context(self._device, int(setting("CONTEXT_MIB") * MIB) or card.context)
         if self._device:
             process.leave_fixed_stray()

@@ -1,5 +1,6 @@
-"""The simulated API server: the process that the user's command starts."""
+"""The simulated API server: the process that the user's command starts, and its routes."""
 
+import json
 import os
 import signal
 import socketserver
@@ -7,19 +8,144 @@ import sys
 import threading
 import time
 import traceback
+from http.server import BaseHTTPRequestHandler
 from multiprocessing.connection import wait
 from types import SimpleNamespace
-from typing import NoReturn
+from typing import Any, NoReturn
+from urllib.parse import parse_qsl, urlsplit
 
 from sidecar.sim.engine import process
-from sidecar.sim.engine.core import core_name, run_core
+from sidecar.sim.engine.core import BLOCK_TOKENS, core_name, run_core
 from sidecar.sim.engine.cuda import cuda
 from sidecar.sim.engine.options import VERSION, measure_model, read_config
 from sidecar.sim.engine.process import ChildFailed, Children, log, say, setting
-from sidecar.sim.engine.routes import Api, Handler
+from sidecar.sim.gpus import MIB
 
 _LAST_ANSWER_SECONDS = 0.2
 _FLOOD_LINE = "Skipping an allocation trace: " + "frame " * 20
+
+Query = dict[str, str]
+
+
+class Api:
+    """Each route gives text, or an object to send as JSON."""
+
+    def __init__(self, config: SimpleNamespace, cores: Children, kv_tokens: int, context: int) -> None:
+        self.config, self._cores, self._kv_tokens, self._context = config, cores, kv_tokens, context
+        self._name = config.model_config.served_model_name
+        self._requests, self._asleep = 0, False
+        self._lock = threading.RLock()
+        self.routes = {
+            "/health": lambda _: "",
+            "/metrics": self._metrics,
+            "/v1/models": self._models,
+            "/v1/completions": self._complete,
+            "/v1/chat/completions": self._complete,
+            "/sim/grow": self._grow,
+            "/sim/leak": self._leak,
+            "/sim/stray": self._stray,
+        }
+        if os.environ.get("VLLM_SERVER_DEV_MODE") == "1":
+            self.routes["/sleep"] = lambda _: self._set_asleep(True)
+            self.routes["/wake_up"] = lambda _: self._set_asleep(False)
+            self.routes["/is_sleeping"] = lambda _: {"is_sleeping": self._asleep}
+
+    def _on_ranks(self, method: str, *arguments: object) -> str:
+        with self._lock:
+            self._cores.call("on_ranks", method, *arguments)
+        return ""
+
+    def _models(self, _: Query) -> object:
+        return {"object": "list", "data": [{"id": self._name, "object": "model", "max_model_len": self._context}]}
+
+    def _complete(self, _: Query) -> object:
+        with self._lock:
+            self._on_ranks("complete")
+            self._requests += 1
+        return {
+            "object": "text_completion",
+            "model": self._name,
+            "choices": [{"index": 0, "text": "ok", "message": {"role": "assistant", "content": "ok"}}],
+            "usage": {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2},
+            "argv": sys.argv[1:],
+            "gpu_memory_utilization": self.config.cache_config.gpu_memory_utilization,
+            "kv_tokens": self._kv_tokens,
+            "max_model_len": self._context,
+        }
+
+    def _metrics(self, _: Query) -> str:
+        labels = f'engine="0",model_name={json.dumps(self._name, ensure_ascii=False)}'
+        return (
+            "# TYPE vllm:cache_config_info gauge\n"
+            f'vllm:cache_config_info{{block_size="{BLOCK_TOKENS}",engine="0",'
+            f'gpu_memory_utilization="{self.config.cache_config.gpu_memory_utilization}",'
+            f'num_gpu_blocks="{self._kv_tokens // BLOCK_TOKENS}"}} 1.0\n'
+            "# TYPE vllm:request_success_total counter\n"
+            f'vllm:request_success_total{{{labels},finished_reason="stop"}} {self._requests:.1f}\n'
+            "# TYPE vllm:engine_sleep_state gauge\n"
+            f'vllm:engine_sleep_state{{{labels},sleep_state="awake"}} {not self._asleep:.1f}\n'
+            f'vllm:engine_sleep_state{{{labels},sleep_state="weights_offloaded"}} {self._asleep:.1f}\n'
+            f'vllm:engine_sleep_state{{{labels},sleep_state="discard_all"}} 0.0\n'
+        )
+
+    def _set_asleep(self, asleep: bool) -> str:
+        if not self.config.model_config.enable_sleep_mode:
+            raise ValueError("sleeping needs --enable-sleep-mode")
+        with self._lock:
+            if asleep != self._asleep:
+                self._on_ranks("sleep" if asleep else "wake_up")
+                self._asleep = asleep
+        return ""
+
+    def _grow(self, query: Query) -> str:
+        return self._on_ranks("grow", int(query.get("rank", 0)), _bytes(query["mib"]))
+
+    def _leak(self, query: Query) -> str:
+        return self._on_ranks("leak", int(query.get("rank", 0)), _bytes(query["mib_per_second"]))
+
+    def _stray(self, query: Query) -> str:
+        device, size = int(query.get("device", 0)), _bytes(query.get("mib", "330"))
+        if "rank" in query:
+            return self._on_ranks("grow", int(query["rank"]), size, device)
+        cuda.take(device, size)
+        return ""
+
+
+def _bytes(mib: str) -> int:
+    return int(float(mib) * MIB)
+
+
+class Handler(BaseHTTPRequestHandler):
+    api: Api
+
+    def _answer(self) -> tuple[int, object]:
+        url, key = urlsplit(self.path), self.api.config.api_key
+        if key and url.path.startswith("/v1") and self.headers.get("Authorization") != f"Bearer {key}":
+            return 401, {"error": "Unauthorized"}
+        if url.path not in self.api.routes:
+            return 404, {"detail": "Not Found"}
+        try:
+            return 200, self.api.routes[url.path](dict(parse_qsl(url.query)))
+        except (KeyError, ValueError) as error:
+            return 400, {"error": repr(error)}
+        except ChildFailed:
+            return 500, {"error": "EngineCore encountered an issue."}
+
+    def do_GET(self) -> None:
+        self.rfile.read(int(self.headers.get("Content-Length") or 0))
+        status, answer = self._answer()
+        body = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "text/plain; charset=utf-8" if isinstance(answer, str) else "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_POST = do_GET
+
+    def log_request(self, code: Any = "-", size: Any = "-") -> None:
+        host, port = self.client_address[:2]
+        say(f'INFO:     {host}:{port} - "{self.requestline}" {code} {self.responses[code][0]}')
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -82,7 +208,7 @@ def _serve(words: list[str], cores: Children) -> None:
 
 def main(subcommand: bool) -> None:
     """`vllm serve ...` has a subcommand, and the module form has none."""
-    cuda.ledger.register_engine()
+    cuda.gpus.register_engine()
     words = sys.argv[1:]
     if words == ["--version"]:
         print(VERSION)

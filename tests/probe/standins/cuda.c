@@ -1,4 +1,4 @@
-/* A stand-in libcuda.so.1 over the simulated host's ledger. It has only the versioned names, its addresses need all
+/* A stand-in libcuda.so.1 over the simulated GPUs. It has only the versioned names, its addresses need all
    64 bits, and it lists the cards in reverse, as CUDA's order may differ from NVML's. */
 #include <stdio.h>
 #include <stdlib.h>

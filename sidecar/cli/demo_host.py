@@ -1,4 +1,4 @@
-"""The demo's simulated host and the processes on it. Nothing of it outlasts `set_stage`."""
+"""The demo's simulated host and the processes on it. All are removed when `demo_host` exits."""
 
 import http.client
 import os
@@ -30,11 +30,11 @@ CONTEXT = 65536
 WARM_UP_MIB = 100  # small, so that the leak has room to show its pace
 
 POLL_SECONDS = 0.1
-PATIENCE_SECONDS = 120.0
+TIMEOUT_SECONDS = 120.0
 STOPPING_SECONDS = 10.0
 LOG_LINES_SHOWN = 12
 
-# What would lead a process to the user's own settings, state, GPUs or service manager.
+# Variables that would lead a process to the user's own settings, state, GPUs or service manager.
 _USERS_OWN = ("SIDECAR_", "SIM_", "CUDA_", "NCCL_", "VLLM_", "NOTIFY_SOCKET", "WATCHDOG_")
 
 
@@ -45,17 +45,17 @@ class Interrupted(Exception):
         self.number = number
 
 
-class Derailed(Exception):
-    """Something did not go as the story needs."""
+class DemoFailed(Exception):
+    """A step of the demo did not end as it should."""
 
 
-class Stage:
+class DemoHost:
     """Signals are only acted on in `pause`, so none can come between starting a process and noting it."""
 
-    def __init__(self, host: SimHost, signals: list[int], token: str | None) -> None:
-        self.host, self.url, self.token = host, "", token
-        self.engine_log = host.folder / "engine.log"
-        self._daemon_log = host.folder / "daemon.log"
+    def __init__(self, sim: SimHost, signals: list[int], token: str | None) -> None:
+        self.sim, self.url, self.token = sim, "", token
+        self.engine_log = sim.folder / "engine.log"
+        self._daemon_log = sim.folder / "daemon.log"
         self._signals = signals
         self._processes: list[subprocess.Popen[bytes]] = []
         self._daemon: subprocess.Popen[bytes] | None = None
@@ -63,39 +63,39 @@ class Stage:
         self._port = _free_port()
         self.command = f"vllm serve models/{MODEL} -tp {CARDS} --gpu-memory-utilization {VALUE} --port {self._port}"
         self._env = {name: value for name, value in os.environ.items() if not name.startswith(_USERS_OWN)} | {
-            **host.seams,
-            "PATH": f"{host.vllm.parent}:{os.environ.get('PATH', os.defpath)}",
-            "SIDECAR_STATE_DIR": str(host.folder / "state"),
-            "SIDECAR_CONFIG": str(host.folder / "settings.yaml"),
-            "SIDECAR_SWAP_CONFIG": str(host.folder / "llama-swap.yaml"),
+            **sim.seams,
+            "PATH": f"{sim.vllm.parent}:{os.environ.get('PATH', os.defpath)}",
+            "SIDECAR_STATE_DIR": str(sim.folder / "state"),
+            "SIDECAR_CONFIG": str(sim.folder / "settings.yaml"),
+            "SIDECAR_SWAP_CONFIG": str(sim.folder / "llama-swap.yaml"),
             "SIDECAR_TOKEN": token or "",
             "SIM_LOAD_MIB": str(WARM_UP_MIB),
         }
-        host.plugin("patcher")
-        host.model(MODEL, CARDS * WEIGHTS_MIB_A_RANK, context=CONTEXT)
-        (host.folder / "llama-swap.yaml").write_text(
+        sim.plugin("patcher")
+        sim.model(MODEL, CARDS * WEIGHTS_MIB_A_RANK, context=CONTEXT)
+        (sim.folder / "llama-swap.yaml").write_text(
             f"models:\n  {MODEL}:\n    cmd: {self.command}\n    proxy: http://127.0.0.1:{self._port}\n"
         )
         self.set_guard("off")
 
     def set_guard(self, guard: GuardSetting) -> None:
-        (self.host.folder / "settings.yaml").write_text(f'guard: "{guard}"\nsample_interval: 0.5\n')
+        (self.sim.folder / "settings.yaml").write_text(f'guard: "{guard}"\nsample_interval: 0.5\n')
 
     def pause(self, seconds: float = POLL_SECONDS) -> None:
         ends = time.monotonic() + seconds
         while not self._signals:
             if self._daemon and self._daemon.poll() is not None:
-                raise Derailed(f"the daemon ended\n{_tail(self._daemon_log)}")
+                raise DemoFailed(f"the daemon ended\n{_tail(self._daemon_log)}")
             if (left := ends - time.monotonic()) <= 0:
                 return
             time.sleep(min(left, POLL_SECONDS))
         raise Interrupted(self._signals[0])
 
     def until(self, condition: Callable[[], T | None], what: str) -> T:
-        ends = time.monotonic() + PATIENCE_SECONDS
+        ends = time.monotonic() + TIMEOUT_SECONDS
         while not (found := condition()):
             if time.monotonic() > ends:
-                raise Derailed(f"gave up waiting for {what}")
+                raise DemoFailed(f"gave up waiting for {what}")
             self.pause()
         return found
 
@@ -122,7 +122,7 @@ class Stage:
         process = self._start(["plan", MODEL], None)
         self.until(lambda: process.poll() is not None, "the plan")
         if process.returncode:
-            raise Derailed(f"`sidecar plan` ended with status {process.returncode}")
+            raise DemoFailed(f"`sidecar plan` ended with status {process.returncode}")
 
     def launch(self, step_seconds: float, *options: str) -> int:
         """Starts the model as llama-swap would, and gives its PID. The daemon reads a log that is a file."""
@@ -141,8 +141,8 @@ class Stage:
         except (OSError, http.client.HTTPException) as error:
             raise self.engine_fault(f"the engine did not answer {path}: {error}") from None
 
-    def engine_fault(self, problem: str) -> Derailed:
-        return Derailed(f"{problem}\n{_tail(self.engine_log)}")
+    def engine_fault(self, problem: str) -> DemoFailed:
+        return DemoFailed(f"{problem}\n{_tail(self.engine_log)}")
 
     def stop_engine(self) -> None:
         if self._engine:
@@ -156,7 +156,7 @@ class Stage:
     def _start(self, arguments: list[str], output: IO[bytes] | None) -> subprocess.Popen[bytes]:
         process = subprocess.Popen(
             [sys.executable, "-m", "sidecar", *arguments],
-            cwd=self.host.folder,
+            cwd=self.sim.folder,
             env=self._env,
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -180,14 +180,14 @@ class Stage:
 
 
 @contextmanager
-def set_stage(token: str | None) -> Iterator[Stage]:
+def demo_host(token: str | None) -> Iterator[DemoHost]:
     signals: list[int] = []
     with ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             stack.callback(signal.signal, number, signal.signal(number, lambda caught, _: signals.append(caught)))
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="sidecar-demo-"))
-        host = stack.enter_context(SimHost(folder, [RTX_3090] * CARDS))
-        yield stack.enter_context(closing(Stage(host, signals, token)))
+        sim = stack.enter_context(SimHost(folder, [RTX_3090] * CARDS))
+        yield stack.enter_context(closing(DemoHost(sim, signals, token)))
 
 
 def _free_port() -> int:

@@ -49,8 +49,8 @@ def _process_key(pid: int) -> str | None:
     return f"{pid}-{int(fields[19])}" if fields and fields[0] not in b"ZX" else None
 
 
-class Ledger:
-    """`Ledger()` opens the host that the environment names. GPUs are NVML indexes."""
+class SimGpus:
+    """`SimGpus()` opens the host that the environment names. GPUs are NVML indexes."""
 
     def __init__(self, folder: str | None = None) -> None:
         self.folder = folder or os.environ[FOLDER_VARIABLE]
@@ -62,7 +62,7 @@ class Ledger:
         ]
 
     @classmethod
-    def create(cls, folder: str, cards: Sequence[Card]) -> "Ledger":
+    def create(cls, folder: str, cards: Sequence[Card]) -> "SimGpus":
         for part in ("held", "faults", "engines"):
             os.makedirs(f"{folder}/{part}")
         with open(f"{folder}/cards", "w", encoding="utf-8") as file:
@@ -127,10 +127,6 @@ class Ledger:
             else:
                 with suppress(FileNotFoundError):
                     os.unlink(path)
-
-    def release(self, gpu: int, size: int | None = None) -> None:
-        """Gives back `size`, or all that this process holds."""
-        self.allocate(gpu, -(self.cards[gpu].total if size is None else size))
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

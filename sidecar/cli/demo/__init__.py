@@ -1,1 +1,0 @@
-"""The demo: the real commands on a simulated host."""
