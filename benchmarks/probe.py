@@ -13,7 +13,7 @@ from benchmarks.bench import Bench
 from benchmarks.report import Row, Unmeasured
 from sidecar.core.launches import Launch
 from sidecar.core.readings import Snapshot
-from sidecar.engines.installation import find_installation
+from sidecar.engines.registry import engine_for
 from sidecar.host.isolated import read_host_safely
 from sidecar.occupancy.holders import find_occupancy
 from sidecar.probe.run import LARGE, SMALL
@@ -62,7 +62,7 @@ def compare(python: str = sys.executable, repeats: int = 3) -> Comparison:
         raise Unmeasured(f"{python} has no torch; name another with --torch-python")
     card = max(snapshot.gpus, key=lambda gpu: gpu.free)
     env = dict(os.environ)
-    installation = find_installation("vllm", python, env, os.getcwd())
+    installation = engine_for("vllm").find_installation(python, env, os.getcwd())
     launch = Launch(engine="vllm", launcher="native", env=env, gpus=[card.index] * RANKS, installation=installation)
     comparison = Comparison([], [])
     for _ in range(repeats):

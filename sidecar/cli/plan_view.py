@@ -11,6 +11,7 @@ from sidecar.cli.bars import bar, legend
 from sidecar.core.plans import Finding, GpuPlan, Plan
 from sidecar.core.text import printable
 from sidecar.core.units import GIB, MIB, size_text
+from sidecar.engines.registry import engine_for
 from sidecar.planner.explain import holder_text
 
 _VERDICT_STYLES = {
@@ -79,8 +80,7 @@ def _headline(plan: Plan) -> str:
 
 def _engine_line(plan: Plan) -> str:
     found = plan.installation
-    name = {"vllm": "vLLM", "sglang": "SGLang", "other": "no known engine", "unknown": "unknown engine"}
-    parts = [" ".join(filter(None, (name.get(plan.engine, plan.engine), found.version if found else None)))]
+    parts = [" ".join(filter(None, (engine_for(plan.engine).title, found.version if found else None)))]
     if found and found.interpreter:
         parts.append(found.interpreter)
     return ", ".join([*parts, plan.launcher, f"mode {plan.mode}"])

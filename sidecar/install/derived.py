@@ -11,7 +11,7 @@ from sidecar.core.errors import InputError
 from sidecar.core.launches import Command, Launch
 from sidecar.core.paths import writable_by_others, write_if_changed
 from sidecar.core.text import printable
-from sidecar.engines.identity import find_engine
+from sidecar.engines.registry import find_engine
 from sidecar.install.launcher import install_launcher
 from sidecar.launch.devices import stays_on_cpu
 from sidecar.launch.prefixes import strip_prefixes

@@ -8,6 +8,7 @@ from sidecar.core.clock import uptime
 from sidecar.core.readings import Reading
 from sidecar.core.records import LaunchRecord
 from sidecar.core.units import MIB, size_text
+from sidecar.engines.registry import engine_for
 from sidecar.host.processes import is_alive, read_process
 from sidecar.occupancy.holders import Occupancy, Tenant
 from sidecar.preflight.parent_swap import ParentSwap
@@ -78,7 +79,8 @@ class Settler:
         """`deadline` is called only once there is something to wait for, since it reads llama-swap's config."""
         occupancy = self.look(read())
         began, told, blocker = uptime(), False, None
-        steadiness = Steadiness(self._releasable(occupancy), began, is_profiled=self._own.engine in ("vllm", "sglang"))
+        is_profiled = engine_for(self._own.engine).profiles_memory
+        steadiness = Steadiness(self._releasable(occupancy), began, is_profiled=is_profiled)
         while True:
             was_blocked, blocker = blocker, self._blocker(occupancy)
             if was_blocked and not blocker:
@@ -171,7 +173,7 @@ class Settler:
             return False
         age = uptime() - (record.launched or record.began)
         if not tenant.held:
-            return age < (_DOWNLOAD_SECONDS if record.engine in ("vllm", "sglang") else _NO_GPU_SECONDS)
+            return age < (_DOWNLOAD_SECONDS if engine_for(record.engine).starts_slowly else _NO_GPU_SECONDS)
         if record.gpus is None and not is_on_our_cards:
             return False
         return age < (_LONGEST_START if self._swap.url_of(record) else _LONGEST_BLIND_START)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from sidecar.core.launches import Launch
 from sidecar.core.readings import Snapshot
 from sidecar.core.secrets import is_secret_name, mask_argv, mask_env, mask_text
+from sidecar.engines.registry import engine_for
 
 _MEMORY_PREFIXES = ("VLLM_", "NCCL_", "CUDA_", "PYTORCH_", "TORCH_", "SGLANG_", "SGL_", "LLAMA_ARG_", "GGML_")
 _LOOKUP_PREFIXES = ("HF_", "HUGGINGFACE_", "UV_", "XDG_", "DOCKER_", "COMPOSE_", "CONTAINER", "PYENV_", "CONDA_")
@@ -57,7 +58,7 @@ def _pairs(values: Mapping[str, str]) -> str:
 
 
 def _flags_are_read(launch: Launch) -> bool:
-    return launch.engine in ("vllm", "sglang") and launch.launcher != "script"
+    return engine_for(launch.engine).value_flag is not None and launch.launcher != "script"
 
 
 def _without_port(argv: list[str], launch: Launch) -> str:

@@ -10,6 +10,7 @@ from sidecar.core.probes import ProbeResult
 from sidecar.core.readings import Snapshot
 from sidecar.core.records import LaunchRecord
 from sidecar.core.settings import ModelSettings, Settings
+from sidecar.engines.registry import engine_for
 from sidecar.launch.shapes import resolve
 from sidecar.planner.inputs import PlanInputs
 from sidecar.probe.cache import cached_probe, cached_tuning
@@ -46,7 +47,7 @@ def known_probe(resolved: ResolvedCommand, snapshot: Snapshot, store: Store) -> 
 
 def wants_probe(resolved: ResolvedCommand, snapshot: Snapshot) -> bool:
     launch = resolved.launch
-    is_planned = launch.engine in ("vllm", "sglang") and launch.takes_value and bool(resolved.settings.probe)
+    is_planned = bool(engine_for(launch.engine).value_flag and launch.takes_value and resolved.settings.probe)
     return is_planned and not obstacle_to_probing(launch, snapshot)
 
 

@@ -7,6 +7,7 @@ from msgspec import structs
 from sidecar.core.launches import Command
 from sidecar.core.readings import Snapshot
 from sidecar.core.settings import Settings
+from sidecar.engines.registry import engine_for
 from sidecar.occupancy.holders import without_holders
 from sidecar.planner.overhead import estimated_context
 from sidecar.planner.plan import make_plan
@@ -16,8 +17,6 @@ from sidecar.survey.fingerprint import entry_env
 from sidecar.survey.inputs import ResolvedCommand, gather_inputs, known_probe, resolve_command
 from sidecar.swap.config import Entry, SwapConfig
 from sidecar.swap.wrapping import unwrap
-
-_LLAMA_CPP_EXTRA = 1.15  # its KV cache and buffers, as a share of the file
 
 
 def footprint_of(resolved: ResolvedCommand, host: Snapshot, store: Store) -> Footprint | None:
@@ -40,10 +39,9 @@ def _from_model_file(resolved: ResolvedCommand, host: Snapshot) -> Footprint | N
     launch = resolved.launch
     path = os.path.join(resolved.command.cwd, resolved.settings.model_path or launch.args.model or "")
     cards = [gpu for gpu in host.gpus if gpu.index in (launch.gpus or ())]
-    if launch.engine != "llama.cpp" or not cards or not os.path.isfile(path):
+    if not cards or (size := engine_for(launch.engine).rough_footprint(path)) is None:
         return None
-    share = int(os.path.getsize(path) * _LLAMA_CPP_EXTRA / len(cards))
-    takes = {gpu.index: min(gpu.total, share + estimated_context(gpu)) for gpu in cards}
+    takes = {gpu.index: min(gpu.total, size // len(cards) + estimated_context(gpu)) for gpu in cards}
     return Footprint(model=resolved.model, takes=takes, needs=takes, source="estimated")
 
 

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from sidecar.core.launches import EngineArgs
 from sidecar.core.units import GIB, MIB
-from sidecar.engines.installation import find_installation
+from sidecar.engines.registry import engine_for
 from sidecar.host.processes import is_alive
 from sidecar.probe.cache import cached_probe, cached_tuning
 from sidecar.probe.service import setting_text, tune
@@ -31,7 +31,7 @@ def card():
 def ranks_on_card(card):
     def make(count):
         env = {name: value for name, value in os.environ.items() if name.startswith(("LD_", "VLLM_NCCL", "SIM_"))}
-        installation = find_installation("vllm", sys.executable, os.environ, os.getcwd())
+        installation = engine_for("vllm").find_installation(sys.executable, os.environ, os.getcwd())
         if count > 1 and not (installation.nccl_library or "VLLM_NCCL_SO_PATH" in env):
             pytest.skip("needs NCCL in this Python's environment, or VLLM_NCCL_SO_PATH")
         if card.free < (2 * count + 1) * GIB:
