@@ -8,12 +8,11 @@ from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.interpreters import is_python
 from sidecar.engines.registry import SLEEPING_ENGINE, find_engine
-from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.native import NativeShape
 from sidecar.launch.options import read_options
 from sidecar.launch.prefixes import InnerCommand, shebang, strip_prefixes
 from sidecar.launch.programs import SHELLS
-from sidecar.launch.shape import Rewritten, Shape
+from sidecar.launch.shape import GuardFiles, Rewritten, Shape
 from sidecar.state.store import Store
 
 _CLIENTS = ("docker", "podman", "podman-remote", "docker-compose", "podman-compose")
@@ -44,8 +43,7 @@ def _container_shape(inner: InnerCommand, settings: ModelSettings) -> Shape | No
 
 
 def _hidden_shape(inner: InnerCommand, settings: ModelSettings) -> Shape:
-    from sidecar.launch.hints import SCRIPT_ENDINGS, read_hints
-    from sidecar.launch.scripts import DELEGATING, WITHOUT_GPU, ScriptShape
+    from sidecar.launch.scripts import DELEGATING, SCRIPT_ENDINGS, WITHOUT_GPU, ScriptShape, read_hints
 
     name = inner.name
     runs_script = (is_python(name) or name in ("wsl", "wsl.exe")) and any(

@@ -9,7 +9,7 @@ from sidecar import __version__
 from sidecar.core.launches import GUARD_PLUGIN, Launch
 from sidecar.core.paths import locked_folder, writable_by_others, write_if_changed
 from sidecar.core.settings import Settings
-from sidecar.launch.guard_env import GuardFiles
+from sidecar.launch.shape import GuardFiles
 
 _METADATA = f"{GUARD_PLUGIN}-{__version__}.dist-info"
 _ENTRY_POINTS = f"[vllm.general_plugins]\n{GUARD_PLUGIN} = {GUARD_PLUGIN}:register\n"

@@ -4,7 +4,7 @@ import pytest
 
 from sidecar.core.readings import GpuReading, GpuUse, Process, ProcessId, Reading
 from sidecar.core.units import MIB
-from sidecar.probe.meter import usage_by_rank
+from sidecar.probe.run import usage_by_rank
 from sidecar.probe.safety import ProbeError
 
 RANK, OTHER_RANK, NEIGHBOUR = 5_000_001, 5_000_002, 5_000_003  # above any real PID

@@ -14,13 +14,11 @@ from sidecar.core.settings import ModelSettings
 from sidecar.engines.registry import engine_for, engine_of_name
 from sidecar.launch.container.client import Client, decode
 from sidecar.launch.container.images import Image
-from sidecar.launch.container.process import ContainerProcess
+from sidecar.launch.container.process import ALL, ContainerProcess, ContainerSpec, GpuRequest
 from sidecar.launch.container.run import read_env_file, read_shared_options, runtime_options
 from sidecar.launch.container.shape import ContainerShape
-from sidecar.launch.container.spec import ALL, ContainerSpec, GpuRequest
-from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.options import has_option, last_value, name_set, read_options, values_of
-from sidecar.launch.shape import Rewritten, block
+from sidecar.launch.shape import GuardFiles, Rewritten, block
 
 OWN_VALUES = name_set(
     "--ansi --env-file -f --file --parallel --profile --progress --project-directory -p --project-name"

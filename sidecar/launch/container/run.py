@@ -8,12 +8,11 @@ from collections.abc import Mapping, Sequence
 from sidecar.core.launches import Changes, Launch
 from sidecar.core.settings import ModelSettings
 from sidecar.launch.container.client import Client, decode
+from sidecar.launch.container.process import ALL, ContainerSpec, GpuRequest
 from sidecar.launch.container.shape import ContainerShape
-from sidecar.launch.container.spec import ALL, ContainerSpec, GpuRequest
-from sidecar.launch.guard_env import GuardFiles
 from sidecar.launch.options import Option, has_option, last_value, name_set, read_options, values_of, whole_number
 from sidecar.launch.programs import read_small_file
-from sidecar.launch.shape import Rewritten
+from sidecar.launch.shape import GuardFiles, Rewritten
 
 LABEL = "sidecar.launch"
 SWITCHES = name_set("""
