@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from sidecar.planner.draft import Draft
-from sidecar.planner.rules import delivery, environment, limits, value
+from sidecar.planner.rules import environment, limits, value
 
 RULES: tuple[Callable[[Draft], None], ...] = (
     environment.add_guard,
@@ -19,6 +19,6 @@ RULES: tuple[Callable[[Draft], None], ...] = (
     limits.await_leavers,
     limits.keep_last_value,
     limits.give_up,
-    delivery.keep_unreachable_value,
-    delivery.only_observe,
+    limits.keep_unreachable_value,
+    limits.only_observe,
 )

@@ -1,9 +1,10 @@
-"""The rules that limit or undo a proposed value, so that a launch that works is not broken."""
+"""The rules that limit or undo what the earlier ones proposed."""
 
+from sidecar.core.plans import Finding
 from sidecar.core.readings import CLEAN_BELOW
 from sidecar.core.units import GIB, MIB
 from sidecar.planner.draft import Draft
-from sidecar.planner.explain import holders_text, shortage_text
+from sidecar.planner.explain import holders_text, sentence, shortage_text
 from sidecar.planner.kv import too_small_budget
 
 _HEADROOM_KEPT_IN_DOUBT = 640 * MIB
@@ -98,3 +99,17 @@ def give_up(draft: Draft) -> None:
         draft.choose(draft.requested, "no_value", "no value would start it.")
     else:
         _keep_for_context(draft)
+
+
+def keep_unreachable_value(draft: Draft) -> None:
+    launch = draft.inputs.launch
+    if not launch.takes_value:
+        draft.applies_value = False
+        text = f"The value stays as written: {sentence(launch.obstacle or 'the value cannot be set from outside')}"
+        draft.withheld.append(Finding("passthrough", "info" if draft.value == draft.requested else "warning", text))
+
+
+def only_observe(draft: Draft) -> None:
+    if draft.inputs.settings.mode == "observe":
+        draft.applies_value = draft.applies_env = False
+        draft.withheld.insert(0, Finding("observing", "info", "The mode is `observe`, so nothing is changed."))
