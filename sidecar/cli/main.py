@@ -12,6 +12,7 @@ from sidecar.core.errors import InputError
 from sidecar.state.database import StateError
 
 # Each is a module of `sidecar.cli.commands` with `add_arguments(parser)` and `run(arguments) -> int`.
+# Small commands share a module, where those functions have the command's name as a prefix.
 # Only the chosen one is imported, which keeps rich out of the daemon and aiohttp out of a plan.
 COMMANDS = {
     "plan": "show what a launch would get, and why; changes nothing",
@@ -32,6 +33,11 @@ COMMANDS = {
     "doctor": "check the set-up, and say how to fix what is wrong",
     "demo": "show the product on a simulated host; needs no GPU",
 }
+_SHARED_MODULES = {
+    "launching": ("exec", "off", "on"),
+    "records": ("report", "forget", "snapshot"),
+    "installing": ("install", "uninstall", "render"),
+}
 
 
 def _add_common_options(parser: argparse.ArgumentParser, default: str | None) -> None:
@@ -51,10 +57,12 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, add_help=name == chosen)
         if name == chosen:
-            module = import_module(f"sidecar.cli.commands.{name}")
+            shared = next((module for module, names in _SHARED_MODULES.items() if name in names), None)
+            module, prefix = import_module(f"sidecar.cli.commands.{shared or name}"), f"{name}_" if shared else ""
             _add_common_options(command, argparse.SUPPRESS)
-            module.add_arguments(command)
-            command.set_defaults(run=module.run)
+            if add_arguments := getattr(module, f"{prefix}add_arguments", None):
+                add_arguments(command)
+            command.set_defaults(run=getattr(module, f"{prefix}run"))
     return parser
 
 

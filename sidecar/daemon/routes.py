@@ -19,27 +19,6 @@ from sidecar.daemon.status_cache import StatusCache
 from sidecar.daemon.tasks import Busy
 from sidecar.state.database import StateError
 
-IDLE_SECONDS = 45.0  # a connection goes after one to two such spans
-
-
-class Connections:
-    def __init__(self) -> None:
-        self._active: set[int] = set()  # IDs, so that closed connections are not kept alive
-
-    def mark_active(self, request: web.Request) -> None:
-        self._active.add(id(request.protocol))
-
-    async def drop_idle(self, runner: web.AppRunner) -> None:
-        known: set[web.RequestHandler] = set()
-        while runner.server:
-            present = set(runner.server.connections)
-            for connection in known & present:
-                if connection.transport and id(connection) not in self._active:
-                    connection.transport.abort()
-            known, self._active = present, set()
-            await asyncio.sleep(IDLE_SECONDS)
-
-
 log = logging.getLogger(__name__)
 
 PAGE_FOLDER = os.path.join(os.path.dirname(__file__), "page")
@@ -67,6 +46,25 @@ EVENT_GAP = 0.25  # seconds; a start is sampled faster than anyone can read
 QUIET_SECONDS = 5.0  # a status goes out even without a change, since its age changes
 SLOW_CLIENT_SECONDS = 10.0
 STREAM_BUFFER = 64 * 1024
+IDLE_SECONDS = 45.0  # a connection goes after one to two such spans
+
+
+class Connections:
+    def __init__(self) -> None:
+        self._active: set[int] = set()  # IDs, so that closed connections are not kept alive
+
+    def mark_active(self, request: web.Request) -> None:
+        self._active.add(id(request.protocol))
+
+    async def drop_idle(self, runner: web.AppRunner) -> None:
+        known: set[web.RequestHandler] = set()
+        while runner.server:
+            present = set(runner.server.connections)
+            for connection in known & present:
+                if connection.transport and id(connection) not in self._active:
+                    connection.transport.abort()
+            known, self._active = present, set()
+            await asyncio.sleep(IDLE_SECONDS)
 
 
 class Routes:

@@ -1,6 +1,5 @@
-"""What `sidecar install` and `sidecar uninstall` do on this host."""
+"""What `sidecar install`, `uninstall`, `off` and `on` do on this host."""
 
-import argparse
 import os
 import pwd
 import shlex
@@ -12,11 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from sidecar.cli.output import console
+from sidecar.core import paths
 from sidecar.core.errors import InputError
 from sidecar.core.paths import SYSTEM_STATE, write_if_changed
-from sidecar.core.secrets import mask_text
-from sidecar.core.text import printable
 from sidecar.host.processes import command_line
 from sidecar.install.derived import DERIVED_NAME
 from sidecar.install.discovery import (
@@ -31,10 +28,14 @@ from sidecar.install.discovery import (
 )
 from sidecar.install.systemd import SERVICE, Manager, Unit, run_systemctl
 from sidecar.install.units import Site, drop_in_text, service_text
+from sidecar.state.signals import set_enabled
 from sidecar.survey.swap_lookup import RunningSwap, running_swap
 from sidecar.survey.workspace import Workspace
 from sidecar.swap.config import load_config
 from sidecar.swap.source import ConfigSource, read_flags
+
+_RENDER_SECONDS = 120
+_RESTARTS = "this stops the loaded models"
 
 
 class StepError(Exception):
@@ -89,56 +90,6 @@ class Procedure:
             self.steps.append(Step(f"Run {shlex.join(command)}{effect and f' ({effect})'}", take))
         else:
             self.closing.append(f"Once systemd runs there: {shlex.join(command)}")
-
-
-def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
-    parser.add_argument("--dry-run", action="store_true", help="only show what would be done")
-    scope = parser.add_mutually_exclusive_group()
-    for name in ("user", "system"):
-        scope.add_argument(f"--{name}", dest="scope", action="store_const", const=name, help=f"only {name} units")
-    parser.add_argument("--root", metavar="FOLDER", default="/", help="read and write unit files below this folder")
-
-
-def _say(text: str, indent: str = "", *, stderr: bool = False) -> None:
-    for line in text.splitlines():
-        console(stderr=stderr).print((indent + printable(mask_text(line))).rstrip(), soft_wrap=True)
-
-
-def _agrees() -> bool:
-    try:
-        return input("Go ahead? [y/N] ").strip().lower() in ("y", "yes")
-    except EOFError:
-        print()
-        raise InputError("nothing was changed, since no answer came; --yes goes ahead without asking") from None
-
-
-def carry_out(procedure: Procedure, arguments: argparse.Namespace) -> int:
-    for number, step in enumerate(procedure.steps, 1):
-        _say(f"{number}. {step.summary}")
-        _say(step.detail, "     ")
-    if procedure.steps and arguments.dry_run:
-        _say("\n".join([*procedure.closing, "This was a dry run: nothing was changed."]))
-        return 0
-    if procedure.steps and procedure.needs_root and os.geteuid() != 0:
-        # Root must neither import from the current folder, nor leave its bytecode in this user's installation.
-        again = shlex.join([sys.executable, "-IB", "-m", "sidecar", *sys.argv[1:]])
-        raise InputError(f"system units need root; run: sudo {again}")
-    if procedure.steps and not arguments.yes and not _agrees():
-        _say("Nothing was changed.")
-        return 1
-    for number, step in enumerate(procedure.steps, 1):
-        try:
-            step.take()
-        except (StepError, OSError) as error:
-            _say(f"sidecar: step {number} failed, and the later ones were not taken: {error}", stderr=True)
-            return 1
-    _say("\n".join(["Done.", *procedure.closing] if procedure.steps else procedure.closing))
-    return 0
-
-
-_RENDER_SECONDS = 120
-_RESTARTS = "this stops the loaded models"
 
 
 def plan_install(workspace: Workspace, managers: list[Manager], unit_name: str | None, *, is_named: bool) -> Procedure:
@@ -293,3 +244,15 @@ def plan_uninstall(managers: list[Manager]) -> Procedure:
     )
     procedure.closing.append("If you start llama-swap on the derived config yourself, give it your own config again.")
     return procedure
+
+
+def switch(enabled: bool) -> bool:
+    """Turns the wrapper on or off in each state folder in use. False if the system service's cannot be written."""
+    own = paths.state_dir()
+    set_enabled(own, enabled)
+    if os.environ.get("SIDECAR_STATE_DIR") or own == paths.SYSTEM_STATE or not os.path.isdir(paths.SYSTEM_STATE):
+        return True
+    if not os.access(paths.SYSTEM_STATE, os.W_OK):
+        return not os.path.exists(Manager("/", for_user=False).service_path())
+    set_enabled(paths.SYSTEM_STATE, enabled)
+    return True

@@ -1,12 +1,11 @@
-"""The text of the sidecar's unit and of llama-swap's drop-in. Run with a folder, it writes the examples there."""
+"""The text of the sidecar's unit and of llama-swap's drop-in."""
 
 import os
 import shlex
-import sys
 from dataclasses import dataclass
 
 from sidecar.core.paths import APP, SYSTEM_STATE
-from sidecar.install.systemd import DROP_IN, SERVICE, Manager, Unit, command_line, quote
+from sidecar.install.systemd import Unit, command_line, quote
 
 _RENDER_SECONDS = 30
 _PROGRAM_FOLDERS = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"]
@@ -141,27 +140,3 @@ def _with_full_path(command: str, swap: Unit) -> str:
 
 def _is_sandboxed(swap: Unit) -> bool:
     return swap.is_on("ProtectSystem") or swap.is_on("ProtectHome") or bool(swap.settings.get("ReadOnlyPaths"))
-
-
-def examples() -> dict[str, str]:
-    """The files of systemd/, for a llama-swap that runs as the user llama-swap."""
-    config = "/etc/llama-swap/config.yaml"
-    derived = f"{SYSTEM_STATE}/llama-swap.yaml"
-    system = Site(False, ["/usr/local/bin/sidecar"], ["--swap-config", config], SYSTEM_STATE, derived, "llama-swap")
-    state = f"/HOME/.local/state/{APP}"
-    options = ["--swap-config", "/HOME/.config/llama-swap/config.yaml"]
-    user = Site(True, ["/HOME/.local/bin/sidecar"], options, state, f"{state}/llama-swap.yaml")
-    start = {"ExecStart": [f"/usr/local/bin/llama-swap -config {config} -watch-config"]}
-    swap = Unit("llama-swap.service", Manager("/", for_user=False), "", start)
-    return {
-        f"system/{SERVICE}": service_text(system),
-        f"system/{swap.name}.d/{DROP_IN}": drop_in_text(system, swap, has_folder=False),
-        f"user/{SERVICE}": service_text(user).replace("/HOME", "%h"),
-    }
-
-
-if __name__ == "__main__":
-    for name, text in examples().items():
-        os.makedirs(os.path.dirname(path := os.path.join(sys.argv[1], name)), exist_ok=True)
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(text)

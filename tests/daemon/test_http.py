@@ -148,9 +148,7 @@ def test_a_client_that_never_reads_is_dropped_and_delays_nobody(site):
 
 
 def test_a_request_that_is_never_finished_is_dropped_but_a_stream_is_not(site):
-    hasty = (
-        "from sidecar.daemon import connections; connections.IDLE_SECONDS = 2; import sidecar.__main__ as m; m.main()"
-    )
+    hasty = "from sidecar.daemon import routes; routes.IDLE_SECONDS = 2; import sidecar.__main__ as m; m.main()"
     daemon = site.serve(command=[sys.executable, "-c", hasty])
     with DIRECT.open(f"{daemon.url}/events", timeout=60) as stream:
         with socket.create_connection(("127.0.0.1", daemon.port), timeout=60) as unfinished:

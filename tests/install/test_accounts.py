@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sidecar.cli import switch
+from sidecar.cli.main import run
 from sidecar.core import paths
 from sidecar.core.errors import InputError
 from sidecar.host.processes import command_line
@@ -69,6 +69,6 @@ def test_off_says_so_only_if_it_reaches_the_system_service(tmp_path, monkeypatch
     monkeypatch.setattr(paths, "SYSTEM_STATE", str(system))
     monkeypatch.setattr(Manager, "service_path", lambda _: __file__)
     monkeypatch.setattr(os, "access", lambda *_: writable)
-    status = switch.switch(enabled=False, message="Off")
-    assert (status, capsys.readouterr().out) == ((0, "Off\n") if writable else (1, ""))
+    status = run(["off"])
+    assert (status, capsys.readouterr().out[:3]) == ((0, "Off") if writable else (1, ""))
     assert (Path(own, "off").exists(), Path(system, "off").exists()) == (True, writable)

@@ -10,9 +10,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from sidecar.core.paths import APP, SYSTEM_STATE
 from sidecar.install.procedure import plan_install
-from sidecar.install.systemd import DROP_IN, SERVICE, Manager
-from sidecar.install.units import examples
+from sidecar.install.systemd import DROP_IN, SERVICE, Manager, Unit
+from sidecar.install.units import Site, drop_in_text, service_text
 from sidecar.survey.workspace import open_workspace
 from tests.support.configs import write_program
 from tests.support.http import get_json
@@ -67,10 +68,29 @@ def host(tmp_path, request):
     return Host(tmp_path, for_user=getattr(request, "param", False))
 
 
+def examples():
+    """The files of systemd/, for a llama-swap that runs as the user llama-swap."""
+    config = "/etc/llama-swap/config.yaml"
+    derived = f"{SYSTEM_STATE}/llama-swap.yaml"
+    system = Site(False, ["/usr/local/bin/sidecar"], ["--swap-config", config], SYSTEM_STATE, derived, "llama-swap")
+    state = f"/HOME/.local/state/{APP}"
+    options = ["--swap-config", "/HOME/.config/llama-swap/config.yaml"]
+    user = Site(True, ["/HOME/.local/bin/sidecar"], options, state, f"{state}/llama-swap.yaml")
+    start = {"ExecStart": [f"/usr/local/bin/llama-swap -config {config} -watch-config"]}
+    swap = Unit("llama-swap.service", Manager("/", for_user=False), "", start)
+    return {
+        f"system/{SERVICE}": service_text(system),
+        f"system/{swap.name}.d/{DROP_IN}": drop_in_text(system, swap, has_folder=False),
+        f"user/{SERVICE}": service_text(user).replace("/HOME", "%h"),
+    }
+
+
 def test_examples_are_current():
     folder = Path(__file__).parents[2] / "systemd"
+    for name, text in examples().items() if os.environ.get("REWRITE_EXAMPLES") else ():
+        (folder / name).write_text(text)
     found = {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
-    assert found == examples(), "run: python -m sidecar.install.units systemd"
+    assert found == examples(), "run this test with REWRITE_EXAMPLES=1"
 
 
 @pytest.mark.parametrize("host", [False, True], indirect=True)

@@ -1,36 +1,16 @@
 """`sidecar doctor`: checks the set-up, and says how to fix what is wrong."""
 
 import argparse
-import tempfile
-from collections.abc import Iterator
-from contextlib import closing
 
 from rich.table import Table
 from rich.text import Text
 
 from sidecar.cli.output import console, print_json
 from sidecar.core.text import printable
-from sidecar.diagnosis.doctor.configs import check_entries, check_settings, check_swap_config, check_timeout
-from sidecar.diagnosis.doctor.derived import check_derived
-from sidecar.diagnosis.doctor.running import check_driver, check_pids, check_swap
-from sidecar.diagnosis.doctor.setup import Check, Setup, sentence
-from sidecar.diagnosis.doctor.state import check_daemon, check_state, check_wrapper
+from sidecar.diagnosis.doctor import examine
+from sidecar.diagnosis.doctor.setup import Check
 
-_CHECKS = {
-    "driver": check_driver,
-    "pids": check_pids,
-    "settings": check_settings,
-    "swap_config": check_swap_config,
-    "entries": check_entries,
-    "timeout": check_timeout,
-    "swap_api": check_swap,
-    "derived": check_derived,
-    "state": check_state,
-    "wrapper": check_wrapper,  # after llama-swap has said what is running
-    "daemon": check_daemon,
-}
 _STYLES = {"ok": "green", "note": "yellow", "failed": "bold red"}
-_UNFORESEEN = "Put right what this names, or what failed above. If it stays, report it as a fault of the sidecar."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,25 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with tempfile.TemporaryDirectory(prefix="sidecar-doctor-") as scratch:
-        setup = Setup(arguments.config, arguments.swap_config, arguments.swap_url, scratch)
-        with closing(setup.store):
-            checks = list(_examine(setup))
+    checks = examine(arguments.config, arguments.swap_config, arguments.swap_url)
     failed = sum(check.status == "failed" for check in checks)
     if arguments.json:
         print_json({"ok": not failed, "checks": checks})
     else:
         _show(checks, failed)
     return int(failed > 0)
-
-
-def _examine(setup: Setup) -> Iterator[Check]:
-    for name, check in _CHECKS.items():
-        try:
-            yield from check(setup)
-        except Exception as error:  # one broken thing must not hide the other checks
-            cause = sentence(str(error) or type(error).__name__)
-            yield Check(name, "failed", f"This could not be checked: {cause}", _UNFORESEEN)
 
 
 def _show(checks: list[Check], failed: int) -> None:

@@ -1,39 +1,16 @@
 """`sidecar models`: what is understood of each entry."""
 
 import argparse
-from typing import Literal
 
-from msgspec import Struct
 from rich.table import Table
 from rich.text import Text
 
 from sidecar.cli.output import console, print_json, warn
-from sidecar.core.launches import Engine, Launch, Launcher
-from sidecar.core.secrets import mask_text
-from sidecar.core.text import printable, storable
-from sidecar.launch.shapes import describe
-from sidecar.survey.workspace import Workspace, open_workspace
-from sidecar.swap.config import Entry
-from sidecar.swap.wrapping import is_wrapped
-
-Handling = Literal["corrected", "watched only", "untouched"]
+from sidecar.core.text import printable
+from sidecar.diagnosis.entries import Understood, understood
+from sidecar.survey.workspace import open_workspace
 
 _STYLES = {"corrected": "green", "watched only": "yellow", "untouched": "dim"}
-
-
-class Understood(Struct, kw_only=True):
-    argv: list[str]
-    env: list[str]
-    proxy: str
-    aliases: list[str]
-    engine: Engine
-    launcher: Launcher
-    tp: int | None
-    utilization: float | None
-    wrapped: bool  # in this file; a derived config wraps the rest
-    handling: Handling
-    obstacle: str | None
-    remedy: str | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,30 +29,6 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         console().print(printable(f"{workspace.source} has no models."))
     return 0
-
-
-def understood(workspace: Workspace, entry: Entry) -> Understood:
-    launch = describe(workspace.command_for(entry), workspace.settings.for_model(entry.id))
-    return Understood(
-        argv=[storable(word) for word in entry.argv],
-        env=[storable(item) for item in entry.env],
-        proxy=entry.proxy,
-        aliases=entry.aliases,
-        engine=launch.engine,
-        launcher=launch.launcher,
-        tp=launch.args.tp,
-        utilization=launch.args.utilization,
-        wrapped=is_wrapped(entry.argv),
-        handling=_handling(entry, launch),
-        obstacle=launch.obstacle and mask_text(launch.obstacle),
-        remedy=launch.remedy and mask_text(launch.remedy),
-    )
-
-
-def _handling(entry: Entry, launch: Launch) -> Handling:
-    if launch.takes_value:
-        return "corrected"
-    return "untouched" if launch.gpus == [] or not entry.argv else "watched only"
 
 
 def _table(models: dict[str, Understood]) -> Table:

@@ -1,21 +1,30 @@
 """`sidecar plan`: the dry run."""
 
 import argparse
+import re
 import sys
+from collections.abc import Collection
 from typing import get_args
 
+import msgspec
+from rich.console import Console
+from rich.text import Text
+
 from sidecar.cli.output import console, print_json, warn
-from sidecar.cli.packing_view import matrix_block, show_packing
 from sidecar.cli.plan_view import show_overview, show_plan
 from sidecar.core.errors import InputError
 from sidecar.core.plans import Mode, Plan
 from sidecar.core.text import printable
+from sidecar.core.units import size_text
 from sidecar.occupancy.holders import Occupancy
 from sidecar.survey.cards import survey
 from sidecar.survey.dry_run import DryRun, Probing
-from sidecar.survey.packing import check_packing, fitting_combinations
+from sidecar.survey.packing import Packing, check_packing, fitting_combinations
 from sidecar.survey.planning import masked_plan, storable_plan
 from sidecar.survey.workspace import Workspace, load_snapshot, open_workspace
+
+_MOST_SHOWN = 10
+_USABLE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*", re.ASCII)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
         print_json({"models": {plan.model: storable_plan(plan) for plan in plans}, "together": packing})
     else:
         _show(workspace, [masked_plan(plan) for plan in plans])
-        show_packing(console(), packing)
+        _show_packing(console(), packing)
     return int(any(plan.verdict == "will_not_fit" for plan in plans) or bool(packing.shortfalls and not chosen))
 
 
@@ -74,5 +83,49 @@ def _print_matrix(workspace: Workspace, occupancy: Occupancy) -> int:
     if not parts:
         warn("no model's size is known yet; it is learned from a launch that `sidecar serve` watches")
         return 1
-    sys.stdout.buffer.write(matrix_block(parts, unknown, workspace.swap_config().models).encode())
+    sys.stdout.buffer.write(_matrix_block(parts, unknown, workspace.swap_config().models).encode())
     return 0
+
+
+def _show_packing(terminal: Console, packing: Packing) -> None:
+    lines = []
+    for short in packing.shortfalls[:_MOST_SHOWN]:
+        order = f" when {short.last} starts last" if short.last else ""
+        lines.append(
+            f"{' + '.join(short.models)} may run together, but at their own values GPU{short.gpu} is "
+            f"{size_text(short.bytes)} short{order} ({short.source})."
+        )
+    if (more := len(packing.shortfalls) - _MOST_SHOWN) > 0:
+        lines.append(f"{more:,} more combinations do not fit.")
+    if lines:
+        lines.append("`sidecar plan --matrix` prints the combinations that do fit.")
+    if packing.unknown:
+        lines.append(f"Not checked until a launch has been watched: {', '.join(packing.unknown)}.")
+    if lines:
+        terminal.print(Text("\nRunning together", "bold"))
+        terminal.print("\n".join(map(printable, lines)))
+
+
+def _matrix_block(parts: list[list[list[str]]], unknown: list[str], models: Collection[str]) -> str:
+    """One set: any combination from each part. A model that is left out runs alone."""
+    known = sorted({model for part in parts for chosen in part for model in chosen})
+    spare = (f"m{number}" for number in range(1, 2 * len(models) + 1) if f"m{number}" not in models)
+    variables = {model: next(spare) for model in known if not _USABLE_NAME.fullmatch(model)}
+    lines = ["# Replaces `groups:` or `matrix:` in llama-swap's config."]
+    if unknown:
+        lines.append(f"# Of unknown size, and so left to run alone: {_quoted(', '.join(unknown))}")
+    lines.append("matrix:")
+    if variables:
+        lines += ["  vars:", *(f"    {name}: {_quoted(model)}" for model, name in variables.items())]
+    lines.append("  sets:")
+    names = [[" & ".join(variables.get(model, model) for model in chosen) for chosen in part] for part in parts]
+    if len(names) == 1:
+        lines += [f"    fits{number}: {_quoted(chosen)}" for number, chosen in enumerate(names[0], 1)]
+    else:
+        whole = " & ".join(f"({' | '.join(part)})" if len(part) > 1 else part[0] for part in names)
+        lines.append(f"    fits: {_quoted(whole)}")
+    return "\n".join(lines) + "\n"
+
+
+def _quoted(text: str) -> str:
+    return msgspec.json.encode(text).decode()

@@ -1,0 +1,54 @@
+"""What the sidecar understands of an entry in llama-swap's config, and what it will do with it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from sidecar.core.launches import Engine, Launch, Launcher
+from sidecar.core.secrets import mask_text
+from sidecar.core.text import storable
+from sidecar.launch.shapes import describe
+from sidecar.survey.workspace import Workspace
+from sidecar.swap.config import Entry
+from sidecar.swap.wrapping import is_wrapped
+
+Handling = Literal["corrected", "watched only", "untouched"]
+
+
+class Understood(Struct, kw_only=True):
+    argv: list[str]
+    env: list[str]
+    proxy: str
+    aliases: list[str]
+    engine: Engine
+    launcher: Launcher
+    tp: int | None
+    utilization: float | None
+    wrapped: bool  # in this file; a derived config wraps the rest
+    handling: Handling
+    obstacle: str | None
+    remedy: str | None
+
+
+def understood(workspace: Workspace, entry: Entry) -> Understood:
+    launch = describe(workspace.command_for(entry), workspace.settings.for_model(entry.id))
+    return Understood(
+        argv=[storable(word) for word in entry.argv],
+        env=[storable(item) for item in entry.env],
+        proxy=entry.proxy,
+        aliases=entry.aliases,
+        engine=launch.engine,
+        launcher=launch.launcher,
+        tp=launch.args.tp,
+        utilization=launch.args.utilization,
+        wrapped=is_wrapped(entry.argv),
+        handling=_handling(entry, launch),
+        obstacle=launch.obstacle and mask_text(launch.obstacle),
+        remedy=launch.remedy and mask_text(launch.remedy),
+    )
+
+
+def _handling(entry: Entry, launch: Launch) -> Handling:
+    if launch.takes_value:
+        return "corrected"
+    return "untouched" if launch.gpus == [] or not entry.argv else "watched only"
