@@ -1,17 +1,21 @@
-"""The two configs in force. Loading blocks, so it belongs in a worker."""
+"""The two configs in force, and noticing that their files have changed. Loading blocks, so it belongs in a worker."""
 
+import asyncio
 import copy
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+
+from watchfiles import watch
 
 from sidecar.core.errors import InputError
 from sidecar.core.settings import Settings, find_settings, usual_settings_paths
 from sidecar.core.settings_file import load_settings
 from sidecar.daemon.access import Address, token_for
-from sidecar.daemon.files import Stamps, stamps_of
+from sidecar.daemon.tasks import Workers
 from sidecar.install.derived import render_derived
 from sidecar.state.store import Store
 from sidecar.survey.swap_lookup import usual_config_paths
@@ -22,6 +26,12 @@ from sidecar.swap.source import ConfigSource
 log = logging.getLogger(__name__)
 
 SETTINGS, SWAP_CONFIG, DERIVED_CONFIG = "the settings", "llama-swap's config", "the derived config"
+QUIET_MS = 400  # a change counts after this much quiet; watchfiles' thread also wakes this often
+LOOK_SECONDS = 5.0  # for what raises no event: network mounts, and folders that do not exist yet
+SETTLE_SECONDS = 0.2
+CONFIG_ENDINGS = (".yaml", ".yml")
+
+Stamps = dict[str, tuple[object, ...] | None]
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,7 @@ def load(options: Options, address: Address, previous: Configuration) -> Loaded:
     errors: dict[str, str | None] = dict.fromkeys((SETTINGS, SWAP_CONFIG, DERIVED_CONFIG))
     named = options.config or os.environ.get("SIDECAR_CONFIG")
     paths = [os.path.abspath(named)] if named else usual_settings_paths()
-    stamps = stamps_of(paths)
+    stamps = _stamps_of(paths)
 
     settings_path, settings, token = previous.workspace.settings_path, previous.settings, previous.token
     with _noting(errors, SETTINGS):
@@ -85,7 +95,7 @@ def load(options: Options, address: Address, previous: Configuration) -> Loaded:
         # A config that only llama-swap's arguments name is still the config while llama-swap is down.
         source = workspace.source = workspace.source or previous.source
         swap_paths = [path for path in (source.file, source.folder) if path] if source else usual_config_paths()
-        paths, stamps = paths + swap_paths, stamps | stamps_of(swap_paths)
+        paths, stamps = paths + swap_paths, stamps | _stamps_of(swap_paths)
         swap_config = workspace.swap_config() if source else None
 
     rendered = None
@@ -112,3 +122,72 @@ def _noting(errors: dict[str, str | None], name: str) -> Iterator[None]:
     except Exception as error:  # a file that trips the sidecar up must not end the daemon
         log.exception("A fault while loading %s.", name)
         errors[name] = f"the sidecar failed on it ({type(error).__name__}); its log has the details"
+
+
+def _stamps_of(paths: Iterable[str]) -> Stamps:
+    """Differs after any change of the files, or of the config files in those that are folders."""
+    return {file: _stamp(file) for path in paths for file in _files_of(path)}
+
+
+def _files_of(path: str) -> list[str]:
+    try:
+        return [os.path.join(path, name) for name in os.listdir(path) if name.endswith(CONFIG_ENDINGS)]
+    except OSError:
+        return [path]
+
+
+def _stamp(file: str) -> tuple[object, ...] | None:
+    try:
+        info = os.stat(file)
+    except OSError:
+        return None
+    return info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+
+
+def _folders_of(paths: Sequence[str]) -> set[str]:
+    """A watch on a file falls silent after a save by rename, and a link's folder hears nothing of its target."""
+    files = [file for path in paths for file in _files_of(path)]
+    parents = {os.path.dirname(form) for file in files for form in (file, os.path.realpath(file))}
+    return {folder for folder in (*paths, *parents) if os.path.isdir(folder)}
+
+
+async def until_changed(paths: Sequence[str], known: Stamps, workers: Workers) -> None:
+    """Returns when the paths differ from `known` and have come to rest, since a half-written file can be valid."""
+
+    async def look() -> Stamps:
+        return await workers.run(_stamps_of, paths)
+
+    while (latest := await look()) == known:
+        await _until_event(await workers.run(_folders_of, paths), lambda: _stamps_of(paths) != known)
+    while latest != known:
+        known = latest
+        await asyncio.sleep(SETTLE_SECONDS)
+        latest = await look()
+
+
+async def _until_event(folders: set[str], has_changed: Callable[[], bool]) -> None:
+    """In a thread of our own: `awatch` would use one too, and load anyio's back end for it."""
+    stop = threading.Event()
+
+    def wait() -> bool:
+        events = watch(
+            *folders,
+            watch_filter=None,
+            recursive=False,
+            step=QUIET_MS,
+            stop_event=stop,
+            rust_timeout=int(LOOK_SECONDS * 1000),
+            yield_on_timeout=True,
+        )
+        # The host may be out of inotify watches, or a folder may be gone. Looking now and then still works.
+        with suppress(OSError, RuntimeError, UnicodeError), closing(events):
+            return any(has_changed() for _ in events)
+        return False
+
+    try:
+        with closing(Workers("files")) as thread:
+            heard = await thread.run(wait) if folders else False
+    finally:
+        stop.set()
+    if not heard:
+        await asyncio.sleep(LOOK_SECONDS)

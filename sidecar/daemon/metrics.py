@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from sidecar.core.status import AlertKind, Status
 from sidecar.core.text import printable
-from sidecar.daemon.status_cache import Counters
+from sidecar.daemon.shared import Counters
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 WEBHOOK_RESULTS = ("delivered", "failed", "dropped")

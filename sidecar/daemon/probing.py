@@ -7,8 +7,8 @@ from contextlib import suppress
 from sidecar.core.errors import InputError
 from sidecar.core.readings import Snapshot
 from sidecar.core.status import Status
+from sidecar.daemon.shared import WatcherThread
 from sidecar.daemon.tasks import InterruptibleSleep, Workers
-from sidecar.daemon.watcher_thread import WatcherThread
 from sidecar.probe.cache import failed_ahead
 from sidecar.probe.safety import unsafe_because
 from sidecar.probe.service import probe
@@ -30,7 +30,7 @@ class Prober:
         self._watcher_thread = watcher_thread
         self._idle: frozenset[int] = frozenset()
         self._stop = threading.Event()
-        self._nap = InterruptibleSleep()
+        self._pause = InterruptibleSleep()
         self._thread = Workers("probe")
 
     def notice(self, status: Status) -> None:
@@ -41,12 +41,12 @@ class Prober:
     def start_over(self) -> None:
         """Stops any probe at once. The models are gone through again when all has been quiet for a while."""
         self._stop.set()
-        self._nap.wake()
+        self._pause.wake()
 
     async def run(self) -> None:
         while True:
             self._stop = stop = threading.Event()
-            await self._nap.sleep(QUIET_SECONDS)
+            await self._pause.sleep(QUIET_SECONDS)
             config = self._watcher_thread.configuration.swap_config
             for model in config.models if config else ():
                 # Without the state, a result would be lost and a launch could not cancel the probe.
@@ -54,7 +54,7 @@ class Prober:
                     break
                 await self._thread.run(self._probe_if_due, model, self._idle, stop)
             if not stop.is_set():
-                await self._nap.sleep(LOOK_AGAIN_SECONDS)
+                await self._pause.sleep(LOOK_AGAIN_SECONDS)
 
     async def close(self) -> None:
         self._stop.set()

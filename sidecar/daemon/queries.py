@@ -13,8 +13,8 @@ from sidecar.core.readings import Reading
 from sidecar.core.records import LaunchRecord, Sample
 from sidecar.core.status import Alert
 from sidecar.daemon.configuration import Configuration
+from sidecar.daemon.shared import WatcherThread
 from sidecar.daemon.tasks import Busy, Workers
-from sidecar.daemon.watcher_thread import WatcherThread
 from sidecar.state.store import Store, unless_broken
 from sidecar.survey.cards import survey
 from sidecar.survey.dry_run import DryRun

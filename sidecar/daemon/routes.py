@@ -15,7 +15,7 @@ from sidecar.core.errors import InputError
 from sidecar.core.secrets import mask_text
 from sidecar.daemon import access
 from sidecar.daemon.queries import NotFound, Queries
-from sidecar.daemon.status_cache import StatusCache
+from sidecar.daemon.shared import StatusCache
 from sidecar.daemon.tasks import Busy
 from sidecar.state.database import StateError
 

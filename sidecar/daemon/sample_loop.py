@@ -1,32 +1,100 @@
-"""The round: take a reading, give it to the watcher, and publish what it makes of it."""
+"""The round: take a reading, give it to the watcher, publish the status, and start the polls that it asks for."""
 
 import asyncio
 import logging
 import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+
+import aiohttp
 
 from sidecar import __version__
 from sidecar.core.clock import uptime
+from sidecar.core.errors import InputError
 from sidecar.core.readings import Reading
+from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import mask_text
 from sidecar.core.status import Alert, Status
-from sidecar.daemon.pollers import Pollers
 from sidecar.daemon.probing import Prober
+from sidecar.daemon.queries import NotFound, Queries
 from sidecar.daemon.sampling import Sampler
-from sidecar.daemon.status_cache import StatusCache
+from sidecar.daemon.shared import StatusCache, WatcherThread
 from sidecar.daemon.swap_link import SwapLink
-from sidecar.daemon.tasks import InterruptibleSleep
-from sidecar.daemon.watcher_thread import WatcherThread
+from sidecar.daemon.tasks import Busy, InterruptibleSleep, Tasks, Workers
 from sidecar.daemon.webhook import Webhook
+from sidecar.engines.metrics import read_metrics
+from sidecar.launch.containers import find_containers
+from sidecar.state.database import StateError
 from sidecar.state.signals import is_enabled
-from sidecar.watch.polls import Requests
+from sidecar.watch.polls import Poll, Requests
 from sidecar.watch.watcher import Watcher
 
 log = logging.getLogger(__name__)
 
 FAST_INTERVAL = 0.1
-SHORTEST_GAP = 0.02  # however often the bell rings
+SHORTEST_GAP = 0.02  # however often the wrapper wakes the daemon
+ANSWER_SECONDS = 5.0
+LARGEST_ANSWER = 4 * 2**20
+
+
+class Pollers:
+    """What is still under way is not started twice. What fails is left: the watcher asks again."""
+
+    def __init__(self, watcher_thread: WatcherThread, queries: Queries, session: aiohttp.ClientSession) -> None:
+        self._watcher_thread = watcher_thread
+        self._queries = queries
+        self._session = session
+        self._tasks = Tasks()
+        self._container_threads = Workers("containers", threads=2, most_jobs=16)
+
+    def start(self, wants: Requests) -> None:
+        for poll in wants.health:
+            self._tasks.start(f"the health poll of launch {poll.launch}", partial(self._health, poll))
+        for poll in wants.metrics:
+            self._tasks.start(f"the metrics poll of launch {poll.launch}", partial(self._metrics, poll))
+        for record in wants.containers:
+            self._tasks.start(f"the container look-up of launch {record.id}", partial(self._containers, record))
+        for record in wants.plans:
+            self._tasks.start(f"the dry run for launch {record.id}", partial(self._plan, record))
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        self._container_threads.close()
+
+    async def _health(self, poll: Poll) -> None:
+        is_healthy = await self._get(poll.url) is not None
+        await self._watcher_thread.call(Watcher.health_answer, poll.launch, is_healthy)
+
+    async def _metrics(self, poll: Poll) -> None:
+        if body := await self._get(poll.url):
+            text = body.decode(errors="replace")
+            await self._watcher_thread.call(lambda watcher: watcher.engine_report(poll.launch, read_metrics(text)))
+
+    async def _containers(self, record: LaunchRecord) -> None:
+        with suppress(Busy):
+            await self._watcher_thread.call(
+                Watcher.found_containers, record.id, await self._container_threads.run(find_containers, record)
+            )
+
+    async def _plan(self, record: LaunchRecord) -> None:
+        with suppress(Busy, NotFound, InputError, StateError):
+            await self._watcher_thread.call(Watcher.fresh_plan, record.id, await self._queries.plan(record.model))
+
+    async def _get(self, url: str) -> bytes | None:
+        """The start of a 200 answer's body. No redirect is followed: it might lead to a route that starts a model."""
+        body = bytearray()
+        limit = aiohttp.ClientTimeout(total=ANSWER_SECONDS)
+        try:
+            async with self._session.get(url, allow_redirects=False, timeout=limit) as answer:
+                if answer.status != 200:
+                    return None
+                while len(body) < LARGEST_ANSWER and (chunk := await answer.content.read(LARGEST_ANSWER - len(body))):
+                    body += chunk
+        except (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError):
+            return None
+        return bytes(body)
 
 
 @dataclass
@@ -46,15 +114,15 @@ class SampleLoop:
     pollers: Pollers
     prober: Prober
     webhook: Webhook
-    nap: InterruptibleSleep
+    pause: InterruptibleSleep
     last_round: float = 0.0  # monotonic, as systemd's watchdog is
     _sampled: float | None = None
-    _has_rung: bool = False
+    _records_changed: bool = False
 
-    def ring(self) -> None:
+    def reread_records(self) -> None:
         """A launch's record may have changed: the next round begins at once, and reads the records first."""
-        self._has_rung = True
-        self.nap.wake()
+        self._records_changed = True
+        self.pause.wake()
 
     async def run(self) -> None:
         while True:
@@ -62,12 +130,12 @@ class SampleLoop:
             is_fast = await self._round()
             interval = FAST_INTERVAL if is_fast else self.watcher_thread.configuration.settings.sample_interval
             await asyncio.sleep(max(0, began + SHORTEST_GAP - time.monotonic()))
-            await self.nap.sleep(0 if self.sampler.is_waiting else began + interval - time.monotonic())
+            await self.pause.sleep(0 if self.sampler.is_waiting else began + interval - time.monotonic())
 
     async def _round(self) -> bool:
         """True while a launch is starting."""
-        if self._has_rung:
-            self._has_rung = False
+        if self._records_changed:
+            self._records_changed = False
             await self.watcher_thread.call(Watcher.reload)
         reading = await self.sampler.read()
         if reading:

@@ -5,7 +5,7 @@ import logging
 
 from sidecar.core.clock import uptime
 from sidecar.core.readings import Reading
-from sidecar.daemon.status_cache import Counters
+from sidecar.daemon.shared import Counters
 from sidecar.daemon.tasks import Backoff
 from sidecar.host.isolated import NvmlChild, ReadingRequest
 

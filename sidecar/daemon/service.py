@@ -13,22 +13,32 @@ from aiohttp import web
 
 from sidecar.core.errors import InputError
 from sidecar.core.secrets import mask_text
-from sidecar.daemon import access, files
-from sidecar.daemon.configuration import DERIVED_CONFIG, Configuration, Loaded, Options, load
-from sidecar.daemon.pollers import Pollers
+from sidecar.daemon import access
+from sidecar.daemon.configuration import DERIVED_CONFIG, Configuration, Loaded, Options, load, until_changed
 from sidecar.daemon.probing import Prober
 from sidecar.daemon.queries import Queries
 from sidecar.daemon.routes import Routes
-from sidecar.daemon.sample_loop import SampleLoop
+from sidecar.daemon.sample_loop import Pollers, SampleLoop
 from sidecar.daemon.sampling import Sampler
+from sidecar.daemon.shared import StatusCache, WatcherThread
 from sidecar.daemon.state_folder import StateFolder
-from sidecar.daemon.status_cache import StatusCache
 from sidecar.daemon.swap_link import SwapLink
 from sidecar.daemon.tasks import InterruptibleSleep, Tasks, Workers
-from sidecar.daemon.watcher_thread import WatcherThread
 from sidecar.daemon.webhook import Webhook
 from sidecar.survey.workspace import open_workspace
 from sidecar.watch.watcher import Watcher
+
+log = logging.getLogger(__name__)
+
+STATE = "the state folder"
+CURES = {  # for what is not a file that the user edits
+    STATE: "Make room on its disk, make it writable, or end what locks it; `sidecar doctor` says more. "
+    "Launches still start, but may not be recorded.",
+    DERIVED_CONFIG: "Put right what this names, and run `sidecar render`. Until then the last one written stays.",
+}
+UPKEEP_SECONDS = 3.0
+LONGEST_ROUND = 150.0  # above the longest sample interval; beyond it the daemon is stuck, and systemd restarts it
+STOPPING_SECONDS = 5.0
 
 
 class Notifier:
@@ -57,19 +67,6 @@ class Notifier:
         if self._address:
             with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
                 sender.sendto(message.encode(), socket.MSG_DONTWAIT, self._address)
-
-
-log = logging.getLogger(__name__)
-
-STATE = "the state folder"
-CURES = {  # for what is not a file that the user edits
-    STATE: "Make room on its disk, make it writable, or end what locks it; `sidecar doctor` says more. "
-    "Launches still start, but may not be recorded.",
-    DERIVED_CONFIG: "Put right what this names, and run `sidecar render`. Until then the last one written stays.",
-}
-UPKEEP_SECONDS = 3.0
-LONGEST_ROUND = 150.0  # above the longest sample interval; beyond it the daemon is stuck, and systemd restarts it
-STOPPING_SECONDS = 5.0
 
 
 async def serve(options: Options) -> None:
@@ -111,13 +108,13 @@ class Service:
         self._notifier = Notifier()
         self._tasks, self._link_task = Tasks(), Tasks()
         self._loader = Workers("config")
-        self._round_nap = InterruptibleSleep()
-        self._folder = StateFolder(first.workspace.state_dir, self._rang)
+        self._round_pause = InterruptibleSleep()
+        self._folder = StateFolder(first.workspace.state_dir, self._woken)
         self._watcher_thread = watcher_thread = WatcherThread(first)
         self._status_cache = status_cache = StatusCache()
         self._queries = Queries(watcher_thread)
         self._sampler = Sampler(status_cache.counters)
-        self._link = SwapLink(watcher_thread, session, options.swap_url, self._round_nap.wake, self._found_swap)
+        self._link = SwapLink(watcher_thread, session, options.swap_url, self._round_pause.wake, self._found_swap)
         self._pollers = Pollers(watcher_thread, self._queries, session)
         self._prober = Prober(watcher_thread)
         self._webhook = Webhook(session, status_cache.counters.webhook)
@@ -129,7 +126,7 @@ class Service:
             self._pollers,
             self._prober,
             self._webhook,
-            self._round_nap,
+            self._round_pause,
         )
         routes = Routes(
             status_cache, self._queries, lambda: watcher_thread.configuration.token, access.is_loopback(address.host)
@@ -180,8 +177,8 @@ class Service:
             raise InputError(f"cannot listen on {self._address.url}: {error}") from error
         log.info("Listening on %s", self._address._replace(port=self._runner.addresses[0][1]).url)
 
-    def _rang(self) -> None:
-        self._sample_loop.ring()
+    def _woken(self) -> None:
+        self._sample_loop.reread_records()
         self._prober.start_over()
         self._link.try_now()
 
@@ -205,7 +202,7 @@ class Service:
                 self._notifier.ready()
 
     async def _ask_on_change(self, loaded: Loaded) -> None:
-        await files.until_changed(loaded.paths, loaded.stamps, self._loader)
+        await until_changed(loaded.paths, loaded.stamps, self._loader)
         self._reload_asked.set()
 
     async def _load(self) -> Loaded:
@@ -224,7 +221,7 @@ class Service:
         self._link_task.keep("the link to llama-swap", self._link.run)
         self._link.try_now()
         self._prober.start_over()
-        self._round_nap.wake()
+        self._round_pause.wake()
         return loaded
 
     async def _keep_state(self) -> None:
@@ -233,7 +230,7 @@ class Service:
             if problem != self._watcher_thread.state_problem:
                 self._watcher_thread.state_problem = problem
                 await self._watcher_thread.report_config(STATE, problem, CURES[STATE])
-                self._sample_loop.ring()  # launches may have been recorded meanwhile
+                self._sample_loop.reread_records()  # launches may have been recorded meanwhile
                 self._reload_asked.set()  # the derived config is kept there too
             await asyncio.sleep(UPKEEP_SECONDS)
 

@@ -1,4 +1,4 @@
-"""The daemon's hold on the state folder: its claim, the bell, and the upkeep of the database."""
+"""The state folder: its lock, the wake-up FIFO, and the upkeep of the database."""
 
 import asyncio
 import fcntl
@@ -19,27 +19,27 @@ log = logging.getLogger(__name__)
 LOCK_FILE = "daemon.lock"
 CHECK_SECONDS = 60.0  # sooner after a launch, and while the state is broken
 PRUNE_SECONDS = 600.0
-PRUNE_RINGS = 50  # or sooner, when launches come fast; each rings a few times
+PRUNE_WAKEUPS = 50  # or sooner, when launches come fast; each wakes the daemon a few times
 
 
 class StateFolder:
-    def __init__(self, path: str, on_bell: Callable[[], None]) -> None:
+    def __init__(self, path: str, on_wakeup: Callable[[], None]) -> None:
         self.path = path
-        self._on_bell = on_bell
+        self._on_wakeup = on_wakeup
         self._lock: int | None = None
-        self._bell: int | None = None
+        self._fifo: int | None = None
         self._set_aside = self._databases_set_aside()
         self._check_due = self._prune_due = 0.0
-        self._rings = 0
+        self._wakeups = 0
         self._thread = Workers("upkeep")
 
     def hold(self) -> None:
-        """Claims the folder and listens to its bell, again if it was replaced. Raises InputError if it is taken."""
+        """Claims the folder and listens to its FIFO, again if it was replaced. Raises InputError if it is taken."""
         with suppress(OSError):  # a folder that cannot be written is reported by `upkeep`
             if not self._is_open(self._lock, LOCK_FILE):
                 os.makedirs(self.path, mode=0o700, exist_ok=True)
                 self._claim()
-        if not self._is_open(self._bell, signals.WAKEUP_FIFO):
+        if not self._is_open(self._fifo, signals.WAKEUP_FIFO):
             self._stop_listening()
             with suppress(OSError):
                 self._listen()
@@ -53,13 +53,13 @@ class StateFolder:
         now = time.monotonic()
         if now < self._check_due:
             return None
-        self._check_due, prunes = now + CHECK_SECONDS, now >= self._prune_due or self._rings >= PRUNE_RINGS
-        rings = self._rings
+        self._check_due, prunes = now + CHECK_SECONDS, now >= self._prune_due or self._wakeups >= PRUNE_WAKEUPS
+        wakeups = self._wakeups
         problem = await self._thread.run(self._check, keep_days if prunes else None)
         if problem:
             self._check_due = 0.0
         elif prunes:
-            self._prune_due, self._rings = now + PRUNE_SECONDS, self._rings - rings
+            self._prune_due, self._wakeups = now + PRUNE_SECONDS, self._wakeups - wakeups
         return problem
 
     def close(self) -> None:
@@ -119,18 +119,18 @@ class StateFolder:
         if not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
             os.close(descriptor)
             return
-        self._bell = descriptor
-        asyncio.get_running_loop().add_reader(descriptor, self._rang, descriptor)
-        self._rang(descriptor)  # it may have rung unheard
+        self._fifo = descriptor
+        asyncio.get_running_loop().add_reader(descriptor, self._woken, descriptor)
+        self._woken(descriptor)  # a wake-up may have been missed
 
-    def _rang(self, descriptor: int) -> None:
+    def _woken(self, descriptor: int) -> None:
         with suppress(BlockingIOError):
-            self._rings += len(os.read(descriptor, 65536))
+            self._wakeups += len(os.read(descriptor, 65536))
         self._check_due = 0.0
-        self._on_bell()
+        self._on_wakeup()
 
     def _stop_listening(self) -> None:
-        if self._bell is not None:
-            asyncio.get_running_loop().remove_reader(self._bell)
-            os.close(self._bell)
-            self._bell = None
+        if self._fifo is not None:
+            asyncio.get_running_loop().remove_reader(self._fifo)
+            os.close(self._fifo)
+            self._fifo = None

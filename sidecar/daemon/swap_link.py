@@ -8,8 +8,8 @@ from functools import partial
 
 import aiohttp
 
+from sidecar.daemon.shared import WatcherThread
 from sidecar.daemon.tasks import Backoff, InterruptibleSleep, Tasks, Workers
-from sidecar.daemon.watcher_thread import WatcherThread
 from sidecar.survey.swap_lookup import running_swap
 from sidecar.swap.api import SwapClient, SwapError
 from sidecar.watch.watcher import Watcher
@@ -42,11 +42,11 @@ class SwapLink:
         self._pid: int | None = None
         self._client: SwapClient | None = None
         self._logs = Tasks()
-        self._nap = InterruptibleSleep()
+        self._pause = InterruptibleSleep()
         self._finder = Workers("swap")
 
     def try_now(self) -> None:
-        self._nap.wake()
+        self._pause.wake()
 
     def follow_logs(self, models: Collection[str]) -> None:
         """A stream that is open is read to its end, even if the states' stream ends first."""
@@ -67,7 +67,7 @@ class SwapLink:
             if self._client and clock() - began > STEADY_SECONDS:
                 pauses.reset()
             await self._disconnected(reason)
-            await self._nap.sleep(pauses.next())
+            await self._pause.sleep(pauses.next())
 
     async def close(self) -> None:
         await self._logs.close()

@@ -1,10 +1,18 @@
-"""Background tasks that outlive their own faults."""
+"""Background tasks, worker threads and pauses."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
+
+log = logging.getLogger(__name__)
+
+LONGEST_PAUSE = 30.0  # between two starts of a task that keeps failing
+
+Work = Callable[[], Awaitable[object]]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Backoff:
@@ -20,10 +28,6 @@ class Backoff:
 
     def reset(self) -> None:
         self._pause = self._first
-
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class Busy(Exception):
@@ -53,13 +57,6 @@ class Workers:
         self._jobs -= 1
         if not job.cancelled():
             job.exception()  # or asyncio logs it when the caller is gone
-
-
-log = logging.getLogger(__name__)
-
-LONGEST_PAUSE = 30.0  # between two starts of a task that keeps failing
-
-Work = Callable[[], Awaitable[object]]
 
 
 class Tasks:

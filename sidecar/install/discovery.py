@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from sidecar.core.errors import InputError
 from sidecar.core.invocation import is_llama_swap
-from sidecar.host import processes
+from sidecar.host import process_table
 from sidecar.install.systemd import Manager, Unit, split_words
 from sidecar.survey.swap_lookup import RunningSwap
 from sidecar.swap.source import ConfigSource, origin_of, original, read_flags, source_from_arguments
@@ -25,15 +25,15 @@ def user_name(uid: int) -> str:
 def other_runner(source: ConfigSource, uid: int) -> str | None:
     """Who runs llama-swap on `source`, if someone does and `uid` does not."""
     owners = set()
-    for pid in processes.all_pids():
-        argv = processes.command_line(pid)
+    for pid in process_table.all_pids():
+        argv = process_table.command_line(pid)
         if not argv or not is_llama_swap(argv[0]):
             continue
-        loaded = source_from_arguments(argv, processes.working_directory(pid))
+        loaded = source_from_arguments(argv, process_table.working_directory(pid))
         if loaded and original(loaded).resolved() == source.resolved():
-            with suppress(OSError):
-                owners.add(os.stat(f"/proc/{pid}").st_uid)
-    return user_name(min(owners)) if owners and uid not in owners else None
+            owners.add(process_table.owner(pid))
+    known = {owner for owner in owners if owner is not None}
+    return user_name(min(known)) if known and uid not in known else None
 
 
 def refuse_to_take_over(derived: str) -> None:
@@ -79,7 +79,8 @@ def account_without_unit(swap: RunningSwap | None) -> pwd.struct_passwd:
     """Root acts for whoever runs llama-swap, who must be able to read what is rendered."""
     if os.geteuid() != 0:
         return _account(str(os.geteuid()))
-    return _account(str(os.stat(f"/proc/{swap.pid}").st_uid) if swap else os.environ.get("SUDO_UID", "0"))
+    owner = process_table.owner(swap.pid) if swap else None
+    return _account(str(owner) if owner is not None else os.environ.get("SUDO_UID", "0"))
 
 
 def _account(user: str) -> pwd.struct_passwd:

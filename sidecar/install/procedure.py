@@ -14,7 +14,7 @@ from functools import partial
 from sidecar.core import paths
 from sidecar.core.errors import InputError
 from sidecar.core.paths import SYSTEM_STATE, write_if_changed
-from sidecar.host.processes import command_line
+from sidecar.host.process_table import command_line
 from sidecar.install.derived import DERIVED_NAME
 from sidecar.install.discovery import (
     account_of,

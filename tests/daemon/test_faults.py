@@ -17,8 +17,8 @@ from sidecar.core.clock import boot_id, uptime
 from sidecar.core.readings import ProcessId
 from sidecar.core.records import LaunchRecord, Seen
 from sidecar.daemon import sampling
-from sidecar.daemon.state_folder import PRUNE_RINGS
-from sidecar.daemon.status_cache import Counters
+from sidecar.daemon.shared import Counters
+from sidecar.daemon.state_folder import PRUNE_WAKEUPS
 from sidecar.daemon.tasks import Backoff
 from sidecar.host import processes
 from sidecar.state.signals import wake_daemon
@@ -218,9 +218,9 @@ def test_a_run_of_launches_is_pruned_without_waiting_for_the_clock(site):
     daemon, me = site.serve(), processes.identify(os.getpid())
     with closing(Store(str(site.state))) as store:
         for _ in range(2):  # the first may fall to the pruning at the start
-            for _ in range(MOST_LAUNCHES_OF_A_MODEL + PRUNE_RINGS):
+            for _ in range(MOST_LAUNCHES_OF_A_MODEL + PRUNE_WAKEUPS):
                 store.save_seen(store.add_launch(old_record(leader=me)), Seen(ended=3.0, outcome="stopped"))
-            for _ in range(PRUNE_RINGS):
+            for _ in range(PRUNE_WAKEUPS):
                 wake_daemon(str(site.state))
             daemon.until(lambda: len(store.launches("m")) <= MOST_LAUNCHES_OF_A_MODEL, "pruning")
 

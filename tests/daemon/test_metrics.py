@@ -13,7 +13,7 @@ from sidecar.core.readings import Holder, ProcessId
 from sidecar.core.records import LaunchRecord, Seen
 from sidecar.core.status import Alert, AlertKind, GpuStatus, ModelStatus, Share, Status
 from sidecar.daemon.metrics import render_metrics
-from sidecar.daemon.status_cache import Counters
+from sidecar.daemon.shared import Counters
 from tests.support.http import request
 
 PROJECT = Path(__file__).parents[2]

@@ -4,11 +4,11 @@ import math
 import os
 from collections.abc import Iterator
 
-from sidecar.cli.commands.models import Understood, understood
 from sidecar.core.errors import InputError
 from sidecar.core.records import LaunchRecord
 from sidecar.core.text import listed
 from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, launcher_in, sentence
+from sidecar.diagnosis.entries import Understood, understood
 from sidecar.launch.programs import find_program
 from sidecar.survey.inputs import START_TIME_FACTOR
 from sidecar.swap.config import Entry

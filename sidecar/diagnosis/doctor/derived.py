@@ -13,7 +13,8 @@ from sidecar.core.clock import date_text, uptime
 from sidecar.core.paths import writable_by_others
 from sidecar.diagnosis.doctor.running import reload_text
 from sidecar.diagnosis.doctor.setup import Check, Setup, launcher_in
-from sidecar.host.processes import command_line, identify
+from sidecar.host.process_table import command_line
+from sidecar.host.processes import identify
 from sidecar.install.derived import STATIC_NOTE, derived_path
 from sidecar.install.launcher import launcher_text, package_folders
 from sidecar.survey.swap_lookup import RunningSwap

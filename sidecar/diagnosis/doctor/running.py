@@ -1,4 +1,4 @@
-"""Checks of the running llama-swap: its API and key, and what it has loaded."""
+"""Checks of what is running: the driver, the processes on the GPUs, and llama-swap's API."""
 
 import asyncio
 from collections import Counter
@@ -10,6 +10,7 @@ from sidecar.core.text import listed
 from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, sentence
 from sidecar.swap.api import SwapClient, SwapError
 
+_ANSWER_SECONDS = 10.0
 _DRIVER_FIX = (
     "Get `nvidia-smi` to work for this user: install the driver, reboot after upgrading it, or give the container "
     "its GPUs. Until then launches run as written."
@@ -51,9 +52,6 @@ def check_pids(setup: Setup) -> Iterator[Check]:
         yield Check("pids", "note", text, "If they are engines, let this user see them: /proc may have `hidepid`.")
     else:
         yield Check("pids", "ok", f"Every process on the GPUs ({len(pids)}) can be seen from here.")
-
-
-_ANSWER_SECONDS = 10.0
 
 
 def check_swap(setup: Setup) -> Iterator[Check]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from sidecar.core.paths import APP, SYSTEM_STATE, writable_by_others
 from sidecar.core.text import listed
 from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, launcher_in
-from sidecar.host import processes
+from sidecar.host import process_table, processes
 from sidecar.install.discovery import other_runner, user_name
 from sidecar.state import database, signals
 from sidecar.survey.fingerprint import entry_env
@@ -86,7 +86,7 @@ def _other_user(setup: Setup) -> str | None:
     swap, source = setup.workspace.swap, setup.workspace.source
     if not swap and source and (name := other_runner(source, os.geteuid())):
         return name
-    owner = _owner(swap.pid) if swap else None
+    owner = process_table.owner(swap.pid) if swap else None
     if not swap and _VARIABLE not in os.environ and os.path.isdir(SYSTEM_STATE):
         owner = os.stat(SYSTEM_STATE).st_uid
     return None if owner is None or owner == os.geteuid() else user_name(owner)
@@ -112,9 +112,9 @@ def _unrecorded(setup: Setup) -> list[str]:
 
 
 def check_daemon(setup: Setup) -> Iterator[Check]:
-    bell = os.path.join(setup.state_dir, signals.WAKEUP_FIFO)
-    if os.path.exists(bell) and not Path(bell).is_fifo():
-        text = f"{bell} is not a pipe, so a daemon does not hear of launches as they begin."
+    fifo = os.path.join(setup.state_dir, signals.WAKEUP_FIFO)
+    if os.path.exists(fifo) and not Path(fifo).is_fifo():
+        text = f"{fifo} is not a pipe, so a daemon does not hear of launches as they begin."
         yield Check("daemon", "failed", text, "Delete it; the daemon makes it again.")
         return
     daemons = dict(_daemons(setup))
@@ -141,12 +141,12 @@ def check_daemon(setup: Setup) -> Iterator[Check]:
 
 def _daemons(setup: Setup) -> Iterator[tuple[int, str]]:
     """Each `sidecar serve` for this llama-swap whose environment can be read, with its state folder."""
-    for pid in processes.all_pids():
-        argv = processes.command_line(pid)
+    for pid in process_table.all_pids():
+        argv = process_table.command_line(pid)
         is_ours = any(os.path.basename(word) == "sidecar" for word in argv[:4]) and "serve" in argv
         if not is_ours or {"exec", "--"} & set(argv):
             continue
-        env, cwd, user = processes.environment(pid), processes.working_directory(pid), _owner(pid)
+        env, cwd, user = process_table.environment(pid), process_table.working_directory(pid), process_table.owner(pid)
         if env is not None and cwd and user is not None and _has_our_config(setup, argv, env, cwd):
             yield pid, _folder_of(env, user, cwd)
 
@@ -177,10 +177,3 @@ def _folder_of(env: Mapping[str, str], user: int, cwd: str | None) -> str:
 
 def _is_same(path: str, other: str) -> bool:
     return os.path.realpath(path) == os.path.realpath(other)
-
-
-def _owner(pid: int) -> int | None:
-    try:
-        return os.stat(f"/proc/{pid}").st_uid
-    except OSError:
-        return None

@@ -1,19 +1,54 @@
-"""What requests read: the latest status and the daemon's counters. Reading it never waits for anything."""
+"""What the daemon's tasks share: the watcher, and the status that was last published."""
 
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from msgspec import Raw, json, structs
 
 from sidecar import __version__
 from sidecar.core.clock import uptime
+from sidecar.core.readings import Reading
 from sidecar.core.status import Status
+from sidecar.daemon.configuration import Configuration
+from sidecar.daemon.tasks import Workers
+from sidecar.diagnosis.alerts.monitor import AlertMonitor
+from sidecar.state.store import Store
+from sidecar.watch.watcher import Watcher
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 SHORTEST_STALL = 10.0  # seconds; NVML can take several to start on a host with many cards
 MISSED_SAMPLES_IN_A_STALL = 3
+
+
+class WatcherThread:
+    """The watcher writes to a database that may be locked, so calls to it run in one thread, in order."""
+
+    def __init__(self, configuration: Configuration) -> None:
+        self.configuration = configuration  # replaced whole by a reload
+        self.reading: Reading | None = None  # the latest
+        self.state_problem: str | None = None  # why the database cannot be written
+        self._store = Store(configuration.workspace.state_dir)
+        self._watcher = Watcher(self._store, configuration.settings)
+        self.monitor = AlertMonitor(self._store)  # like the watcher, only for use inside a `call`
+        self._thread = Workers("watcher")
+
+    async def call(self, method: Callable[Concatenate[Watcher, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._thread.run(method, self._watcher, *args, **kwargs)
+
+    async def report_config(self, source: str, error: str | None, cure: str | None) -> None:
+        await self._thread.run(self.monitor.config_errors.report, source, error, cure)
+
+    async def close(self) -> None:
+        await self.call(Watcher.flush)
+        await self._thread.run(self.monitor.flush)
+        await self._thread.run(self._store.close)
+        self._thread.close()
 
 
 @dataclass
@@ -25,6 +60,8 @@ class Counters:
 
 
 class StatusCache:
+    """What requests read. Reading it never waits."""
+
     def __init__(self) -> None:
         self.counters = Counters()
         self.sample_interval = 0.0
