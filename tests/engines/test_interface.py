@@ -20,11 +20,11 @@ def engines_named_in(source):
     imports = [
         f"{node.module}.{each.name}" for node in nodes if isinstance(node, ast.ImportFrom) for each in node.names
     ]
-    return [text for text in strings if text in NAMES] + [name for name in imports if name.startswith(FOLDERS)]
+    return sorted(NAMES.intersection(strings)) + [name for name in imports if name.startswith(FOLDERS)]
 
 
 def test_the_check_sees_comparisons_tables_and_imports():
-    assert engines_named_in('a = e in ("vllm", "other"); b = {"llama.cpp": 1}') == ["vllm", "llama.cpp"]
+    assert engines_named_in('a = e in ("vllm", "other"); b = {"llama.cpp": 1}') == ["llama.cpp", "vllm"]
     assert engines_named_in("from sidecar.engines import sglang") == ["sidecar.engines.sglang"]
 
 
