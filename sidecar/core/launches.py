@@ -1,5 +1,6 @@
 """A command, and what is understood of the engine inside it."""
 
+from bisect import bisect_right
 from typing import Literal
 
 from msgspec import Struct, field
@@ -66,20 +67,50 @@ class Installation(Struct, kw_only=True):
     torch: str | None = None
     nccl: str | None = None
     nccl_library: str | None = None
+    flashinfer: bool | None = None  # whether it is installed, which decides the sampler
     plugins: dict[str, str] = {}  # third-party vLLM plugins that will load: name to version
     reads_early_snapshot: bool = False  # it knows VLLM_INIT_SNAPSHOT_BEFORE_NCCL
 
 
+class CacheLayout(Struct, kw_only=True, frozen=True):
+    """How much KV cache one request takes on one rank."""
+
+    per_token: int = 0  # in the layers that keep every token
+    block: int = 16  # tokens; the cache is handed out in whole blocks
+    window_per_token: int = 0  # in the layers that keep a sliding window
+    window: int = 0  # the most tokens that those hold at a time
+    state: int = 0  # in the recurrent layers, whatever the length
+    least: int = 0  # the engine does not start with a smaller cache, whatever the length
+
+    def request_bytes(self, length: int) -> int:
+        blocks = -(-length // self.block)
+        windowed = -(-min(length, self.window) // self.block) + 1
+        return (blocks * self.per_token + windowed * self.window_per_token) * self.block + self.state
+
+    def needed_for(self, length: int) -> int:
+        """The smallest cache with which the engine starts at that length."""
+        return max(self.request_bytes(length), self.least)
+
+    def longest_in(self, cache: int, limit: int) -> int:
+        """The longest length up to `limit` at which the engine starts with that cache; 0 if there is none."""
+        return bisect_right(range(1, limit + 1), cache, key=self.needed_for)
+
+
 class ModelSize(Struct, kw_only=True):
-    """Estimates from a model's files, per rank."""
+    """Estimates from a model's files, for one rank."""
 
     weights: int
     non_kv: int  # all that the engine charges to its budget besides the KV cache
-    non_kv_low: int  # it is surely no less than this
-    non_kv_high: int  # and no more than this
-    bytes_per_token: int
-    bytes_per_request: int = 0  # recurrent state and sliding windows, whatever the length
+    non_kv_low: int  # the ends of its range
+    non_kv_high: int
+    cache: CacheLayout
+    activations: int = 0  # the peak of one step, which is part of `non_kv`
+    first_compile: int = 0  # what an empty compile cache adds, which is part of `non_kv_high`
+    longer_steps: int = 0  # what the model's own length would add to the activations
+    layers: int = 0
+    stages: list["ModelSize"] = []  # with pipeline parallelism, each stage's; the other figures are the largest one's
     own_length: int | None = None
+    pooling: bool = False  # it gives embeddings or scores, so it has no use for a large cache
     mixture_of_experts: bool = False
     from_parameters: bool = False  # there were no weight files
     stamp: str = ""  # changes when the files do

@@ -90,8 +90,11 @@ class Plan(Struct, kw_only=True):
     weights: Figure | None = None
     non_kv: Figure | None = None
     kv_tokens: int | None = None
+    kv_tokens_range: tuple[int, int] | None = None
     kv_tokens_requested: int | None = None  # at the requested value, were there room for it
     context: int | None = None  # the length to hold, or what `auto` would give
+    max_context: int | None = None  # the longest length that is sure to start; 0 if none is
+    full_requests: float | None = None  # how many requests of `context` tokens the cache holds
     returned: int = 0  # bytes that the guard gives back, over all cards
     lessons: Learned = field(default_factory=Learned)
     findings: list[Finding] = []

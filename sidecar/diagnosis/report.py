@@ -24,7 +24,7 @@ from sidecar.core.units import MIB, size_text
 from sidecar.diagnosis.account import change_texts, findings_of
 from sidecar.diagnosis.ending import ending_of, with_outcome
 from sidecar.diagnosis.imbalance import AT_LAUNCH, NOTABLE, STEPS, Cards, Excess, excesses, moments_of, owner_of
-from sidecar.host.topology import read_topology
+from sidecar.host.isolated import read_topology
 from sidecar.probe.cache import cached_probe
 from sidecar.survey.cards import survey
 from sidecar.survey.dry_run import resolve_entry

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from sidecar.core.launches import Engine as EngineName
 from sidecar.core.launches import EngineArgs, Installation, Launch, ModelSize, Regime
 from sidecar.core.plans import Finding, GpuPlan
+from sidecar.core.readings import Gpu
 from sidecar.core.records import Role
 from sidecar.core.units import GIB
 from sidecar.engines.flags import ReadFile
@@ -78,6 +79,8 @@ class Engine:
 
     # Sizes
 
+    layer_partition_variable: str | None = None  # gives each pipeline stage's layers
+
     def estimate_size(
         self,
         args: EngineArgs,
@@ -85,9 +88,13 @@ class Engine:
         cwd: str,
         *,
         host_path: Callable[[str], str | None] = lambda path: path,
-        card_bytes: int | None = None,
+        card: Gpu | None = None,
+        installation: Installation | None = None,
     ) -> ModelSize | None:
-        """What a rank will take, from the model's files. `host_path` turns the engine's paths into this host's."""
+        """What a rank will take, from the model's files. `host_path` turns the engine's paths into this host's.
+
+        `card` is the launch's first, by which the engine picks its default batch.
+        """
         return None
 
     def rough_footprint(self, model_path: str) -> int | None:

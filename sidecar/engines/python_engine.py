@@ -8,10 +8,12 @@ from typing import Any
 import msgspec
 
 from sidecar.core.launches import EngineArgs, Installation, ModelSize
+from sidecar.core.readings import Gpu
 from sidecar.engines import site_scan
 from sidecar.engines.base import Engine
 from sidecar.engines.flags import Dialect, with_fraction
 from sidecar.engines.interpreters import import_path, real_interpreter
+from sidecar.engines.models.deployment import Behaviour
 
 _ANSWER_MARK = "sidecar-installation "  # an image's start-up may print lines of its own
 
@@ -69,8 +71,14 @@ class PythonEngine(Engine):
         cwd: str,
         *,
         host_path: Callable[[str], str | None] = lambda path: path,
-        card_bytes: int | None = None,
+        card: Gpu | None = None,
+        installation: Installation | None = None,
     ) -> ModelSize | None:
         from sidecar.engines.sizes import estimate_size
 
-        return estimate_size(args, env, cwd, host_path=host_path, card_bytes=card_bytes)
+        behaviour = self._behaviour(installation, env)
+        partition = env.get(self.layer_partition_variable or "", "")
+        return estimate_size(args, env, cwd, behaviour=behaviour, host_path=host_path, card=card, partition=partition)
+
+    def _behaviour(self, installation: Installation | None, env: Mapping[str, str]) -> Behaviour:
+        return Behaviour()

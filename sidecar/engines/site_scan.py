@@ -51,6 +51,7 @@ def scan(
         "version": _version(metadata),
         "torch": _version(distributions.get("torch")),
         "nccl": _version(nccl),
+        "flashinfer": "flashinfer_python" in distributions,
         "nccl_library": _first_file(folders, _NCCL_IN_WHEEL),
     }
     if plugin_groups:

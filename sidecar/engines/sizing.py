@@ -19,6 +19,8 @@ class Sizing(Struct):
 
     cards: list[GpuPlan]
     margin: int = 0  # what the engine keeps free by itself
+    # By GPU, where pipeline stages differ: the offset and factor that `for_limiting_stage` applies.
+    stages: dict[int, tuple[float, float]] = {}
 
     checks_at_start = False  # it refuses to start unless its budget is free
     sizes_itself = False  # with no value, it takes what is free
@@ -40,7 +42,12 @@ class Sizing(Struct):
 
     def spendable(self, value: float) -> int:
         """Every rank gets the KV cache that the smallest budget allows."""
-        return min(self.budget(card, value) for card in self.cards)
+        return min(self.for_limiting_stage(card, self.budget(card, value)) for card in self.cards)
+
+    def for_limiting_stage(self, card: GpuPlan, size: int) -> int:
+        """The budget with which the limiting pipeline stage holds as many tokens as this card does with `size`."""
+        offset, factor = self.stages.get(card.index, (0, 1))
+        return int(offset + factor * size)
 
     def room(self, card: GpuPlan, value: float) -> int:
         """What stays free beyond the budget and the reserve."""
@@ -59,7 +66,12 @@ class Sizing(Struct):
 
     def value_spending(self, size: int) -> float:
         """The lowest value that gives every rank a budget of `size`, given that budgets are rounded up."""
-        return max((size - 1 + self.charged(card)) * STEPS // self.base(card) + 1 for card in self.cards) / STEPS
+
+        def steps(card: GpuPlan) -> int:
+            offset, factor = self.stages.get(card.index, (0, 1))
+            return (math.ceil((size - offset) / factor) - 1 + self.charged(card)) * STEPS // self.base(card) + 1
+
+        return max(map(steps, self.cards)) / STEPS
 
     def limit(self, margin: int = 0) -> float:
         """The highest value that passes the start check with `margin` to spare."""

@@ -19,7 +19,6 @@ from sidecar.launch.shape import (
     Rewritten,
     Shape,
     block_guard,
-    card_bytes,
     engine_overrides,
     engine_port,
     local_url,
@@ -71,9 +70,7 @@ class NativeShape(Shape):
         if engine_for(self.engine).value_flag:
             pinned = pinned_version(inner.uv, self.engine) if inner.uv else None
             launch.installation = self.installation(self.engine, self._find_installation(), pinned)
-            launch.size = engine_for(launch.engine).estimate_size(
-                self.model_args(launch.args), inner.env, inner.cwd, card_bytes=card_bytes(launch, gpus)
-            )
+            launch.size = self.size_on_host(launch, gpus)
         return launch
 
     def rewrite(self, launch: Launch, changes: Changes, guard: GuardFiles | None) -> Rewritten:

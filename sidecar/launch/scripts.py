@@ -16,7 +16,7 @@ from sidecar.launch.devices import NAME_THE_GPUS, hides_every_card, place, place
 from sidecar.launch.options import has_option, name_set, read_options, whole_number
 from sidecar.launch.prefixes import InnerCommand
 from sidecar.launch.programs import SHELLS
-from sidecar.launch.shape import GuardFiles, Rewritten, Shape, block, card_bytes, local_url
+from sidecar.launch.shape import GuardFiles, Rewritten, Shape, block, local_url
 from sidecar.state.store import Store
 from sidecar.swap.wrapping import unwrap
 
@@ -180,9 +180,7 @@ class ScriptShape(Shape):
         if engine_for(launch.engine).value_flag:
             count_ranks_by_gpus(launch)
             launch.installation = self.installation(launch.engine, None)
-            launch.size = engine_for(launch.engine).estimate_size(
-                self.model_args(launch.args), inner.env, inner.cwd, card_bytes=card_bytes(launch, gpus)
-            )
+            launch.size = self.size_on_host(launch, gpus)
         return launch
 
     def rewrite(self, launch: Launch, changes: Changes, guard: GuardFiles | None) -> Rewritten:

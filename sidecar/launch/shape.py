@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct, structs
 
 from sidecar.core.errors import InputError
-from sidecar.core.launches import GUARD_PLUGIN, Changes, Engine, EngineArgs, GuardLevel, Installation, Launch
+from sidecar.core.launches import GUARD_PLUGIN, Changes, Engine, EngineArgs, GuardLevel, Installation, Launch, ModelSize
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.registry import engine_for
@@ -75,6 +75,13 @@ class Shape:
             return found
         return engine_for(engine).installation_of_version(version)
 
+    def size_on_host(self, launch: Launch, gpus: Sequence[Gpu]) -> ModelSize | None:
+        """For a model whose path is one of this host's."""
+        args, card = self.model_args(launch.args), first_card(launch, gpus)
+        return engine_for(launch.engine).estimate_size(
+            args, self.inner.env, self.inner.cwd, card=card, installation=launch.installation
+        )
+
     def model_args(self, args: EngineArgs) -> EngineArgs:
         """The arguments by which to find the model's files."""
         return structs.replace(args, model=self.settings.model_path or args.model)
@@ -93,9 +100,8 @@ def block_guard(launch: Launch, obstacle: str, remedy: str | None = None) -> Non
     launch.takes_guard = False
 
 
-def card_bytes(launch: Launch, gpus: Sequence[Gpu]) -> int | None:
-    """The size of the launch's first card, by which the engine picks its default batch."""
-    return next((card.total for card in gpus if [card.index] == (launch.gpus or [])[:1]), None)
+def first_card(launch: Launch, gpus: Sequence[Gpu]) -> Gpu | None:
+    return next((card for card in gpus if [card.index] == (launch.gpus or [])[:1]), None)
 
 
 def open_to_changes(launch: Launch) -> None:

@@ -17,6 +17,7 @@ from sidecar.planner.strays import stray_record, strays_left
 
 _SMALLEST_BUDGET = GIB  # for a model of unknown size
 _SMALLEST_CACHE = 64 * MIB
+_OVERHEAD_DOUBT = {"estimated": 256 * MIB, "measured": 96 * MIB, "learned": 0}
 
 
 def untouched_card(gpu: HeldGpu) -> GpuPlan:
@@ -90,6 +91,7 @@ class Draft:
                 )
             )
         self.sizing = self.engine.sizing(launch, cards)
+        self.sizing.stages = self.kv.stages if self.kv else {}
 
     @property
     def wanted(self) -> Figure:
@@ -113,6 +115,34 @@ class Draft:
             return 1.0
         return self.sizing.value_spending(self.kv.non_kv_high + self.kv.context_bytes)
 
+    def spendable_range(self, value: float) -> tuple[int, int]:
+        """Where the engine sizes its budget by what is free, the budget is as unsure as the overhead."""
+
+        def spendable(sign: int) -> int:
+            cards = [
+                structs.replace(card, available=card.available + sign * _OVERHEAD_DOUBT[card.overhead.source])
+                for card in self.sizing.cards
+            ]
+            return structs.replace(self.sizing, cards=cards).spendable(value)
+
+        return spendable(-1), spendable(1)
+
+    def max_context(self, value: float) -> int | None:
+        """The longest length that is sure to start at that value."""
+        if self.kv is None:
+            return None
+        if fixed := self.args.kv_cache_bytes:
+            least = min(self.sizing.for_limiting_stage(card, card.available) for card in self.sizing.cards)
+            return self.kv.max_context_in(fixed if fixed + self.kv.non_kv_high <= least else 0)
+        return self.kv.max_context(self.spendable_range(value)[0] if self.sizing.passes(value) else 0)
+
+    @property
+    def value_without_context(self) -> float:
+        """The value that a launch whose context does not fit would get with a shorter one."""
+        if self.sizing.passes(self.requested):
+            return self.requested
+        return max(0, min(self.value_leaving(self.headroom.wanted().bytes), self.requested))
+
     def cannot_start(self, value: float) -> bool:
         """True only if the start fails even on the most hopeful figures."""
         sizing, kv, args = self.sizing, self.kv, self.args
@@ -120,7 +150,7 @@ class Draft:
             return True
         if args.kv_cache_bytes:
             needed = args.kv_cache_bytes + (kv.non_kv_low if kv else 0)
-            return any(needed > card.available for card in sizing.cards)
+            return any(needed > sizing.for_limiting_stage(card, card.available) for card in sizing.cards)
         if kv is None:
             return value < self.requested and sizing.spendable(value) < _SMALLEST_BUDGET
         cache = _SMALLEST_CACHE if args.auto_length else kv.context_bytes or 0

@@ -109,36 +109,36 @@ def _context_warnings(draft: Draft, value: float) -> Iterator[Finding]:
         if tokens is not None and tokens < (longest := kv.context or kv.longest or 0) * 0.99:
             text = f"`--max-model-len auto` will give about {tokens:,} tokens of context instead of {longest:,}."
             yield Finding("context_shortened", "warning", text)
-    elif _gap(kv, draft.sizing.spendable(value)) > 0:
+    elif kv.context_bytes and draft.spendable_range(value)[0] - kv.non_kv_high < kv.context_bytes:
         yield Finding("context_doubtful", "warning", f"The context may not fit. {_gap_text(draft, kv, value)}")
 
 
-def _gap(kv: KvModel, budget: int) -> int:
-    return (kv.context_bytes or 0) + kv.non_kv - budget
-
-
 def _gap_text(draft: Draft, kv: KvModel, value: float) -> str:
-    budget = draft.sizing.spendable(value)
-    length = f"{kv.context:,} tokens need" if kv.context else "It needs"
-    text = (
-        f"{length} {size_text(kv.context_bytes)} of KV cache, and {value:g} leaves "
-        f"{size_text(max(0, budget - kv.non_kv))} ({kv.source}): {size_text(_gap(kv, budget))} short."
-    )
-    likely, surely = kv.tokens(budget), kv.tokens_in(budget - kv.non_kv_high)
-    if likely and kv.source == "estimated":
-        text += f" About {likely:,} tokens would fit."
+    budget, needed = draft.sizing.spendable(value), kv.context_bytes or 0
+    cache, least = budget - kv.non_kv, draft.spendable_range(value)[0] - kv.non_kv_high
+    subject = f"{kv.context:,} tokens need" if kv.context else "It needs"
+    if needs_state_blocks := bool(kv.size and kv.size.cache.least >= needed):
+        subject = "One state block for each of `--max-num-seqs` comes to"
+    text = f"{subject} {size_text(needed)} of KV cache, and {value:g} leaves {size_text(max(0, cache))} ({kv.source})"
+    if cache >= needed:
+        text += f", but perhaps only {size_text(max(0, least))}."
+    else:
+        text += f": {size_text(needed - cache)} short."
+        if (likely := kv.tokens(budget)) and kv.source == "estimated" and not needs_state_blocks:
+            text += f" About {likely:,} tokens would fit."
+    surely = draft.max_context(value)
     return f"{text} `--max-model-len {surely}` is safe." if surely else text
 
 
 def _no_value(draft: Draft) -> Iterator[Finding]:
     sizing, kv = draft.sizing, draft.kv
     safe = draft.value_leaving(draft.headroom.wanted().bytes)
-    value = draft.requested if sizing.passes(draft.requested) else max(0, min(safe, draft.requested))
-    card = min(sizing.cards, key=lambda each: each.available)
+    value = draft.value_without_context
+    card = min(sizing.cards, key=lambda each: sizing.for_limiting_stage(each, each.available))
     has = f"GPU{card.index} ({card.name}) has {size_text(max(0, card.available))} for a rank"
     if fixed := draft.args.kv_cache_bytes:
         text = f"The model and its fixed KV cache of {size_text(fixed)} will not fit: {has}."
-    elif kv and kv.non_kv >= card.available:
+    elif kv and kv.non_kv >= card.available and not kv.stages:
         text = f"No fraction helps: {has}, which needs {size_text(kv.non_kv)} before any KV cache ({kv.source})."
     elif kv and kv.context_bytes and sizing.spendable(value) > kv.non_kv:
         text = f"The context will not fit. {_gap_text(draft, kv, value)}"

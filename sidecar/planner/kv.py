@@ -1,7 +1,10 @@
 """From a budget to KV tokens, and whether the context fits in them."""
 
+import math
+
 from msgspec import Struct, structs
 
+from sidecar.core.launches import CacheLayout, ModelSize
 from sidecar.core.plans import Figure, Plan, Source
 from sidecar.core.records import LaunchRecord
 from sidecar.core.units import GIB, MIB
@@ -16,7 +19,7 @@ _RECENT = 5
 
 
 class KvModel(Struct, kw_only=True):
-    """Sizes are per rank."""
+    """Sizes are for one rank; with pipeline parallelism, for one of the stage that limits the cache."""
 
     source: Source
     weights: Figure | None
@@ -26,13 +29,52 @@ class KvModel(Struct, kw_only=True):
     per_token: float | None  # with a request's fixed share spread over its length
     context: int | None  # the length to hold
     context_bytes: int | None  # None: not known
-    longest: int | None = None  # the model's own length
+    size: ModelSize | None = None  # what the files say
+    stages: dict[int, tuple[float, float]] = {}  # for `Sizing.stages`
+
+    @property
+    def longest(self) -> int | None:
+        """The model's own length."""
+        return self.size.own_length if self.size else None
 
     def tokens(self, budget: int) -> int | None:
         return self.tokens_in(budget - self.non_kv)
 
     def tokens_in(self, cache: int) -> int | None:
-        return int(max(0, cache) / self.per_token) // BLOCK_TOKENS * BLOCK_TOKENS if self.per_token else None
+        """The full requests that the cache holds, times their length. Short of one, the length that it does hold."""
+        if not self.per_token:
+            return None
+        tokens = int(max(0, cache) / self.per_token)
+        if self.size and tokens < (length := self.context or self.longest or 0):
+            tokens = self._length_in(cache, length, starting=False)
+        return tokens // BLOCK_TOKENS * BLOCK_TOKENS
+
+    def max_context(self, budget: int) -> int | None:
+        """The longest length at which the engine is sure to start; 0 if there is none."""
+        cache, size = budget - self.non_kv_high, self.size
+        if size is None:
+            return self.max_context_in(cache)
+        if self.source == "learned" and size.first_compile:  # another length is compiled anew
+            cache -= min(max(size.non_kv + size.first_compile - self.non_kv, 0), size.first_compile)
+        holds_it = self.context_bytes is not None and budget - self.non_kv_high >= self.context_bytes
+        up_to_context = self.context if holds_it else self.max_context_in(cache)
+        return max(up_to_context or 0, self.max_context_in(cache - size.longer_steps) or 0)
+
+    def max_context_in(self, cache: int) -> int | None:
+        # Without the files, only a length that was written or seen is known to be one that the model allows.
+        limit = max(self.longest or 0, self.context or 0)
+        if not limit or not (self.size or self.per_token):
+            return None
+        length = self._length_in(cache, limit, starting=True)
+        return length if length == limit else max(length // BLOCK_TOKENS - 1, 0) * BLOCK_TOKENS  # one block is unused
+
+    def _length_in(self, cache: int, limit: int, *, starting: bool) -> int:
+        """The files say how a request's cost grows with its length, and a watched launch what it comes to."""
+        layout = self.size.cache if self.size else CacheLayout(per_token=math.ceil(self.per_token or 0))
+        length = self.context or self.longest
+        if self.size and length and self.per_token and layout.request_bytes(length):
+            cache = int(cache * layout.request_bytes(length) / (self.per_token * length))
+        return (layout if starting else structs.replace(layout, least=0)).longest_in(cache, limit)
 
 
 def kv_model(inputs: PlanInputs) -> KvModel | None:
@@ -59,23 +101,39 @@ def _from_files(inputs: PlanInputs) -> KvModel | None:
     if not (size := inputs.launch.size):
         return None
     context = _context(inputs, size.own_length)
-    length = context or size.own_length
-    per_token = size.bytes_per_token + (size.bytes_per_request / length if length else 0)
-    late_nccl = nccl_after_the_snapshot(inputs.gpus[0], inputs)
-    non_kv, low, high = size.non_kv + late_nccl, size.non_kv_low, size.non_kv_high + late_nccl
-    if not inputs.engine.budget_covers_activations:
-        non_kv, low = size.weights, min(low, size.weights)
+    length = context or size.own_length or BLOCK_TOKENS
+    size, stages = _limiting_stage(inputs, size, length)
+    # What lies outside the budget does not count, but the doubt about it is kept.
+    covers_all = inputs.engine.budget_covers_activations
+    shift = nccl_after_the_snapshot(inputs.gpus[0], inputs) if covers_all else size.weights - size.non_kv
     return KvModel(
         source="estimated",
         weights=Figure(size.weights),
-        non_kv=non_kv,
-        non_kv_low=low,
-        non_kv_high=high,
-        per_token=per_token or None,
+        non_kv=size.non_kv + shift,
+        non_kv_low=size.non_kv_low + min(shift, 0),
+        non_kv_high=size.non_kv_high + shift,
+        per_token=size.cache.request_bytes(length) / length or None,
         context=context,
-        context_bytes=None if context is None else int(context * per_token),
-        longest=size.own_length,
+        context_bytes=context and size.cache.needed_for(context),
+        size=size,
+        stages=stages,
     )
+
+
+def _limiting_stage(
+    inputs: PlanInputs, size: ModelSize, length: int
+) -> tuple[ModelSize, dict[int, tuple[float, float]]]:
+    """The pipeline stage that needs the largest part of its card, and how the others' budgets compare with its own."""
+    if not size.stages:
+        return size, {}
+    tp = inputs.launch.args.tp or 1
+    placed = [(gpu, size.stages[rank // tp % len(size.stages)]) for rank, gpu in enumerate(inputs.gpus)]
+    _, limiting = max(placed, key=lambda pair: (pair[1].non_kv_high + pair[1].cache.needed_for(length)) / pair[0].total)
+    stages = {}
+    for gpu, stage in placed:
+        factor = (limiting.cache.request_bytes(length) or 1) / (stage.cache.request_bytes(length) or 1)
+        stages[gpu.index] = (limiting.non_kv - factor * stage.non_kv, factor)
+    return limiting, stages
 
 
 def _from_launches(
@@ -121,7 +179,7 @@ def _from_launches(
         per_token=per_token,
         context=context,
         context_bytes=needed,
-        longest=estimated.longest if estimated else None,
+        size=estimated.size if estimated else None,
     )
 
 

@@ -6,6 +6,7 @@ from sidecar.planner import advice
 from sidecar.planner.draft import Draft, untouched_card
 from sidecar.planner.explain import explain_value, sentence
 from sidecar.planner.inputs import PlanInputs
+from sidecar.planner.kv import KvModel
 from sidecar.planner.rules import RULES
 
 
@@ -98,7 +99,7 @@ def _write_figures(plan: Plan, draft: Draft) -> None:
     if not draft.applies_env:
         draft.guard, draft.saved, plan.returned = "off", 0, 0
         draft.resize()
-    sizing, kv, args, probe = draft.sizing, draft.kv, draft.args, draft.inputs.probe
+    sizing, args, probe = draft.sizing, draft.args, draft.inputs.probe
     value = plan.changes.utilization or draft.requested
     is_unset = sizing.sizes_itself and args.utilization is None
     plan.utilization = Utilization(
@@ -117,15 +118,28 @@ def _write_figures(plan: Plan, draft: Draft) -> None:
         late_strays=draft.strays.late,
         blame=draft.blame,
     )
-    if not kv:
-        return
+    if draft.kv:
+        _write_cache(plan, draft, draft.kv, value)
+
+
+def _write_cache(plan: Plan, draft: Draft, kv: KvModel, value: float) -> None:
+    sizing, args = draft.sizing, draft.args
     plan.weights, plan.non_kv, plan.context = kv.weights, Figure(kv.non_kv, kv.source), kv.context or None
-    plan.kv_tokens = kv.tokens(sizing.spendable(value)) if sizing.passes(value) else None
+    least, most = draft.spendable_range(value)
+    caches = [least - kv.non_kv_high, sizing.spendable(value) - kv.non_kv, most - kv.non_kv_low]
     plan.kv_tokens_requested = kv.tokens(sizing.spendable(draft.requested))
     if args.kv_cache_bytes:
-        plan.kv_tokens = plan.kv_tokens_requested = kv.tokens_in(args.kv_cache_bytes)
+        caches, plan.kv_tokens_requested = [args.kv_cache_bytes] * 3, kv.tokens_in(args.kv_cache_bytes)
         for card in plan.gpus:
             card.budget = kv.non_kv + args.kv_cache_bytes
             card.room = card.available - card.budget
-    if args.auto_length and plan.kv_tokens is not None:
-        plan.context = min(plan.kv_tokens, kv.longest or plan.kv_tokens)
+    would_be_lowered = draft.why == "no_value" and draft.inputs.launch.takes_value and plan.mode != "observe"
+    plan.max_context = draft.max_context(draft.value_without_context if would_be_lowered else value)
+    if not kv.per_token or not (args.kv_cache_bytes or sizing.passes(value)):
+        return
+    low, tokens, high = (kv.tokens_in(cache) or 0 for cache in caches)
+    plan.kv_tokens, plan.kv_tokens_range = tokens, (low, high)
+    if args.auto_length:
+        plan.context = min(tokens, kv.longest or tokens)
+    if length := plan.context or kv.longest:
+        plan.full_requests = tokens * 100 // length / 100

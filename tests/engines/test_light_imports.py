@@ -19,7 +19,12 @@ def loaded_for(engine):
 
 def test_what_every_launch_runs_loads_no_heavy_module():
     loaded = loaded_for("vllm")
-    assert {name for name in loaded if not name.startswith(("sidecar", "msgspec"))} <= {"zlib", "math"}
+    assert {name for name in loaded if not name.startswith(("sidecar", "msgspec"))} <= {
+        "zlib",
+        "math",
+        "bisect",
+        "_bisect",
+    }
     assert not [name for name in loaded if name.endswith((".log", ".log_facts", ".failures", ".metrics"))]
 
 

@@ -9,11 +9,11 @@ import pytest
 from sidecar.core.launches import Changes
 from sidecar.core.records import Seen, Stray
 from sidecar.core.units import MIB
-from sidecar.engines.arguments import read_arguments
-from sidecar.engines.sizes import estimate_size
+from sidecar.engines.registry import engine_for
 from sidecar.planner.plan import make_plan
 from tests.support.planning import after, codes, gpu, inputs
 
+VLLM = engine_for("vllm")
 DATA = Path(__file__).parent.parent / "data" / "launches"
 STRAYS = Seen(
     strays=[Stray(0, 1, "python3", "api_server", 588 * MIB), Stray(0, 2, "VLLM::EngineCore", "engine_core", 588 * MIB)]
@@ -28,8 +28,9 @@ def recorded(tmp_path):
         case = json.loads((DATA / f"{name}.json").read_text())
         total = case["total_bytes"] - case["reserved_bytes"]
         card = gpu(0, case["marks"]["launch"]["used"] * MIB, total, name="python", kind="other", capability=(9, 0))
-        args = read_arguments("vllm", [str(tmp_path), *case["args"]], lambda path: None)
-        given = inputs([card], model_size=estimate_size(args, {}, "/", card_bytes=total), **{"guard": "off", **more})
+        args = VLLM.read_arguments([str(tmp_path), *case["args"]], lambda path: None)
+        size = VLLM.estimate_size(args, {}, "/", card=card, installation=VLLM.installation_of_version("0.20.2"))
+        given = inputs([card], model_size=size, **{"guard": "off", **more})
         given.launch.args = args
         return given
 
@@ -42,7 +43,8 @@ def recorded(tmp_path):
 def test_launches_that_worked_are_left_alone_and_their_kv_foretold(recorded, name, tokens):
     plan = make_plan(recorded(name))
     assert (plan.verdict, plan.changes) == ("unchanged", Changes())
-    assert plan.kv_tokens == pytest.approx(tokens, rel=0.05)
+    assert plan.kv_tokens == pytest.approx(tokens, rel=0.002)
+    assert plan.kv_tokens_range[0] < tokens < plan.kv_tokens_range[1] < 1.02 * plan.kv_tokens_range[0]
 
 
 @pytest.mark.parametrize("name", ["foreign-refused", "kvbytes-refused"])

@@ -4,7 +4,7 @@ import math
 
 from msgspec import structs
 
-from sidecar.core.launches import EngineArgs, Installation, Launch, ModelSize
+from sidecar.core.launches import CacheLayout, EngineArgs, Installation, Launch, ModelSize
 from sidecar.core.probes import ProbeResult, RankProbe
 from sidecar.core.readings import HeldGpu, Holder, ProcessId, Snapshot
 from sidecar.core.records import GpuSeen, LaunchRecord, Seen, Stray
@@ -34,7 +34,7 @@ def size(non_kv=9 * GIB, per_token=64 * KIB, length=8192, doubt=GIB):
         non_kv=non_kv,
         non_kv_low=int(non_kv - doubt / 2),
         non_kv_high=int(non_kv + doubt),
-        bytes_per_token=int(per_token),
+        cache=CacheLayout(per_token=int(per_token)),
         own_length=length,
     )
 

@@ -1,41 +1,57 @@
-"""The KV cache and recurrent state that a model needs on one rank."""
+"""The KV cache and recurrent state that a model needs on one rank, laid out as vLLM does."""
 
 import math
+from collections import Counter
 
-from sidecar.core.launches import EngineArgs
-from sidecar.engines.models.architecture import Architecture
+from sidecar.core.launches import CacheLayout
+from sidecar.engines.models.architecture import Architecture, Layer
+from sidecar.engines.models.deployment import Deployment, Stage, element_bytes, round_up
 
 _BLOCK = 16  # tokens
 _PACKED_LATENT = 656  # bytes a token in the fp8_ds_mla format
+_TURBOQUANT_BITS = {"k8v4": (8, 4), "4bit_nc": (4, 4), "k3v4_nc": (3, 4), "3bit_nc": (3, 3)}  # of keys and values
+_TURBOQUANT_PLAIN_LAYERS = 2  # at each end of the model
 
 
-def element_bytes(dtype: str | None, otherwise: int = 2) -> int:
-    name = (dtype or "auto").lower()
-    if name in ("float32", "float", "fp32"):
-        return 4
-    if name in ("float16", "bfloat16", "half", "bf16"):
-        return 2
-    return otherwise if name == "auto" else 1
+def cache_layout(run: Deployment, stage: Stage, draft: Architecture | None) -> CacheLayout:
+    model = run.model
+    layers = model.layers()
+    kinds = Counter(layers[index] for index in stage.layers if layers[index] != "none")
+    drafted = 0
+    if stage.last and run.draft_layers:
+        kinds["full"] += run.draft_layers
+    elif stage.last and draft and "assistant" not in draft.family:  # Gemma 4's drafts read the main model's cache
+        drafted = draft.layer_count * _layer_bytes(run, draft, "full")
+    full, windowed = _layer_bytes(run, model, "full"), _layer_bytes(run, model, "window")
+    if kinds["full"] and run.is_on("disable-hybrid-kv-cache-manager"):
+        return CacheLayout(per_token=kinds["full"] * full + kinds["window"] * windowed + drafted)
+
+    # Each kind of layer is padded to whole groups, and a block is one page in each layer of a group.
+    counts = (+kinds).values() or [1]
+    group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
+    per_token = round_up(kinds["full"], group) * full + drafted + _unquantised_ends(run, stage)
+    parts = run.count("decode-context-parallel-size")  # each keeps that part of a request's tokens
+    block, state, least = _BLOCK, 0, 0
+    if kinds["state"]:
+        block = round_up(math.ceil(state_page(run) / full), _BLOCK) or _BLOCK  # a page must hold one state
+        by_default = run.behaviour.caches_state_prefixes and not run.is_off("enable-prefix-caching")
+        pages = 1 + (by_default or run.is_on("enable-prefix-caching")) + run.args.speculative_tokens
+        state = round_up(kinds["state"], group) * block * full * pages
+        if run.behaviour.state_block_floor and "FULL" in run.graph_mode:
+            least = run.sequences * group * block * full
+    return CacheLayout(
+        per_token=math.ceil(per_token / parts),
+        block=block,
+        window_per_token=round_up(kinds["window"], group) * windowed,
+        window=model.window - 1 + _steps_in_flight(run) * run.tokens if kinds["window"] else 0,
+        state=state,
+        least=least,
+    )
 
 
-def _kv_element_bytes(model: Architecture, args: EngineArgs) -> float:
-    if "4" in (args.kv_dtype or "").replace("e4m3", ""):
-        return 0.5625  # four bits, and a scale for every 16 of them
-    stored = model.part("quantization_config")
-    asks_for_fp8 = stored.get("kv_cache_scheme") or stored.get("kv_cache_quant_algo")
-    return element_bytes(args.kv_dtype, 1 if asks_for_fp8 else element_bytes(args.dtype))
-
-
-def layer_bytes_per_token(model: Architecture, args: EngineArgs) -> int:
-    element = _kv_element_bytes(model, args)
-    if model.latent:  # every rank keeps all of it
-        return _PACKED_LATENT if args.kv_dtype == "fp8_ds_mla" else math.ceil(model.latent * element)
-    heads = max(1, model.kv_heads // (args.tp or 1))  # with more ranks than heads, the heads are copied
-    return math.ceil(heads * (model.head_dim + (model.size("v_head_dim") or model.head_dim)) * element)
-
-
-def state_page(model: Architecture, args: EngineArgs) -> int:
+def state_page(run: Deployment) -> int:
     """Bytes of one request's state in one recurrent layer; 0 for a kind of layer that is not known."""
+    model = run.model
     if heads := model.size("linear_num_value_heads"):  # gated delta net
         key, value = model.size("linear_key_head_dim"), model.size("linear_value_head_dim")
         width = 2 * model.size("linear_num_key_heads") * key + heads * value
@@ -45,39 +61,45 @@ def state_page(model: Architecture, args: EngineArgs) -> int:
         depth = model.size("ssm_state_size", "mamba_d_state", "state_size")
         width = inner + 2 * model.size("n_groups", "mamba_n_groups") * depth
         kernel, state = model.size("conv_kernel", "mamba_d_conv"), inner * depth
-    conv_element = element_bytes(args.memory_flags.get("mamba-cache-dtype"), element_bytes(args.dtype))
+    conv_element = element_bytes(run.flags.get("mamba-cache-dtype"), run.element)
     own_element = element_bytes(model.word("mamba_ssm_dtype", "mamba_ssm_cache_dtype"), conv_element)
-    state_element = element_bytes(args.memory_flags.get("mamba-ssm-cache-dtype"), own_element)
-    conv = width * max(kernel - 1 + args.speculative_tokens, 0) * conv_element
-    return (conv + state * state_element) // (args.tp or 1)
+    state_element = element_bytes(run.flags.get("mamba-ssm-cache-dtype"), own_element)
+    conv = width * max(kernel - 1 + run.args.speculative_tokens, 0) * conv_element
+    return (conv + state * state_element) // run.tp
 
 
-def uses_draft_layers(model: Architecture, args: EngineArgs) -> bool:
-    config = args.memory_flags.get("speculative-config", "")
-    return bool(model.draft_layers and args.speculative_tokens) and ("mtp" in config or '"method"' not in config)
+def _steps_in_flight(run: Deployment) -> int:
+    return (run.args.pp or 1) + (not run.is_off("async-scheduling")) if run.behaviour.steps_in_flight else 1
 
 
-def cache_needs(model: Architecture, args: EngineArgs, batched_tokens: int) -> tuple[int, int]:
-    """Bytes for each token, and bytes for each request whatever its length, on the fullest pipeline stage."""
-    layers, stages = model.layers(), args.pp or 1
-    full = math.ceil(layers.count("full") / stages) + model.draft_layers * uses_draft_layers(model, args)
-    windowed, recurrent = math.ceil(layers.count("window") / stages), math.ceil(layers.count("state") / stages)
-    per_layer = layer_bytes_per_token(model, args)
-    length = args.max_model_len or model.own_length() or 0
-    span = model.window - 1 + batched_tokens + _BLOCK  # the most tokens that a window holds at a time
-    if length <= span or (full and args.memory_flags.get("disable-hybrid-kv-cache-manager") == "true"):
-        full, windowed = full + windowed, 0
-    if not full:
-        return (math.ceil(windowed * per_layer * span / length) if windowed else 0), 0
-    per_request = windowed * per_layer * span
-    if recurrent:
-        per_request += _state_bytes(state_page(model, args), recurrent, full, per_layer, args)
-    return full * per_layer, per_request
+def _turboquant_bits(run: Deployment) -> tuple[int, int] | None:
+    return _TURBOQUANT_BITS.get((run.args.kv_dtype or "").removeprefix("turboquant_"))
 
 
-def _state_bytes(state: int, recurrent: int, full: int, per_layer: int, args: EngineArgs) -> int:
-    """A state takes whole attention blocks, and the layers are counted in full groups, as vLLM does."""
-    page = math.ceil(state / (per_layer * _BLOCK)) * per_layer * _BLOCK
-    group = min(full, recurrent)
-    aligned = args.memory_flags.get("enable-prefix-caching") == "true"
-    return math.ceil(recurrent / group) * group * page * (1 + aligned + args.speculative_tokens)
+def _layer_bytes(run: Deployment, model: Architecture, kind: Layer) -> int:
+    """For each token in one layer."""
+    if model.latent:  # every rank keeps all of it
+        return _PACKED_LATENT if run.args.kv_dtype == "fp8_ds_mla" else math.ceil(model.latent * _element(run))
+    heads, size = model.attention(kind)
+    heads = max(1, heads // run.tp)  # with more ranks than heads, the heads are copied
+    if bits := _turboquant_bits(run):  # a key has a norm, and a value a scale and a zero point
+        key, value = bits
+        return heads * (size * (key + value) // 8 + 2 * (key < 8) + 4)
+    return math.ceil(heads * (size + (model.size("v_head_dim") or size)) * _element(run))
+
+
+def _element(run: Deployment) -> float:
+    if "fp4" in (run.args.kv_dtype or "") or "int4" in (run.args.kv_dtype or ""):
+        return 0.5625  # four bits, and a scale for every 16 of them
+    stored = run.model.part("quantization_config")
+    asks_for_fp8 = stored.get("kv_cache_scheme") or stored.get("kv_cache_quant_algo")
+    return element_bytes(run.args.kv_dtype, 1 if asks_for_fp8 else run.element)
+
+
+def _unquantised_ends(run: Deployment, stage: Stage) -> int:
+    """What TurboQuant's first and last layers add for each token, since they stay in 16 bits. Hybrids have none."""
+    model = run.model
+    if not _turboquant_bits(run) or "state" in model.layers():
+        return 0
+    plain = sum(min(index, model.layer_count - 1 - index) < _TURBOQUANT_PLAIN_LAYERS for index in stage.layers)
+    return plain * (max(1, model.kv_heads // run.tp) * 2 * model.head_dim * 2 - _layer_bytes(run, model, "full"))

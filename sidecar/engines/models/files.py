@@ -21,6 +21,7 @@ class ModelFiles(msgspec.Struct):
     config: dict[str, Any]
     weight_bytes: int | None  # None: the weights are not there, or not all of them
     stamp: str
+    embeds: bool = False  # it is packaged for sentence-transformers
 
 
 class _IndexMetadata(msgspec.Struct):
@@ -33,6 +34,7 @@ class _Index(msgspec.Struct):
 
 
 def find_model_files(args: EngineArgs, env: Mapping[str, str], cwd: str, host_path: HostPath) -> ModelFiles | None:
+    """None if neither the model's config.json nor its weights are on this host."""
     if not args.model:
         return None
     local = host_path(os.path.join(cwd, args.model))
@@ -44,13 +46,20 @@ def find_model_files(args: EngineArgs, env: Mapping[str, str], cwd: str, host_pa
         folders, single = list(_snapshots(args, env, cwd, host_path)), None
     elsewhere = args.memory_flags.get("hf-config-path")
     config_folders = [host_path(os.path.join(cwd, elsewhere))] if elsewhere else folders
-    # With --download-dir the weights go there, while config.json stays in the usual cache.
-    text = next(filter(None, (read_text(f"{at}/config.json", _LARGEST_CONFIG) for at in config_folders if at)), "")
-    config = _decode(text, dict[str, Any])
-    if not config:
-        return None
+
+    def read(name: str) -> str:
+        # With --download-dir the weights go there, while config.json stays in the usual cache.
+        return next(filter(None, (read_text(f"{at}/{name}", _LARGEST_CONFIG) for at in config_folders if at)), "")
+
+    text = read("config.json")
+    config = _decode(text, dict[str, Any]) or {}
     weights = _total(single) if single else next(filter(None, map(_weight_bytes, folders)), None)
-    return ModelFiles(config, weights, f"{zlib.crc32(text.encode()):08x}-{weights or 0}")
+    if not config and not weights:
+        return None
+    # Older ModelOpt checkpoints, NVFP4 among them, describe their quantisation in a file of its own.
+    if stored := (_decode(read("hf_quant_config.json"), dict[str, Any]) or {}).get("quantization"):
+        config.setdefault("quantization_config", stored)
+    return ModelFiles(config, weights, f"{zlib.crc32(text.encode()):08x}-{weights or 0}", bool(read("modules.json")))
 
 
 def _decode(text: str, kind: Any) -> Any:
@@ -92,11 +101,12 @@ def _shard_count(name: str) -> int:
 
 
 def _gguf_parts(path: str) -> list[str]:
-    folder, name = os.path.split(path)
-    if not _shard_count(name):
+    count = _shard_count(os.path.basename(path))
+    if not 0 < count < 10_000:
         return [path]
-    start = name.rpartition("-of-")[0].rstrip("0123456789")
-    return [f"{folder}/{part}" for part in list_folder(folder) if part.startswith(start) and _shard_count(part)]
+    start, _, end = path.rpartition("-of-")
+    stem = start.rstrip("0123456789")
+    return [f"{stem}{number:0{len(start) - len(stem)}}-of-{end}" for number in range(1, count + 1)]
 
 
 def _weight_bytes(folder: str) -> int | None:
@@ -105,19 +115,19 @@ def _weight_bytes(folder: str) -> int | None:
     for suffix, index in ((".safetensors", "model.safetensors.index.json"), (".bin", "pytorch_model.bin.index.json")):
         files = [name for name in names if name.endswith(suffix)]
         files = [name for name in files if not name.startswith("consolidated")] or files
-        counts = set(map(_shard_count, files))
-        whole = counts == {len(files)}  # then the index, which can take megabytes, would add nothing
-        if index in names and not whole and (size := _indexed_bytes(folder, index)):
+        counts = list(map(_shard_count, files))
+        whole = set(counts) == {len(files)}  # then the index, which can take megabytes, would add nothing
+        listed = (
+            None if whole or index not in names else _decode(read_text(f"{folder}/{index}", _LARGEST_INDEX), _Index)
+        )
+        if listed and (size := _total([f"{folder}/{shard}" for shard in set(listed.weight_map.values())])):
             return size
+        # An index whose files are missing is stale where other files are whole, as after quantising into one file.
+        complete = [name for name in files if _shard_count(name) <= counts.count(_shard_count(name))]
+        if complete:
+            return _total([f"{folder}/{name}" for name in complete])
+        if listed and listed.metadata and 0 < listed.metadata.total_size < 2**50:
+            return int(listed.metadata.total_size)
         if files:
-            return _total([f"{folder}/{name}" for name in files]) if len(files) >= max(counts) else None
+            return None
     return None
-
-
-def _indexed_bytes(folder: str, name: str) -> int | None:
-    index = _decode(read_text(f"{folder}/{name}", _LARGEST_INDEX), _Index)
-    if index is None:
-        return None
-    on_disk = _total([f"{folder}/{shard}" for shard in set(index.weight_map.values())])
-    stated = index.metadata.total_size if index.metadata else 0
-    return on_disk or (int(stated) if 0 < stated < 2**50 else None)

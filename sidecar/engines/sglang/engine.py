@@ -75,6 +75,7 @@ class Sglang(PythonEngine):
     official_image = "lmsysorg/sglang"
     default_port = 30000
     value_flag = "--mem-fraction-static"
+    layer_partition_variable = "SGLANG_PP_LAYER_PARTITION"
     dialect = _DIALECT
     estimated_room = 2 * GIB  # its fraction leaves out activations and graphs, too
     budget_covers_activations = False

@@ -4,15 +4,18 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from sidecar.core.launches import GUARD_PLUGIN, EngineArgs, Installation, Launch, Regime
 from sidecar.core.plans import Finding, GpuPlan
 from sidecar.core.units import GIB
 from sidecar.engines.flags import ReadFile
+from sidecar.engines.models.deployment import Range
 from sidecar.engines.python_engine import PythonEngine
 from sidecar.engines.sizing import Sizing
 from sidecar.engines.vllm import code_scan, flags
 from sidecar.engines.vllm.sizing import CheckedSizing, InclusiveSizing, SelfSizing
-from sidecar.engines.vllm.versions import release_of, release_of_version
+from sidecar.engines.vllm.versions import Release, release_of, release_of_version
 
 if TYPE_CHECKING:
     from sidecar.engines.log_facts import LogFormat
@@ -36,6 +39,7 @@ class Vllm(PythonEngine):
     plugin_groups = ("vllm.general_plugins", "vllm.platform_plugins")
     code_scan = code_scan
     assumed_version = "0.33"
+    layer_partition_variable = "VLLM_PP_LAYER_PARTITION"
     nccl_path_variable = "VLLM_NCCL_SO_PATH"
     process_titles = {
         "worker": ("vllm::worker", "vllmworker", "worker_tp", "worker_pp", "worker_dp", "ray::rayworker", "rayworker"),
@@ -71,6 +75,14 @@ class Vllm(PythonEngine):
             if name in allowed and name != GUARD_PLUGIN
         }
         return installation
+
+    def _behaviour(self, installation: Installation | None, env: Mapping[str, str]) -> Release:
+        release = release_of(installation)
+        if not release.prefers_flashinfer or installation is None or installation.flashinfer is None:
+            return release
+        uses_it = installation.flashinfer and env.get("VLLM_USE_FLASHINFER_SAMPLER") != "0"
+        sizes = release.logit_bytes
+        return replace(release, logit_bytes=Range.around(sizes.low if uses_it else sizes.high))
 
     def regime(self, launch: Launch) -> Regime | None:
         if launch.installation is None:

@@ -48,7 +48,8 @@ _OTHERS = """
     kv-cache-dtype block-size num-gpu-blocks-override swap-space cpu-offload-gb offload-group-size kv-offloading-size
     kv-offloading-backend kv-transfer-config mamba-cache-dtype mamba-ssm-cache-dtype mamba-cache-mode mamba-block-size
     speculative-config compilation-config attention-config attention-backend moe-backend optimization-level
-    performance-mode limit-mm-per-prompt mm-processor-kwargs mm-encoder-tp-mode rope-scaling worker-cls
+    spec-method spec-model spec-tokens performance-mode limit-mm-per-prompt mm-processor-kwargs
+    mm-encoder-tp-mode rope-scaling worker-cls
 """
 
 DIALECT = Dialect(
@@ -152,5 +153,6 @@ def _device_ids(options: Options) -> list[int] | None:
 
 def _speculative_tokens(options: Options) -> int:
     config = options.mapping("speculative-config")
-    count = config.get("num_speculative_tokens")
-    return count if isinstance(count, int) and 0 < count < 1000 else int(bool(config))
+    count = config.get("num_speculative_tokens") or options.integer("spec-tokens")
+    is_on = bool(config) or options.has("spec-method") or options.has("spec-model")
+    return count if isinstance(count, int) and 0 < count < 1000 else int(is_on)

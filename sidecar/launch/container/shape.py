@@ -17,9 +17,9 @@ from sidecar.launch.shape import (
     Shape,
     block,
     block_guard,
-    card_bytes,
     engine_overrides,
     engine_port,
+    first_card,
     local_url,
 )
 from sidecar.state.store import Store
@@ -65,7 +65,7 @@ class ContainerShape(Shape):
             if image:
                 found = installation_in(self.client, image, launch.engine, process.python(), launch.env, store, may_run)
             launch.installation = self.installation(launch.engine, found, version_of_image(spec.image or ""))
-            launch.size = self._size(launch, process, card_bytes(launch, gpus))
+            launch.size = self._size(launch, process, gpus)
         return launch
 
     def process(self, image: Image | None, spec: ContainerSpec | None = None) -> ContainerProcess:
@@ -135,16 +135,15 @@ class ContainerShape(Shape):
             port = next(iter(spec.published))
         return local_url(*spec.published[port]) if port in spec.published else None
 
-    def _size(self, launch: Launch, process: ContainerProcess, card: int | None) -> ModelSize | None:
+    def _size(self, launch: Launch, process: ContainerProcess, gpus: Sequence[Gpu]) -> ModelSize | None:
         if self.settings.model_path:
-            return engine_for(launch.engine).estimate_size(
-                self.model_args(launch.args), self.inner.env, self.inner.cwd, card_bytes=card
-            )
+            return self.size_on_host(launch, gpus)
         user = self.spec.user or (process.image and process.image.config.user) or "root"
         home = "/root" if user.partition(":")[0] in ("root", "0") else f"/home/{user}"
         cwd = process.inner.cwd if process.inner else process.workdir
+        env, card = {"HOME": home} | launch.env, first_card(launch, gpus)
         return engine_for(launch.engine).estimate_size(
-            launch.args, {"HOME": home} | launch.env, cwd, host_path=process.host_path, card_bytes=card
+            launch.args, env, cwd, host_path=process.host_path, card=card, installation=launch.installation
         )
 
 
