@@ -1,21 +1,28 @@
-"""A vLLM plugin that keeps an engine's processes from leaving CUDA contexts on a GPU that is not theirs.
+"""A vLLM plugin that removes stray CUDA contexts, and lowers `gpu_memory_utilization` from inside the engine.
 
-`SIDECAR_GUARD=pin`: each worker selects its own GPU before other plugins run.
-`SIDECAR_GUARD=full`: the API server and the engine core also drop a context that holds nothing.
+    SIDECAR_GUARD=pin         each worker selects its own GPU before other plugins run
+    SIDECAR_GUARD=full        the API server and the engine core also drop a context that holds nothing
+    SIDECAR_GUARD_RESCUE_MIB  a start that vLLM would refuse goes on with what is free, less this much
+    SIDECAR_GUARD_LEAST_MIB   unless that leaves less than this
+    SIDECAR_GUARD_CAP         a higher value is lowered to this one
+    SIDECAR_GUARD_CAP_FOR     but only in an engine whose report has this stamp
+    SIDECAR_GUARD_FILE        a JSON file that holds those variables, for a container that is reused
 
 This file runs inside the user's vLLM: standard library only, Python 3.9 or later. It acts at import, because vLLM
-imports every plugin before it calls any. No error in it may stop the engine.
+imports every plugin before it calls any. No error in it may stop the engine. `engines/vllm/log.py` reads its lines.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import json
 import multiprocessing
 import os
 import re
 import sys
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import import_module, metadata
 from multiprocessing.process import BaseProcess
@@ -24,21 +31,42 @@ from typing import Any
 _WORKER = re.compile(r"VllmWorker-(\d+)")
 _ENGINE_CORE = re.compile(r"EngineCore(_(DP)?\d+)?")
 _GPU_WORDS = re.compile(r"cuda|gpu|nvdec|nvvideo|nvjpeg|deepstream", re.IGNORECASE)
+_WORKER_BASES = ("vllm.v1.worker.worker_base", "vllm.worker.worker_base")  # the second up to 0.11
+_MIB, _GIB = 2**20, 2**30
+# Only these are reported: the rest of the configuration holds a token, and so may the environment.
+_REPORTED_FLAGS = """
+    tensor_parallel_size pipeline_parallel_size data_parallel_size data_parallel_size_local data_parallel_backend
+    decode_context_parallel_size nnodes distributed_executor_backend device_ids revision download_dir runner convert
+    dtype quantization kv_cache_dtype kv_cache_memory_bytes num_gpu_blocks_override cpu_offload_gb max_num_seqs
+    max_num_batched_tokens enforce_eager enable_sleep_mode enable_expert_parallel enable_lora language_model_only
+"""
+_REPORTED_ENV = """
+    CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER HF_HOME HF_HUB_CACHE VLLM_PP_LAYER_PARTITION VLLM_ENABLE_STARTUP_PLAN
+    ENABLE_KVCACHED KVCACHED_AUTOPATCH
+"""
 
 
 def register() -> None:
     """The entry point. The work was done at import."""
 
 
-def _attempt(action: Callable[..., str], *arguments: object) -> None:
-    """Runs the action, and logs its outcome in one line."""
+def _say(text: str) -> None:
+    with suppress(Exception):
+        sys.stderr.write(f"sidecar guard: {multiprocessing.current_process().name} {text}\n")
+        sys.stderr.flush()
+
+
+def _attempt(action: Callable[..., str | None], *arguments: object) -> None:
+    """Runs the action, and logs its outcome, if it has one, in one line."""
     try:
         outcome = action(*arguments)
     except Exception as error:
         outcome = f"gave up, and the engine goes on: {error!r}"
-    with suppress(Exception):
-        sys.stderr.write(f"sidecar guard: {multiprocessing.current_process().name} {outcome}\n")
-        sys.stderr.flush()
+    if outcome:
+        _say(outcome)
+
+
+# Stray contexts
 
 
 def _arguments_of(process: BaseProcess) -> dict[str, Any]:
@@ -193,14 +221,169 @@ def _release_before_children() -> None:
     BaseProcess.start = release_and_start  # type: ignore[method-assign,assignment]
 
 
+# The report and the cap, where the configuration is made
+
+
+def _value_of(cache: Any) -> float:
+    """From 0.34 the field may be None, which stands for 1 or for 0.92."""
+    return float(getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization))
+
+
+def _report(args: Any, config: Any) -> dict[str, Any]:
+    """What the engine was asked to do. The stamp leaves out the value, which a script may work out anew each time."""
+    model, cache = str(config.model_config.model), config.cache_config
+    flags = [f"--max-model-len={'auto' if args.max_model_len == -1 else config.model_config.max_model_len}"]
+    for name in _REPORTED_FLAGS.split():
+        value, flag = getattr(args, name, None), "--" + name.replace("_", "-")
+        if isinstance(value, list):
+            value = ",".join(map(str, value))
+        if value and value != "auto" and isinstance(value, (str, int, float)):
+            flags.append(flag if value is True else f"{flag}={value}")
+    if getattr(cache, "enable_extensible_kv_cache", None) is False:
+        flags.append("--no-enable-extensible-kv-cache")
+    if tokens := getattr(getattr(config, "speculative_config", None), "num_speculative_tokens", None):
+        flags.append(f"--spec-tokens={tokens}")
+    report = {
+        "version": getattr(sys.modules["vllm"], "__version__", None),
+        "model": os.path.abspath(model) if os.path.exists(model) else model,
+        "flags": flags,
+        "env": {name: os.environ[name] for name in _REPORTED_ENV.split() if name in os.environ},
+    }
+    return {**report, "value": cache.gpu_memory_utilization, "stamp": f"{zlib.crc32(json.dumps(report).encode()):08x}"}
+
+
+def _report_and_cap(args: Any, config: Any, settings: Mapping[str, str]) -> str | None:
+    report, cache = _report(args, config), config.cache_config
+    _say(f"found {json.dumps(report)}")
+    if not settings.get("SIDECAR_GUARD_CAP"):
+        return None
+    before, cap = _value_of(cache), float(settings["SIDECAR_GUARD_CAP"])
+    if settings.get("SIDECAR_GUARD_CAP_FOR") not in (None, "", report["stamp"]):
+        return f"not capped: {cap:g} was planned for another model, or for other flags"
+    if not 0 < cap < before:
+        return f"not capped: {cap:g} would not lower {before:g}"
+    if getattr(cache, "kv_cache_memory_bytes", None) or getattr(cache, "num_gpu_blocks_override", None):
+        return "not capped: its KV cache has a fixed size"
+    if os.environ.get("VLLM_ENABLE_STARTUP_PLAN", "0") != "0":
+        return "not capped: with VLLM_ENABLE_STARTUP_PLAN its KV cache keeps a saved size"
+    cache.gpu_memory_utilization = cap
+    return f"capped the value from {before:g} to {cap:g}"
+
+
+def _hook_configuration(settings: Mapping[str, str]) -> str | None:
+    """Nothing of vLLM is imported here, since a later plugin may patch its files. An API server has this module."""
+    if not (module := sys.modules.get("vllm.engine.arg_utils")):
+        return None
+    if not (create := getattr(getattr(module, "EngineArgs", None), "create_engine_config", None)):
+        return "not capped: this vLLM has no EngineArgs.create_engine_config"
+
+    @functools.wraps(create)
+    def create_and_cap(self: Any, *arguments: Any, **options: Any) -> Any:
+        config = create(self, *arguments, **options)
+        _attempt(_report_and_cap, self, config, settings)
+        _attempt(_hook_forked_workers, settings)
+        return config
+
+    module.EngineArgs.create_engine_config = create_and_cap
+    return None
+
+
+# The rescue, where a worker checks its free memory
+
+
+def _rescue(cache: Any, snapshot: Any, outside: int, settings: Mapping[str, str]) -> str | None:
+    """Lowers a value that fails the start check. `outside` is weights that another process holds within the budget."""
+    before, total, usable = _value_of(cache), snapshot.total_memory, snapshot.free_memory + outside
+    if usable >= total * before:
+        return None
+    room, least = (int(settings.get(f"SIDECAR_GUARD_{name}_MIB") or 0) * _MIB for name in ("RESCUE", "LEAST"))
+    after = (usable - max(room, _MIB)) * 1000 // total / 1000
+    free = f"{snapshot.free_memory / _GIB:.2f} GiB of {total / _GIB:.2f} GiB is free"
+    if total * after < max(least, outside + _GIB):
+        return f"not rescued: {free}, which is too little for the model"
+    cache.gpu_memory_utilization = after
+    return f"rescued the start, lowering the value from {before:g} to {after:g}: {free}"
+
+
+def _hook_start_check(wrapper: Any, settings: Mapping[str, str]) -> str | None:
+    """`gpu_worker` imports both functions by name, so they are replaced there."""
+    module: Any = sys.modules.get("vllm.v1.worker.gpu_worker")
+    request, measure = getattr(module, "request_memory", None), getattr(module, "MemorySnapshot", None)
+
+    def request_or_less(snapshot: Any, cache: Any, *more: Any, **options: Any) -> Any:
+        assert request
+        try:
+            return request(snapshot, cache, *more, **options)
+        except ValueError:
+            before = cache.gpu_memory_utilization
+            _attempt(_rescue, cache, snapshot, more[0] if more else options.get("external_weight_memory", 0), settings)
+            if cache.gpu_memory_utilization == before:
+                raise
+        return request(snapshot, cache, *more, **options)
+
+    def measure_once(*arguments: Any, **options: Any) -> Any:
+        assert measure
+        module.MemorySnapshot = measure
+        snapshot = measure(*arguments, **options)
+        _attempt(lambda: _rescue(wrapper.worker.cache_config, snapshot, 0, settings))
+        return snapshot
+
+    if request:
+        module.request_memory = request_or_less
+    elif measure:  # up to 0.13 the check is inline, right after the worker's first snapshot
+        module.MemorySnapshot = measure_once
+    else:
+        return "not rescued: this vLLM has no start check that the guard knows"
+    return None
+
+
+def _worker_wrapper() -> Any:
+    found = (getattr(sys.modules.get(name), "WorkerWrapperBase", None) for name in _WORKER_BASES)
+    return next((wrapper for wrapper in found if hasattr(wrapper, "init_device")), None)
+
+
+def _hook_workers(settings: Mapping[str, str]) -> None:
+    """`gpu_worker` is patched only on entry to `init_device`, so that no other process has to import it."""
+    wrapper = _worker_wrapper()
+    if not settings.get("SIDECAR_GUARD_RESCUE_MIB") or not wrapper or hasattr(wrapper.init_device, "is_guarded"):
+        return
+    init_device = wrapper.init_device
+
+    @functools.wraps(init_device)
+    def hook_and_init(self: Any, *arguments: Any, **options: Any) -> Any:
+        _attempt(_hook_start_check, self, settings)
+        return init_device(self, *arguments, **options)
+
+    hook_and_init.is_guarded = True  # type: ignore[attr-defined]
+    wrapper.init_device = hook_and_init
+
+
+def _hook_forked_workers(settings: Mapping[str, str]) -> str | None:
+    """A forked child loads no plugins, and has only what it inherits. By now every plugin has run."""
+    if not settings.get("SIDECAR_GUARD_RESCUE_MIB"):
+        return None
+    for name in _WORKER_BASES:
+        if not _worker_wrapper():
+            with suppress(ImportError):
+                import_module(name)
+    _hook_workers(settings)
+    return None if _worker_wrapper() else "not rescued: this vLLM has no WorkerWrapperBase.init_device"
+
+
 def _begin() -> None:
-    level = os.environ.get("SIDECAR_GUARD")
+    settings = {name: value for name, value in os.environ.items() if name.startswith("SIDECAR_GUARD")}
+    if path := settings.get("SIDECAR_GUARD_FILE"):
+        with open(path, encoding="utf-8") as file:
+            settings = {**json.load(file), **settings}
+    level = settings.get("SIDECAR_GUARD")
     if worker := _WORKER.fullmatch(multiprocessing.current_process().name):
         if level in ("pin", "full"):
             _attempt(_pin, int(worker[1]))
     elif level == "full":
         _release_before_children()
+    if settings.get("SIDECAR_GUARD_RESCUE_MIB") or settings.get("SIDECAR_GUARD_CAP"):
+        _attempt(_hook_configuration, settings)
+        _attempt(_hook_workers, settings)
 
 
-with suppress(Exception):
-    _begin()
+_attempt(_begin)
