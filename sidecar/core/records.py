@@ -30,6 +30,8 @@ Cause = Literal[
     "cuda_error",
     "unknown",
 ]
+FailedIn = Literal["weights", "sizing", "kv_cache", "warm_up", "serving", "wake"]  # "sizing" lies before the cache
+OutsideCause = Literal["network", "disk", "missing_module", "host_memory", "permission"]  # no plan bears on these
 
 
 class Member(Struct, frozen=True):
@@ -83,7 +85,16 @@ class Seen(Struct, kw_only=True):
     context_bytes: int | None = None  # the KV cache that its context needs, from a start that had too little
     intruded: int = 0  # what others had gained on one of its cards since the launch, lately or at its end
     reported_free: dict[int, int] = {}  # by GPU, at the engine's snapshot, where its log gives that
+    sizes_itself: bool | None = None  # where its release can, and the log shows whether it did
+    fixed_cache: bool = False  # a flag set its KV cache's size
+    failed_in: FailedIn | None = None  # what it was doing when it ran out of memory
+    failed_device: int | None = None  # among its visible devices
     failed_allocation: int | None = None
+    failed_free: int | None = None  # on that device then, by the error's account
+    fitting_context: int | None = None  # the length that its error says would fit
+    fitting_sequences: int | None = None  # likewise, of requests at once
+    least_value: float | None = None  # that its error asks for
+    outside_cause: OutsideCause | None = None  # named by its error; `cause` is then "unknown" or "bad_model"
     phases: dict[str, float] = {}  # "context", "weights", "kv_cache", "ready", "ended": seconds from the exec
     holders: dict[str, dict[int, list[Holder]]] = {}  # by GPU, at "before_load", "after_weights" and "after_kv_cache"
     lines: list[str] = []  # the engine's lines on memory, and any patcher's summary; masked

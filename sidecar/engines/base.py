@@ -7,12 +7,13 @@ from sidecar.core.launches import Engine as EngineName
 from sidecar.core.launches import EngineArgs, Installation, Launch, ModelSize, Regime
 from sidecar.core.plans import Finding, GpuPlan
 from sidecar.core.readings import Gpu
-from sidecar.core.records import Role
+from sidecar.core.records import LaunchRecord, Role
 from sidecar.core.units import GIB
 from sidecar.engines.flags import ReadFile
 from sidecar.engines.sizing import Sizing
 
 if TYPE_CHECKING:
+    from sidecar.engines.cures import Failure
     from sidecar.engines.log_facts import LogFormat
     from sidecar.engines.metrics import EngineReport
 
@@ -41,6 +42,7 @@ class Engine:
 
     value_flag: str | None = None  # the flag of its memory fraction, if it has one
     value_abbreviations: tuple[str, ...] = ()  # of that flag, as scripts commonly write it
+    cache_flags: tuple[str, ...] = ()  # fix the KV cache's size, whatever the fraction
 
     @property
     def may_take_value(self) -> bool:
@@ -192,3 +194,13 @@ class Engine:
     def log_format(self) -> "LogFormat | None":
         """Imported here, since only the daemon reads logs."""
         return None
+
+    def explain_failure(self, record: LaunchRecord) -> "Failure | None":
+        """For a launch that failed for lack of GPU memory; None for any other."""
+        from sidecar.engines.cures import explain_failure
+
+        log_format = self.log_format()
+        failure = explain_failure(record, log_format.cures if log_format else {}, self.cache_flags)
+        if failure and not self.may_take_value:
+            failure.value_may_help = False
+        return failure

@@ -3,36 +3,65 @@
 import re
 from collections.abc import Iterable
 
+from sidecar.core.records import Cause, FailedIn
 from sidecar.core.secrets import mask_text
 from sidecar.core.text import printable
-from sidecar.engines.failures import CANNOT_RUN, FAILURE_SIGNS, FORMATS, Evidence, failed_allocation, read_failure
-from sidecar.engines.log_facts import LogFacts
+from sidecar.engines.failures import (
+    CANNOT_RUN,
+    FAILURE_SIGNS,
+    FORMATS,
+    Evidence,
+    outside_cause,
+    read_failure,
+    take_figures,
+)
+from sidecar.engines.log_facts import FAILURE_FACTS, LogFacts, Speaker
 from sidecar.engines.roles import rank_of, role_of
 
-_LONGEST_LINE = 2048  # bytes that are read of a line
-_LONGEST_KEPT = 600  # characters that are kept of it
+_LONGEST_LINE = 16384  # bytes that are read of a line; SGLang prints all its settings in one
+_LONGEST_MESSAGE = 2048  # characters that are searched for a failure
+_LONGEST_KEPT = 600  # characters that are kept of a line
 _MOST_LINES = 60  # of each kind, so that a talkative patcher cannot crowd out the engine
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,32}[A-Za-z]")
-_SPEAKER = re.compile(r"\(([A-Za-z][\w =:-]{0,48}) pid=[0-9]{1,9}\) ?")
+_NAMED_PROCESS = re.compile(r"\(([A-Za-z][\w =:-]{0,48}) pid=([0-9]{1,9})\) ?")
+_RANKED_PROCESS = re.compile(r"\[[0-9 :.-]{19,23}((?: [A-Z_]{2,8}[0-9]{1,4}){1,6})\] |\[(rank[0-9]{1,4})\]: ?")
 _HEADER = re.compile(r"(DEBUG|INFO|WARNING|ERROR|CRITICAL) [0-9-]{5} [0-9:.]{8,15} (?:\[[^\]]{0,200}\] )?")
 _PATCHER_SUMMARY = re.compile(r"(?i:summary|results?:)|\d (?:applied|skipped|failed)|FAILED|\bP7\b|\bPN517\b")
 _PATCHER_SIGNS = ("Genesis", "genesis")
 _GUARD_SIGN = "sidecar guard:"
 # The wrapper's own lines, and lines that quote a client, can hold any words.
 _FOREIGN_SIGNS = ("sidecar: ", "Received request ", "Generated response ", " details: prompt", " HTTP/1.")
+_CAUGHT = ("but failed to import", "Failed to load plugin", "Exception ignored in")  # a harmless traceback follows
+_FATAL = ("failed to start", "encountered a fatal error", "hit an exception")  # the fatal one follows
 _RULES = [rule for log_format in FORMATS for rule in log_format.rules]
 _SIGNS = frozenset((*(rule.sign for rule in _RULES), *FAILURE_SIGNS, *_PATCHER_SIGNS, _GUARD_SIGN))
 
+_OF_MEMORY: tuple[Cause, ...] = ("refused", "out_of_memory", "kv_too_small")
+_OFTEN_HARMLESS = (None, "bad_model", "bad_flag")  # engines log such errors and go on
+_FAILED_AFTER: dict[str, FailedIn] = {
+    "ready": "serving",
+    "kv_cache": "warm_up",
+    "weights": "sizing",
+    "context": "weights",
+}
+
 
 class LogReader:
-    """Takes one launch's log in chunks of any size, in bounded memory. `secrets` are masked in what it keeps."""
+    """Takes one launch's log in chunks of any size, in bounded memory. `secrets` are masked in what it keeps.
+
+    The cause is the error that ended the start. Of several errors the first counts, since the rest follow from it,
+    but an error is forgotten once the engine is seen to go on.
+    """
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         self.facts = LogFacts()
         self._secrets = list(secrets)
         self._unfinished = b""
         self._evidence = Evidence.NONE
+        self._failed = Speaker()
+        self._catching: Speaker | None = None  # it is printing an exception that it has caught
+        self._is_ending = False
         self._kept: dict[str, set[str]] = {"engine": set(), "patcher": set(), "guard": set(), "failure": set()}
 
     def feed(self, chunk: bytes) -> None:
@@ -46,9 +75,8 @@ class LogReader:
             self._read(text[start:end])
 
     def _read(self, line: str) -> None:
-        prefix, header = _SPEAKER.search(line, 0, 200), _HEADER.search(line, 0, 300)
-        speaker = prefix[1] if prefix else ""
-        message = line[max(prefix.end() if prefix else 0, header.end() if header else 0) :]
+        (speaker, start), header = _speaker_of(line), _HEADER.search(line, 0, 300)
+        message = line[max(start, header.end() if header else 0) :]
         if _GUARD_SIGN in message:
             self._keep("guard", message)
             return
@@ -57,33 +85,71 @@ class LogReader:
             self._keep("patcher", message)
         # A warning does not end the engine, and an indented line is a traceback's source code.
         elif not (header and header[1] in ("DEBUG", "INFO", "WARNING")) and not message.startswith("    "):
-            self._read_failure(message, speaker)
+            self._read_failure(message[:_LONGEST_MESSAGE], speaker)
 
-    def _read_facts(self, message: str, speaker: str) -> None:
-        facts, was_ready = self.facts, "ready" in self.facts.phases
+    def _read_facts(self, message: str, speaker: Speaker) -> None:
+        facts, reached = self.facts, set(self.facts.phases)
         for rule in _RULES:
             if rule.sign in message and (found := rule.pattern.search(message)):
+                if rule.goes_on and self._has_survived(speaker):
+                    self._forget_failure()
                 if rule.take:
-                    rule.take(facts, found, _rank_of_speaker(speaker))
+                    rule.take(facts, found, speaker)
                 if rule.keep:
                     self._keep("engine", message)
-        if "ready" in facts.phases and not was_ready:  # it has survived whatever it complained of so far
-            self._evidence, facts.cause, facts.detail, facts.failed_allocation = Evidence.NONE, None, None, None
+        if "ready" in facts.phases - reached:
+            self._forget_failure()
 
-    def _read_failure(self, message: str, speaker: str) -> None:
+    def _has_survived(self, speaker: Speaker) -> bool:
+        """Whether progress by `speaker` shows that the error was harmless. Ranks go on for a while after one fails."""
+        if self._is_ending or self.facts.cause == "timeout" or "ready" in self.facts.phases:
+            return False
+        is_rank = role_of(self._failed.name, is_leader=False) == "worker"
+        return speaker.key == self._failed.key or not (is_rank or self.facts.cause in _OF_MEMORY)
+
+    def _forget_failure(self) -> None:
+        self._evidence, self._is_ending, self._catching, self._failed = Evidence.NONE, False, None, Speaker()
+        for name in ("cause", *FAILURE_FACTS):
+            setattr(self.facts, name, None)
+
+    def _read_failure(self, message: str, speaker: Speaker) -> None:
         facts = self.facts
-        if self._evidence < Evidence.CERTAIN:
-            evidence, cause = read_failure(message)
-            if "ready" in facts.phases and cause not in ("out_of_memory", "cuda_error", "port_in_use"):
-                if evidence > Evidence.ECHO and role_of(speaker, is_leader=False) == "api_server":
-                    return  # a bad request
-                evidence, cause = min(evidence, Evidence.UNEXPLAINED), None
-            if evidence > self._evidence:
-                self._evidence, facts.cause, facts.detail = evidence, cause, self._shown(message)
-                if cause:
-                    self._keep("failure", message)
-        if facts.cause == "out_of_memory" and facts.failed_allocation is None:
-            facts.failed_allocation = failed_allocation(message)
+        if any(sign in message for sign in _CAUGHT):
+            self._catching = speaker
+            return
+        if any(sign in message for sign in _FATAL) and not self._is_ending:
+            self._is_ending, self._catching = "ready" not in facts.phases, None
+            if facts.cause in _OFTEN_HARMLESS and self._evidence:
+                self._evidence = Evidence.ECHO
+        evidence, cause = read_failure(message)
+        if evidence and speaker == self._catching:
+            self._catching = None
+            if cause not in _OF_MEMORY:
+                return
+        if "ready" in facts.phases and cause not in ("out_of_memory", "cuda_error", "port_in_use"):
+            if evidence > Evidence.ECHO and role_of(speaker.name, is_leader=False) == "api_server":
+                return  # a bad request
+            evidence, cause = min(evidence, Evidence.UNEXPLAINED), None
+        if self._replaces(evidence, cause, speaker):
+            self._evidence, self._failed, facts.cause, facts.detail = evidence, speaker, cause, self._shown(message)
+            facts.outside_cause = outside_cause(message) if cause in (None, "bad_model") else None
+            if cause:
+                self._keep("failure", message)
+        is_about_it = cause == facts.cause and speaker.key in ("", self._failed.key)  # other ranks have other figures
+        if facts.cause in _OF_MEMORY and (is_about_it or "current device" in message):
+            take_figures(facts, message)
+        if facts.cause == "out_of_memory":
+            stages = (stage for phase, stage in _FAILED_AFTER.items() if phase in facts.phases)
+            facts.failed_in = facts.failed_in or next(stages, None)
+
+    def _replaces(self, evidence: Evidence, cause: Cause | None, speaker: Speaker) -> bool:
+        if (evidence, cause, speaker) == (Evidence.PROBABLE, "bad_model", self._failed) and self.facts.outside_cause:
+            return False  # "failed to load model", after the reason why
+        if evidence != self._evidence:
+            return evidence > self._evidence
+        if evidence == Evidence.UNEXPLAINED:  # of a process's exceptions, the last is the one that it did not catch
+            return not self._is_ending and self._failed.key in ("", speaker.key)
+        return cause in _OF_MEMORY and self.facts.cause in ("bad_model", "bad_flag")  # it got past that
 
     def _keep(self, kind: str, message: str) -> None:
         kept = self._kept[kind]
@@ -96,9 +162,13 @@ class LogReader:
         return printable(mask_text(message.strip(), self._secrets))[:_LONGEST_KEPT]
 
 
-def _rank_of_speaker(speaker: str) -> int | None:
-    """With one GPU, the engine core is the rank."""
-    return 0 if speaker in ("EngineCore", "EngineCore_0", "EngineCore_DP0") else rank_of(speaker)
+def _speaker_of(line: str) -> tuple[Speaker, int]:
+    """Who wrote a line, and where the prefix that says so ends."""
+    if named := _NAMED_PROCESS.search(line, 0, 200):
+        return Speaker(named[2], named[1], rank_of(named[1])), named.end()
+    if ranked := _RANKED_PROCESS.search(line, 0, 200):
+        return Speaker(ranked[1] or ranked[2], "Worker"), ranked.end()
+    return Speaker(), 0
 
 
 def _lines_with(signs: Iterable[str], text: str) -> list[tuple[int, int]]:

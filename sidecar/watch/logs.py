@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from sidecar.core.launches import Command
 from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import secret_values
-from sidecar.engines.log_facts import LogFacts
+from sidecar.engines.log_facts import SIZE_FACTS, LogFacts
 from sidecar.engines.logs import LogReader
 from sidecar.survey.fingerprint import entry_env
 from sidecar.swap.config import Entry
@@ -81,7 +81,7 @@ class LaunchLog:
 
     def _take_facts(self) -> None:
         facts, seen = self.facts, self.record.seen
-        for name in ("weights", "kv_bytes", "kv_tokens", "context", "context_bytes", "utilization"):
+        for name in SIZE_FACTS:
             if (value := getattr(facts, name)) is not None:
                 setattr(seen, name, value)
         if new := [line for line in facts.lines if line not in seen.lines]:

@@ -7,6 +7,7 @@ from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.secrets import MASK
 from sidecar.core.units import MIB
 from sidecar.engines.base import Engine
+from sidecar.engines.log_facts import FAILURE_FACTS
 from sidecar.engines.metrics import EngineReport
 from sidecar.engines.registry import engine_for
 from sidecar.swap.config import Entry
@@ -306,7 +307,8 @@ class LaunchTracker:
         elif was_ready and seen.ready_after is None:
             seen.ready_after = max(round(self._elapsed() - (self.now - gone), 2), 0.01) if self._is_timed else 0.0
         if outcome in FAILURES:
-            seen.detail, seen.failed_allocation = facts.detail, facts.failed_allocation
+            for name in FAILURE_FACTS:
+                setattr(seen, name, getattr(facts, name))
         if cause == "refused":
             self.footprint.refused(self.members.roles)
             self._note_snapshots()

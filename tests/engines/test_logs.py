@@ -232,3 +232,73 @@ def test_damaged_logs_give_the_same_storable_facts_however_they_are_split(seed):
         facts = feed(b"".join(damaged))
         assert feed(*in_pieces(b"".join(damaged), chance)) == facts
         assert msgspec.json.decode(msgspec.json.encode(facts), type=LogFacts) == facts
+
+
+def launches_in(name):
+    """The recorded log of two launches, one after the other."""
+    second = LOGS[name].rindex(b"(APIServer pid=", 0, LOGS[name].rindex(b"version 0.35.0"))
+    return feed(LOGS[name][:second]), feed(LOGS[name][second:])
+
+
+def test_a_vllm_that_sizes_itself_has_the_cache_of_its_last_line():
+    first, second = launches_in("v035-shared")
+    assert (first.kv_bytes, first.kv_tokens, first.utilization) == (gib(33.27), 1_090_048, 0.49)
+    assert (second.kv_bytes, second.kv_tokens, second.sizes_itself) == (gib(33.58), 1_100_288, True)
+    with_strays, without = launches_in("v035-stray")
+    assert (with_strays.start_memory[0].free, without.start_memory[0].free) == (gib(77.25), gib(78.41))
+    assert [facts.detail for facts in (first, second, with_strays, without)] == [None] * 4
+
+
+CURRENT = logged("Initializing a V1 LLM engine (v0.35.0) with config: model='m'")
+FIRST_FIGURE = logged("Available KV cache memory: 14.55 GiB")
+
+
+def test_its_first_figure_is_address_space_and_teaches_nothing():
+    facts = read(CURRENT, FIRST_FIGURE, logged(OUT_OF_MEMORY, "ERROR"))
+    assert (facts.kv_bytes, facts.sizes_itself) == (None, None)
+    cut = logged("--max-model-len auto reduced max_model_len from 131072 to 90000 (1 GiB).", "WARNING")
+    facts = read(CURRENT, FIRST_FIGURE, cut, logged("Extended KV cache to 5000 blocks (10.25 GiB)."))
+    assert (facts.kv_bytes, facts.context) == (gib(10.25), 90000)
+
+
+@pytest.mark.parametrize(
+    "sign",
+    [
+        [logged("Extensible KV cache off: without an IMEX channel, KV transfers would be slow")],
+        [logged("Disabling the extensible KV cache: no virtual memory management.", "WARNING")],
+        [logged("ValueError: Free memory on device (1/2 GiB) on startup is less than desired GPU memory", "ERROR")],
+        [FIRST_FIGURE, logged("GPU KV cache size: 9 tokens"), READY],
+    ],
+)
+def test_the_log_shows_that_self_sizing_is_off(sign):
+    facts = read(CURRENT, *sign, FIRST_FIGURE)
+    assert (facts.sizes_itself, facts.kv_bytes) == (False, gib(14.55))
+    assert read(CURRENT.replace("0.35.0", "0.20.2"), *sign).sizes_itself is None
+
+
+def test_an_old_vllm_undercounts_a_hybrids_tokens():
+    lines = ["GPU KV cache size: 118,592 tokens", "Maximum concurrency for 32,768 tokens per request: 14.07x"]
+    assert read(CURRENT.replace("0.35.0", "0.19.0"), *lines).kv_tokens == pytest.approx(460_993, rel=0.001)
+    assert read(CURRENT.replace("0.35.0", "0.20.2"), *lines).kv_tokens == 118_592
+
+
+def test_sglang_sums_a_ranks_pools_and_takes_the_least_rank():
+    pool = "[2026-01-01 00:00:00 TP{}] {}KV Cache is allocated. #tokens: 9, K size: {size} GB, V size: {size} GB"
+    lines = [pool.format(0, "Full ", size="3.00"), pool.format(1, "Full ", size="3.50")]
+    lines += [pool.format(0, "SWA ", size="1.00"), pool.format(1, "SWA ", size="1.00")]
+    assert read(*lines).kv_bytes == 8 * GIB
+    state = "Mamba Cache is allocated. max_mamba_cache_size: 262, conv_state size: 0.25GB, ssm_state size: 0.50GB"
+    assert read(*lines, f"[2026-01-01 00:00:00 TP0] {state}").kv_bytes == gib(8.75)
+
+
+def test_sglang_gives_its_value_among_its_settings_which_are_not_kept():
+    facts = read(f"[2026-01-01 00:00:00] server_args=ServerArgs(api_key='k', {'x=1, ' * 900}mem_fraction_static=0.697)")
+    assert (facts.utilization, facts.lines) == (0.697, [])
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["main: server is listening on http://h:1", "main: model loaded", "0.00.301.412 I srv  llama_server: model loaded"],
+)
+def test_llama_cpp_is_ready(line):
+    assert "ready" in read(line).phases

@@ -35,6 +35,7 @@ class Vllm(PythonEngine):
     default_port = 8000
     value_flag = "--gpu-memory-utilization"
     value_abbreviations = ("--gpu-mem",)
+    cache_flags = ("--kv-cache-memory-bytes", "--num-gpu-blocks-override")
     dialect = flags.DIALECT
     plugin_groups = ("vllm.general_plugins", "vllm.platform_plugins")
     code_scan = code_scan
