@@ -45,8 +45,9 @@ def sim(tmp_path, isolated):
 
     hosts = []
 
-    def make(gpus=1):
-        hosts.append(SimHost(tmp_path / f"host{len(hosts)}", [RTX_3090] * gpus if isinstance(gpus, int) else gpus))
+    def make(gpus=1, **options):
+        cards = [RTX_3090] * gpus if isinstance(gpus, int) else gpus
+        hosts.append(SimHost(tmp_path / f"host{len(hosts)}", cards, **options))
         return hosts[-1]
 
     yield make

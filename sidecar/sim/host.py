@@ -16,6 +16,9 @@ completion takes 500 MiB more, or ends the engine. With one GPU the engine core 
 `--distributed-executor-backend mp` is given. Flags that vLLM lacks are refused. SIGKILL of the API server leaves the
 rest as orphans.
 
+With `vllm_version="0.35.0"` it sizes itself: it checks nothing, has no default value, and gives the cache what is free
+after its warm-up, less its activations and a margin of 1 GiB, or what a written value allows if that is less.
+
     GET  /health /v1/models /metrics
     POST /v1/completions /v1/chat/completions   adds "argv", "gpu_memory_utilization", "kv_tokens", "max_model_len"
     POST /sleep /wake_up, GET /is_sleeping      as in vLLM, with VLLM_SERVER_DEV_MODE=1 and --enable-sleep-mode
@@ -46,7 +49,6 @@ from pathlib import Path
 
 from sidecar.core.units import GIB, MIB
 from sidecar.host.nvml import MODULE_VARIABLE
-from sidecar.sim.engine.options import VERSION
 from sidecar.sim.gpus import FOLDER_VARIABLE, Card, SimGpus
 
 RTX_3090 = Card("NVIDIA GeForce RTX 3090", total=25_295_323_136, reserved=24 * GIB - 25_295_323_136)
@@ -93,10 +95,10 @@ class Holder:
 
 
 class SimHost:
-    def __init__(self, folder: str | os.PathLike[str], cards: Sequence[Card]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], cards: Sequence[Card], vllm_version: str = "0.20.2") -> None:
         self.folder = Path(folder).absolute()
         self.gpus = SimGpus.create(str(self.folder), cards)
-        self._installation = _Installation(self.folder / "venv", self.folder)
+        self._installation = _Installation(self.folder / "venv", self.folder, vllm_version)
         self.vllm, self.python, self.site = self._installation.vllm, self._installation.python, self._installation.site
         self.seams = {
             FOLDER_VARIABLE: str(self.folder),
@@ -185,7 +187,7 @@ def _write(path: Path, text: str) -> Path:
 class _Installation:
     """A virtual environment with the simulated vLLM in it."""
 
-    def __init__(self, prefix: Path, host_folder: Path) -> None:
+    def __init__(self, prefix: Path, host_folder: Path, version: str) -> None:
         base = Path(sys.executable).resolve()
         major, minor, micro = sys.version_info[:3]
         self.site = prefix / f"lib/python{major}.{minor}/site-packages"
@@ -199,10 +201,10 @@ class _Installation:
         self.python.symlink_to(base)
         (prefix / "bin/python3").symlink_to("python")
         find_host = f"os.environ.setdefault({FOLDER_VARIABLE!r}, {str(host_folder)!r})"
-        _write(self.site / "vllm/__init__.py", f"import os\n\n__version__ = {VERSION!r}\n{find_host}\n")
+        _write(self.site / "vllm/__init__.py", f"import os\n\n__version__ = {version!r}\n{find_host}\n")
         _write(self.site / "vllm/entrypoints/openai/api_server.py", _ENTRY.format("subcommand=False"))
         _write(self.site / "torch/__init__.py", "from sidecar.sim.engine.cuda import cuda\n")
-        self._add_metadata("vllm", VERSION)
+        self._add_metadata("vllm", version)
         # The simulation's own code comes by a link, which shows the engine none of the sidecar's dependencies.
         (self.site / "sidecar").symlink_to(Path(__file__).resolve().parents[1])
 

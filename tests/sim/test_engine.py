@@ -151,3 +151,25 @@ def test_a_flood_and_another_context_size(sim):
         assert not engine.serves()
         assert len(engine.log) > 2 * MIB
         assert "(18.68/23.56 GiB) on startup" in engine.log
+
+
+def test_a_current_vllm_takes_what_the_fullest_card_has_free_and_refuses_nothing(sim):
+    host = sim(2, vllm_version="0.35.0")
+    host.hold(0, 3000)
+    model, total = host.model("m", 16000), RTX_3090.total // MIB
+    with running_engine(host, model, "-tp", 2) as engine:
+        assert engine.serves()
+        assert [host.gpus.free(gpu) // MIB for gpu in range(2)] == [1024 + 600, 1024 + 600 + 3000]
+        assert json.loads(complete(engine.url)[1])["kv_tokens"] == (total - 3000 - 400 - 8000 - 600 - 1024) * 16
+        assert f"Available KV cache memory: {(total - 8600) / 1024:.2f} GiB" in engine.log
+
+
+def test_a_value_caps_a_current_vllm_and_is_checked_only_without_self_sizing(sim):
+    host = sim(vllm_version="0.35.0")
+    model = host.model("m", 8000)
+    with running_engine(host, model, FRACTION, 0.5) as first:
+        assert first.serves()
+        assert first.held(0)["EngineCore"] == pytest.approx(RTX_3090.total / 2 / MIB + 300 - 600, abs=2)
+        with running_engine(host, model, "--no-enable-extensible-kv-cache") as second:
+            assert not second.serves()
+            assert "less than desired GPU memory utilization (0.92," in second.log

@@ -10,9 +10,8 @@ from sidecar.sim.engine import process
 from sidecar.sim.engine.cuda import cuda
 from sidecar.sim.engine.options import VERSION
 from sidecar.sim.engine.process import gib, log, setting
-from sidecar.sim.engine.rank import Rank, run_worker
+from sidecar.sim.engine.rank import BLOCK_TOKENS, Rank, run_worker
 
-BLOCK_TOKENS = 16
 _LONGEST_ORPHAN_SECONDS = 600
 
 
@@ -57,6 +56,8 @@ class Core:
         self._step("take_snapshot")
         self._step("load_model")
         available = min(self._step("profile"))
+        if self._config.cache_config.enable_extensible_kv_cache and available > 0:
+            available = min(self.on_ranks("measure_after_warm_up"))
         tokens = available // model.token_bytes // BLOCK_TOKENS * BLOCK_TOKENS
         context = _fit_context(model, tokens, available)
         log("kv_cache_utils.py:1708", f"GPU KV cache size: {tokens:,} tokens")

@@ -4,10 +4,12 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-VERSION = "0.20.2"
+VERSION: str = import_module("vllm").__version__  # of the simulated installation that runs this
+_CAN_SIZE_ITSELF = tuple(map(int, VERSION.split(".")[:2])) >= (0, 34)
 
 _SHORT = {
     "-tp": "tensor-parallel-size",
@@ -46,7 +48,7 @@ def _full_name(word: str, known: list[str]) -> str:
 def _read_flags(words: list[str]) -> dict[str, list[str]]:
     """Each flag's values; the last mention wins. Words ahead of any flag are under ""."""
     with open(os.path.join(os.path.dirname(__file__), "flags.txt")) as file:
-        known = file.read().split()
+        known = file.read().split() + ["enable-extensible-kv-cache"] * _CAN_SIZE_ITSELF
     flags: dict[str, list[str]] = {"": []}
     values = flags[""]
     for word in words:
@@ -93,6 +95,8 @@ def read_config(words: list[str]) -> SimpleNamespace:
 
     model = flags[""][0] if flags[""] else value("model", "Qwen/Qwen3-0.6B")
     tp, pp = value("tensor-parallel-size", 1, int), value("pipeline-parallel-size", 1, int)
+    is_fixed = "kv-cache-memory-bytes" in flags or "no-enable-extensible-kv-cache" in flags
+    sizes_itself = _CAN_SIZE_ITSELF and not is_fixed
     return SimpleNamespace(
         host=value("host", "127.0.0.1"),
         port=value("port", 8000, int),
@@ -108,7 +112,8 @@ def read_config(words: list[str]) -> SimpleNamespace:
             ),
         ),
         cache_config=SimpleNamespace(
-            gpu_memory_utilization=value("gpu-memory-utilization", 0.92, float),
+            gpu_memory_utilization=value("gpu-memory-utilization", None if sizes_itself else 0.92, float),
+            enable_extensible_kv_cache=sizes_itself,
             kv_cache_memory_bytes=value("kv-cache-memory-bytes", None, _count),
             cache_dtype=value("kv-cache-dtype", "auto"),
         ),

@@ -1,4 +1,4 @@
-"""One rank's memory, taken in vLLM 0.20's order. It lives in a worker, or with one GPU in the engine core."""
+"""One rank's memory, taken in vLLM's order. It lives in a worker, or with one GPU in the engine core."""
 
 import math
 import os
@@ -12,8 +12,14 @@ from sidecar.sim.engine.cuda import OutOfMemoryError, cuda
 from sidecar.sim.engine.process import gib, log, setting
 from sidecar.sim.gpus import MIB
 
+BLOCK_TOKENS = 16
+_MARGIN = 1024 * MIB  # that a vLLM which sizes itself leaves free, beside its activations
 _LEAK_SECONDS = 0.1
 _LOAD_STEP_SECONDS = 0.02
+
+
+def _activations() -> int:
+    return int(setting("ACTIVATION_MIB", 600) * MIB)
 
 
 class Rank:
@@ -47,10 +53,11 @@ class Rank:
             cuda.take(self._device, card.nccl)
 
     def take_snapshot(self) -> None:
-        fraction = self._config.cache_config.gpu_memory_utilization
+        cache = self._config.cache_config
+        fraction = cache.gpu_memory_utilization or 1.0
         self._free_at_start, total = cuda.mem_get_info(self._device)
         self._budget = math.ceil(total * fraction)
-        if self._free_at_start < self._budget:
+        if self._free_at_start < self._budget and not cache.enable_extensible_kv_cache:
             raise ValueError(
                 f"Free memory on device cuda:{self._device} ({gib(self._free_at_start)}/{gib(total)} GiB) on startup "
                 f"is less than desired GPU memory utilization ({fraction}, {gib(self._budget)} GiB). Decrease GPU "
@@ -80,7 +87,7 @@ class Rank:
 
     def profile(self) -> int:
         """The bytes left for KV. Whatever anyone took or freed since the snapshot counts against the budget."""
-        cuda.take(self._device, int(setting("ACTIVATION_MIB", 600) * MIB))
+        cuda.take(self._device, _activations())
         if fixed := self._config.cache_config.kv_cache_memory_bytes:
             log(
                 "gpu_worker.py:361",
@@ -99,6 +106,25 @@ class Rank:
         if not self._rank:
             log("gpu_worker.py:440", f"Available KV cache memory: {gib(available)} GiB")
         return available
+
+    def measure_after_warm_up(self) -> int:
+        """From 0.34: the cache gets what the budget and the free memory both allow, less room for activations."""
+        peak, model = _activations(), self._config.model_config
+        cuda.take(self._device, -peak)
+        free, total = cuda.mem_get_info(self._device)
+        size = max(0, min(self._budget - (self._free_at_start - free), free - max(_MARGIN, peak * 3 // 4)) - peak)
+        blocks = size // model.token_bytes // BLOCK_TOKENS
+        log(
+            "gpu_worker.py:1237",
+            f"Free memory on device ({gib(self._free_at_start)}/{gib(total)} GiB) on startup. Desired GPU memory "
+            f"utilization is ({self._config.cache_config.gpu_memory_utilization or 1.0}, {gib(self._budget)} GiB).",
+        )
+        log(
+            "extensible_kv_cache.py:710",
+            f"Memory after warmup: {gib(free)} GiB free, {gib(peak)} GiB kept for transient activations; {blocks} KV "
+            f"cache blocks ({gib(blocks * BLOCK_TOKENS * model.token_bytes)} GiB) fit within the requested budget.",
+        )
+        return size
 
     def allocate_kv(self, size: int) -> None:
         cuda.take(self._device, size)

@@ -15,10 +15,11 @@ from typing import Any, NoReturn
 from urllib.parse import parse_qsl, urlsplit
 
 from sidecar.sim.engine import process
-from sidecar.sim.engine.core import BLOCK_TOKENS, core_name, run_core
+from sidecar.sim.engine.core import core_name, run_core
 from sidecar.sim.engine.cuda import cuda
 from sidecar.sim.engine.options import VERSION, measure_model, read_config
 from sidecar.sim.engine.process import ChildFailed, Children, log, say, setting
+from sidecar.sim.engine.rank import BLOCK_TOKENS
 from sidecar.sim.gpus import MIB
 
 _LAST_ANSWER_SECONDS = 0.2
