@@ -73,26 +73,19 @@ def shortfall(footprints: Sequence[Footprint], capacity: Mapping[int, int]) -> S
 def shortfalls(
     footprints: Mapping[str, Footprint],
     capacity: Mapping[int, int],
-    heaviest: Callable[[Mapping[str, int], str | None], set[str]],
+    heaviest: Callable[[Mapping[str, int]], dict[str, frozenset[str]]],
     model: str | None = None,
 ) -> list[Shortfall]:
     """Worst first: on each card, each model's fullest combination if it does not fit. Or only those of `model`.
 
-    `heaviest` gives the allowed combination that weighs most, beside a given model or among all.
+    `heaviest` gives each model's allowed combination that weighs most.
     """
     found = []
     for gpu, size in capacity.items():
         weights = {name: each.takes[gpu] for name, each in footprints.items() if gpu in each.takes}
-        named: set[str] = set()
-        for first in [model] if model else [None, *weights]:
-            if first in named or (first and first not in weights):
-                continue
-            together = heaviest(weights, first) | ({first} if first else set())
+        for together in {chosen for name, chosen in heaviest(weights).items() if model in (None, name)}:
             if short := shortfall([footprints[name] for name in sorted(together)], {gpu: size}):
                 found.append(short)
-                named |= together
-            elif first is None and sum(weights[name] for name in together) <= size:
-                break
     worst = {tuple(short.models): short for short in sorted(found, key=lambda short: (short.bytes, -short.gpu))}
     return sorted(worst.values(), key=lambda short: -short.bytes)
 

@@ -69,7 +69,7 @@ class Neighbours:
                 if footprint and (size := footprint.needs.get(gpu, 0) - held.get(gpu, 0)) > 0:
                     sizes[entry.id] = size
         return {
-            gpu: sum(sizes[name] for name in routing.heaviest(sizes, resolved.model))
+            gpu: sum(sizes.get(name, 0) for name in routing.heaviest(sizes | {resolved.model: 0})[resolved.model])
             for gpu, sizes in to_come.items()
             if sizes
         }

@@ -25,7 +25,7 @@ from sidecar.swap.nodes import (
     scalars_in,
     text_of,
 )
-from sidecar.swap.routers import read_routing
+from sidecar.swap.routers import UNKNOWN, read_routing
 from sidecar.swap.routing import Routing
 from sidecar.swap.source import ConfigSource
 from sidecar.swap.splitting import drop_comments, split_command
@@ -34,7 +34,8 @@ _PORT = "${PORT}"
 _DEFAULT_PROXY = f"http://localhost:{_PORT}"
 _URL = re.compile(r"(?:[A-Za-z][A-Za-z0-9+.-]*:(?P<rest>.*)|(?P<relative>[^:/]*(?:/.*)?))", re.DOTALL)
 _AUTHORITY = re.compile(r"(?:\[[^\]]*\]|[^ \\^`{|}\[]*?)(?P<port>:[^:]*)?")
-_LOG_TARGETS = ("proxy", "upstream", "both", "none")
+_LOG_STREAMS = {"proxy", "upstream", "http"}
+_LOG_TARGETS_ALONE = {"both", "none"}
 _SHORTEST_HEALTH_TIMEOUT = 15
 
 
@@ -84,26 +85,40 @@ def config_from_texts(texts: Mapping[str, str], env: Mapping[str, str]) -> SwapC
     top = Table(root.place).with_values({name: expander.expand(value, shared) for name, value in known.items()})
     for name, value in top.values.items():
         macros.reject_leftovers(value, name, shared)
-    _check_top_level(top)
+    _check_top_level(top, warnings)
+    warnings += _about_unknown_keys(root)
     reader = _EntryReader(expander, shared, schema.number_at(top, "startPort", 5800, least=1))
     models = _read_models(root, reader, warnings)
+    aliases = {model: entry.aliases for model, entry in models.items()}
     return SwapConfig(
         models=models,
         health_timeout=max(schema.number_at(top, "healthCheckTimeout", 120), _SHORTEST_HEALTH_TIMEOUT),
         api_keys=_api_keys(top),
-        routing=read_routing(top, {model: entry.aliases for model, entry in models.items()}, warnings),
+        routing=read_routing(top, aliases, reader.tables, warnings),
         warnings=warnings,
         files=list(texts),
     )
 
 
-def _check_top_level(top: Table) -> None:
+def _check_top_level(top: Table, warnings: list[str]) -> None:
     schema.check(top, schema.TOP_LEVEL, "")
     for name in ("globalTTL", "unloadTimeout"):
         schema.number_at(top, name, 0, least=0)
-    target = child(top, "logToStdout")
-    if target and not is_unresolved(target) and text_of(target) not in _LOG_TARGETS:
-        raise ConfigError(target.place, f"'logToStdout' must be one of {', '.join(_LOG_TARGETS)}")
+    if (target := child(top, "logToStdout")) and not is_unresolved(target):
+        names = {name.strip() for name in text_of(target).split(",")}
+        if len(names) > 1 and names & _LOG_TARGETS_ALONE:
+            raise ConfigError(target.place, "in 'logToStdout', both and none cannot be part of a list")
+        if not names <= _LOG_STREAMS | _LOG_TARGETS_ALONE:
+            warnings.append(located(target.place, f"the value of 'logToStdout' {UNKNOWN}"))
+
+
+def _about_unknown_keys(root: Table) -> list[str]:
+    """One warning for each name, however many models have it."""
+    shape: schema.Shape = {**schema.TOP_LEVEL, "macros": {}, "models": {"*": schema.MODEL}}
+    places: dict[str, Place] = {}
+    for key in schema.unknown_keys(root, shape):
+        places.setdefault(key.text.partition(":")[0], key.place)  # `key:secret`, with no space, is one key
+    return [located(place, f"the key {quoted(name)} {UNKNOWN}") for name, place in places.items()]
 
 
 def _api_keys(top: Table) -> list[str]:
@@ -120,6 +135,7 @@ class _EntryReader:
     def __init__(self, expander: macros.Expander, shared: dict[str, tuple[int, Value]], first_port: int) -> None:
         self._expander, self._shared, self._next_port = expander, shared, first_port
         self._words = 0
+        self.tables: dict[str, Table] = {}  # each entry with its macros expanded
 
     def read(self, model: str, place: Place, node: Node) -> tuple[Entry, list[Scalar], list[Scalar]]:
         """The entry, its `aliases`, and the keys of its `filters.setParamsByID`, which become aliases too."""
@@ -127,6 +143,7 @@ class _EntryReader:
             schema.check(node, schema.MODEL, "", model)
             return Entry(id=model, file=place.file, line=place.line), [], []
         table, variants, template = self._expanded(model, place, node)
+        self.tables[model] = table
         schema.check(table, schema.MODEL, "", model)
         schema.number_at(table, "ttl", -1, least=-1, model=model)
         schema.number_at(table, "unloadTimeout", 0, least=0, model=model)
@@ -168,7 +185,8 @@ class _EntryReader:
             table = self._expander.expand_values(table, port, model)
             variants = self._expander.expand(variants, port, model)
         for name, value in table.values.items():
-            macros.reject_leftovers(value, name, scope, model)
+            if name in schema.MODEL:  # a newer key may have placeholders of its own
+                macros.reject_leftovers(value, name, scope, model)
         macros.reject_leftovers(variants, "filters.setParamsByID", scope, model)
         return table, scalars_in(variants), template
 
@@ -216,6 +234,9 @@ def _read_models(root: Table, reader: _EntryReader, warnings: list[str]) -> dict
     for entry, aliases, _ in read.values():
         for alias in aliases:
             _add_alias(entry, alias, owners)
+            if text_of(alias) == entry.id:
+                cause = "an alias equals the model's own ID, which llama-swap refuses from v274"
+                warnings.append(located(alias.place, cause, entry.id))
     for entry, _, variants in read.values():
         for variant in variants:
             name = text_of(variant)

@@ -1,7 +1,7 @@
 """Routing by a matrix. Its sets are never multiplied out: a few lines can stand for 2^100 combinations."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, reduce
 from itertools import accumulate
 from operator import or_
@@ -10,9 +10,11 @@ from msgspec import Struct
 
 from sidecar.swap import limits
 from sidecar.swap.nodes import ConfigError, Node, quoted, text_of
-from sidecar.swap.routing import Routing
+from sidecar.swap.routing import Combination, Met, Routing, bits_of, models_in
 
-_TOKEN = re.compile(r"\+?[\w.-]+|\S")
+ORPHANS = "auto:orphans"  # any one of the models that no set names
+
+_TOKEN = re.compile(r"\+auto:[\w.-]+|\+?[\w.-]+|\S")
 _NAME = re.compile(r"[\w.-]+")
 
 
@@ -24,18 +26,22 @@ class Term(Struct, frozen=True):
     parts: tuple[int, ...] = ()
 
 
-def compile_sets(sets: Mapping[str, Node], model_of: Callable[[str], str | None]) -> tuple[list[Term], list[int]]:
-    """All terms, and the index of each set in the order in which llama-swap breaks ties."""
+def compile_sets(sets: Mapping[str, Node], model_of: Mapping[str, str]) -> tuple[list[Term], list[int]]:
+    """All terms, and the index of each set in the order in which llama-swap breaks ties.
+
+    `model_of` gives the model of each ID and var.
+    """
     tokens: dict[str, list[str]] = {}
     count = 0
     for name in sorted(sets, key=_natural_order):  # llama-swap's loader sorts the keys on the way
         tokens[name] = _TOKEN.findall(text_of(sets[name]))
         if (count := count + len(tokens[name])) > limits.MATRIX_TERMS:
             raise _error(sets, name, f"takes the matrix past the limit of {limits.MATRIX_TERMS:,} names and operators")
-    compiler = _Compiler(sets, model_of)
+    named = {model_of.get(token) for each in tokens.values() for token in each}
+    compiler = _Compiler(sets, model_of, sorted(set(model_of.values()) - named))
     for name in _referenced_first(sets, tokens):
         compiler.add(name, tokens[name])
-    return compiler.terms, list(compiler.roots.values())
+    return compiler.terms, [root for root in compiler.roots.values() if root is not None]
 
 
 def _natural_order(name: str) -> list[tuple[bool, int, str]]:
@@ -67,10 +73,12 @@ def _referenced_first(sets: Mapping[str, Node], tokens: Mapping[str, list[str]])
 
 
 class _Compiler:
-    def __init__(self, sets: Mapping[str, Node], model_of: Callable[[str], str | None]) -> None:
+    """An expression is None where it stands for no model, and then drops out of what holds it."""
+
+    def __init__(self, sets: Mapping[str, Node], model_of: Mapping[str, str], orphans: list[str]) -> None:
         self.terms: list[Term] = []
-        self.roots: dict[str, int] = {}
-        self._sets, self._model_of = sets, model_of
+        self.roots: dict[str, int | None] = {}
+        self._sets, self._model_of, self._orphans = sets, model_of, orphans
         self._indexes: dict[Term, int] = {}
         self._name = ""
         self._ahead: list[str] = []  # the tokens that are left, last first
@@ -94,13 +102,20 @@ class _Compiler:
     def _take(self, token: str) -> bool:
         return self._ahead[-1:] == [token] and bool(self._ahead.pop())
 
-    def _joined(self, operator: str, depth: int) -> int:
-        parts: list[int] = []
+    def _joined(self, operator: str, depth: int) -> int | None:
+        parts: list[int | None] = []
         while not parts or self._take(operator):
             parts.append(self._joined("&", depth) if operator == "|" else self._operand(depth))
-        return parts[0] if len(parts) == 1 else self._index(Term(together=operator == "&", parts=tuple(parts)))
+        return self._of_parts([part for part in parts if part is not None], together=operator == "&")
 
-    def _operand(self, depth: int) -> int:
+    def _of_parts(self, parts: list[int], *, together: bool) -> int | None:
+        return self._index(Term(together=together, parts=tuple(parts))) if parts[1:] else next(iter(parts), None)
+
+    @cached_property
+    def _any_orphan(self) -> int | None:
+        return self._of_parts([self._index(Term(model)) for model in self._orphans], together=False)
+
+    def _operand(self, depth: int) -> int | None:
         if not self._ahead:
             raise self._error("ends where a name belongs")
         token = self._ahead.pop()
@@ -111,19 +126,22 @@ class _Compiler:
             if not self._take(")"):
                 raise self._error("lacks a closing parenthesis")
             return inner
+        if token == f"+{ORPHANS}" and ORPHANS not in self._sets:
+            return self._any_orphan
         if token[0] == "+":
             if token[1:] not in self.roots:
                 raise self._error(f"refers to the unknown set {quoted(token[1:])}")
             return self.roots[token[1:]]
         if not _NAME.fullmatch(token):
             raise self._error(f"has {quoted(token)} where a name belongs")
-        if (model := self._model_of(token)) is None:
+        if (model := self._model_of.get(token)) is None:
             raise self._error(f"names {quoted(token)}, which is no var or model ID (aliases do not count)")
         return self._index(Term(model))
 
 
 # The search keeps this many candidate combinations for each term. It is exact unless more than six models are running.
 _CANDIDATES = 40
+_REPEATS = 2  # a product may hold the same combination more than once
 
 
 class MatrixRouting(Routing):
@@ -132,7 +150,7 @@ class MatrixRouting(Routing):
     def __init__(
         self, terms: Sequence[Term], roots: Sequence[int], costs: Mapping[str, int], models: Collection[str]
     ) -> None:
-        self._terms, self._roots, self._costs = terms, roots, costs
+        self._terms, self._roots, self._costs, self._models = terms, roots, costs, list(models)
         self._bits = {model: 1 << index for index, model in enumerate(models)}
         self._mentions: list[int] = []
         for term in terms:
@@ -154,15 +172,14 @@ class MatrixRouting(Routing):
                 beside[part] |= beside[index] | earlier | later
         return overlaps
 
-    def may_overlap(self, first: str, second: str) -> bool:
-        return first != second and bool(self._overlaps.get(first, 0) & self._bits.get(second, 0))
+    def overlapping(self, model: str) -> set[str]:
+        return set(models_in(self._overlaps.get(model, 0), self._models)) - {model}
 
     def evicted(self, requested: str, running: Collection[str]) -> set[str]:
         if requested in running:
             return set()
-        costs = {
-            self._bits[model]: self._costs.get(model, 1) for model in running if self.may_overlap(requested, model)
-        }
+        beside = self.overlapping(requested)
+        costs = {self._bits[model]: self._costs.get(model, 1) for model in running if model in beside}
         kept = self._best(self._bits[requested], costs) if costs else 0
         return {model for model in running if not kept & self._bits.get(model, 0)}
 
@@ -172,7 +189,7 @@ class MatrixRouting(Routing):
 
         @cache
         def rank(candidate: int) -> tuple[int, int]:
-            return (candidate & required).bit_count(), sum(by_bit[bit] for bit in _bits_of(candidate & ~required))
+            return (candidate & required).bit_count(), sum(by_bit[bit] for bit in bits_of(candidate & ~required))
 
         def best_of(masks: Iterable[int]) -> list[int]:
             found = dict.fromkeys(masks)
@@ -198,17 +215,48 @@ class MatrixRouting(Routing):
         )
         return max(holding, key=rank, default=required)
 
-    def heaviest(self, weights: Mapping[str, int], beside: str | None = None) -> set[str]:
-        by_bit = {
-            self._bits[model]: weight
-            for model, weight in weights.items()
-            if model in self._overlaps and (beside is None or self.may_overlap(beside, model))
-        }
-        best = self._best(self._bits[beside] if beside else 0, by_bit) if by_bit else 0
-        return {model for model in weights if best & self._bits.get(model, 0) and model != beside}
+    def combinations(self, models: Sequence[str], met: Met, most: int) -> list[Combination] | None:
+        relevant = sum(self._bits[model] for model in models)
+        masks: list[set[int]] = []
+        for term, mentions in zip(self._terms, self._mentions, strict=True):
+            if term.model is not None or not mentions & relevant:
+                found = {mentions & relevant}
+            elif term.together:
+                found = {0}
+                for part in term.parts:
+                    if len(found) * len(masks[part]) > most * _REPEATS:
+                        return None
+                    found = {left | right for left in found for right in masks[part]}
+            else:
+                found = set().union(*(masks[part] for part in term.parts))
+            masks.append(found)
+        whole = {mask for root in self._roots for mask in masks[root] if mask}
+        if len(whole) > most:
+            return None
+        alone = bits_of(relevant & ~reduce(or_, whole, 0))
+        return [models_in(mask, self._models) for mask in (*sorted(whole), *alone)]
+
+    def heaviest(self, weights: Mapping[str, int]) -> dict[str, Combination]:
+        """Each choice is made by itself, as if a model that is named twice in a combination weighed twice."""
+        inside: list[tuple[int, int]] = []  # each term's best (weight, mask)
+        for term in self._terms:
+            if term.model is not None:
+                inside.append((weights[term.model], self._bits[term.model]) if term.model in weights else (0, 0))
+            else:
+                parts = [inside[part] for part in term.parts]
+                inside.append(reduce(_both, parts) if term.together else max(parts))
+        around = dict.fromkeys(self._roots, (0, 0))  # the best that can run beside each term
+        found = {model: frozenset([model]) for model in weights}
+        for index, term in reversed(list(enumerate(self._terms))):
+            if term.model is not None and term.model in weights:
+                found[term.model] |= models_in(around[index][1], self._models)
+            parts = [inside[part] if term.together else (0, 0) for part in term.parts]
+            before = accumulate(parts, _both, initial=around[index])
+            after = list(accumulate(reversed(parts), _both, initial=(0, 0)))[-2::-1]
+            for part, beside in zip(term.parts, map(_both, before, after), strict=True):
+                around[part] = max(beside, around.get(part, beside))
+        return found
 
 
-def _bits_of(mask: int) -> Iterator[int]:
-    while mask:
-        yield (lowest := mask & -mask)
-        mask ^= lowest
+def _both(left: tuple[int, int], right: tuple[int, int]) -> tuple[int, int]:
+    return left[0] + right[0], left[1] | right[1]

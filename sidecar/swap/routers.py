@@ -1,41 +1,55 @@
-"""Reads and checks the config's `groups`, `matrix` and `routing`."""
+"""Reads and checks the config's `groups`, `matrix` and `routing`, and what entries declare for the capacity router."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
+from sidecar.swap.capacity import CapacityRouting
 from sidecar.swap.documents import is_unresolved
-from sidecar.swap.matrix import MatrixRouting, compile_sets
-from sidecar.swap.nodes import ConfigError, Node, Table, child, children, located, quoted, scalars_in, text_of
-from sidecar.swap.routing import Group, GroupRouting, Routing
-from sidecar.swap.schema import number_at, switch_at
+from sidecar.swap.matrix import ORPHANS, MatrixRouting, compile_sets
+from sidecar.swap.nodes import ConfigError, Node, Scalar, Table, child, children, located, quoted, scalars_in, text_of
+from sidecar.swap.routing import Group, GroupRouting, Routing, UnknownRouting
+from sidecar.swap.schema import check, number_at, switch_at
+
+UNKNOWN = "is not known to the sidecar; it is left as written"
+_ASSUMED = "the sidecar assumes that any models may overlap, and reserves nothing for them"
 
 
-def read_routing(top: Table, models: Mapping[str, list[str]], warnings: list[str]) -> Routing:
-    """`top` has had its macros expanded and its types checked. `models` gives the aliases of each ID."""
-    _check_scheduler(child(top, "routing", "scheduler"), models)
-    groups, matrix = _chosen_router(top)
-    if matrix is None:
-        return GroupRouting(_read_groups(groups, models, warnings), models)
-    if any(
-        map(is_unresolved, [matrix, *(node for key in children(matrix).values() for node in children(key).values())])
-    ):
-        warnings.append(located(matrix.place, "the matrix needs an unset variable; assuming that any models overlap"))
-        return GroupRouting([Group(members=list(models), swap=False)], models)
-    return _read_matrix(matrix, models)
+def read_routing(
+    top: Table, models: Mapping[str, list[str]], entries: Mapping[str, Table], warnings: list[str]
+) -> Routing:
+    """`top` and `entries` have had their macros expanded and their types checked. `models` gives each ID's aliases."""
+    owners = {alias: model for model, aliases in models.items() for alias in aliases}
+    owners |= {model: model for model in models}
+    _check_scheduler(child(top, "routing", "scheduler"), owners, warnings)
+    name, settings = _chosen_router(top, warnings)
+    routing: Routing
+    if name != "capacity":
+        _warn_of_amounts(entries, warnings)
+    if name == "group":
+        routing = GroupRouting(_read_groups(settings, models, warnings), models)
+    elif settings and (cause := _why_unreadable(name, settings, entries)):
+        warnings.append(located(settings.place, f"{cause}; {_ASSUMED}"))
+        routing = UnknownRouting(models)
+    elif settings and name == "matrix":
+        routing = _read_matrix(settings, models)
+    else:
+        routing = _read_capacity(settings or top, models, entries)
+    preload = map(text_of, scalars_in(child(top, "hooks", "on_startup", "preload")))
+    routing.preloaded = frozenset(owners[each] for each in preload if each in owners)
+    return routing
 
 
-def _check_scheduler(scheduler: Node | None, models: Mapping[str, list[str]]) -> None:
+def _check_scheduler(scheduler: Node | None, names: Collection[str], warnings: list[str]) -> None:
     use = child(scheduler, "use")
     if use and not is_unresolved(use) and text_of(use) not in ("", "fifo"):
-        raise ConfigError(use.place, "'routing.scheduler.use' must be fifo")
-    names = {name for model, aliases in models.items() for name in (model, *aliases)}
+        warnings.append(located(use.place, f"the scheduler {quoted(text_of(use))} {UNKNOWN}"))
     for name, priority in children(child(scheduler, "settings", "fifo", "priority")).items():
         if name not in names:
             raise ConfigError(priority.place, f"a priority is set for the unknown model {quoted(name)}")
 
 
-def _chosen_router(top: Table) -> tuple[Node | None, Node | None]:
-    """The groups or the matrix that is in use."""
+def _chosen_router(top: Table, warnings: list[str]) -> tuple[str, Node | None]:
+    """The router in use and its settings. Of an unknown one, the node that names it."""
     groups, matrix, router = child(top, "groups"), child(top, "matrix"), child(top, "routing", "router")
     use, settings = child(router, "use"), child(router, "settings")
     if matrix and children(groups):
@@ -43,14 +57,29 @@ def _chosen_router(top: Table) -> tuple[Node | None, Node | None]:
     if matrix or children(groups):
         if router and (text_of(use) or child(settings, "matrix") or children(child(settings, "groups"))):
             raise ConfigError(router.place, "'routing.router' cannot be used beside a top-level 'groups' or 'matrix'")
-        return groups, matrix
-    if use is None or is_unresolved(use) or text_of(use) in ("", "group"):
-        return child(settings, "groups"), None
-    if text_of(use) != "matrix":
-        raise ConfigError(use.place, "'routing.router.use' must be group or matrix")
-    if not child(settings, "matrix"):
-        raise ConfigError(use.place, "'routing.router.use' is matrix, but 'routing.router.settings.matrix' is not set")
-    return None, child(settings, "matrix")
+        return ("matrix", matrix) if matrix else ("group", groups)
+    if groups and router:
+        warnings.append(located(groups.place, "llama-swap v276 refuses an empty 'groups' beside 'routing.router'"))
+    if use is None or (name := text_of(use)) in ("", "group"):
+        return "group", child(settings, "groups")
+    if name not in ("matrix", "capacity"):
+        return name, use
+    if not child(settings, name):
+        raise ConfigError(use.place, f"'routing.router.use' is {name}, but 'routing.router.settings.{name}' is not set")
+    return name, child(settings, name)
+
+
+def _why_unreadable(name: str, settings: Node, entries: Mapping[str, Table]) -> str | None:
+    nodes = [settings, *(node for key in children(settings).values() for node in (key, *children(key).values()))]
+    if name == "capacity":
+        nodes += [node for entry in entries.values() for node in _amounts(entry)]
+    if any(map(is_unresolved, nodes)):
+        return "the routing needs a variable that is not set"
+    if name not in ("matrix", "capacity"):
+        return f"the router {quoted(name)} is not known"
+    sets = children(child(settings, "sets"))
+    automatic = {each for node in sets.values() for each in re.findall(r"\+(auto:[\w.-]+)", text_of(node))}
+    return next((f"the set {quoted(each)} is not known" for each in sorted(automatic - {ORPHANS, *sets})), None)
 
 
 def _read_groups(node: Node | None, models: Mapping[str, list[str]], warnings: list[str]) -> list[Group]:
@@ -96,4 +125,46 @@ def _read_matrix(matrix: Node, models: Mapping[str, list[str]]) -> Routing:
         if name not in model_of:
             raise ConfigError(cost.place, f"'evict_costs' names {quoted(name)}, which is no var or model ID")
         costs[model_of[name]] = number_at(written, name, 1, least=1)
-    return MatrixRouting(*compile_sets(sets, model_of.get), costs, models)
+    return MatrixRouting(*compile_sets(sets, model_of), costs, models)
+
+
+def _read_capacity(settings: Node, models: Collection[str], entries: Mapping[str, Table]) -> Routing:
+    if not (written := children(child(settings, "pools"))):
+        raise ConfigError(settings.place, "the capacity router needs at least one entry under 'pools'")
+    pools = {name: _amount(size, f"the pool {quoted(name)}", 1) for name, size in written.items()}
+    amounts: dict[str, dict[str, int]] = {model: {} for model in models}
+    costs = {}
+    for model, entry in entries.items():
+        if declared := child(entry, "capacities"):
+            check(declared, {}, "capacities", model)
+        for pool, node in children(declared).items():
+            if pool not in pools:
+                raise ConfigError(node.place, f"'capacities' names {quoted(pool)}, which is no pool", model)
+            amounts[model][pool] = _amount(node, f"its capacity of {quoted(pool)}", 0, model)
+            if amounts[model][pool] > pools[pool]:
+                raise ConfigError(node.place, f"it needs more of {quoted(pool)} than that pool holds", model)
+        if cost := child(entry, "evict_cost"):
+            costs[model] = _amount(cost, "'evict_cost'", 0, model)
+    return CapacityRouting(pools, amounts, costs)
+
+
+def _amounts(entry: Table) -> list[Node]:
+    return [*children(child(entry, "capacities")).values(), *filter(None, [child(entry, "evict_cost")])]
+
+
+def _amount(node: Node, what: str, least: int, model: str | None = None) -> int:
+    value = (node.value or 0) if isinstance(node, Scalar) else None
+    if not isinstance(value, int | float) or isinstance(value, bool) or value % 1 or value < least:
+        raise ConfigError(node.place, f"{what} must be a whole number, {least} or more", model)
+    return int(value)
+
+
+def _warn_of_amounts(entries: Mapping[str, Table], warnings: list[str]) -> None:
+    """Releases before v267 ignore these keys; later ones check them under any router."""
+    for model, entry in entries.items():
+        for node in _amounts(entry):
+            try:
+                if not is_unresolved(node):
+                    _amount(node, "from llama-swap v267, a capacity or cost", 0, model)
+            except ConfigError as error:
+                warnings.append(str(error))

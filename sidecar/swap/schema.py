@@ -1,12 +1,12 @@
-"""The types of llama-swap's keys. Unknown keys are ignored at every level."""
+"""llama-swap's keys and their types, as of v277."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from sidecar.swap.documents import is_unresolved
 from sidecar.swap.nodes import ConfigError, Items, Node, Scalar, Table, child, is_null, quoted
 
-# A type, a list of one shape, or a mapping of shapes in which "*" stands for every key.
+# A type, a list of one shape, or a mapping of shapes in which "*" stands for every key. `object` is anything.
 Shape = type | list["Shape"] | Mapping[str, "Shape"]
 
 _YES = ("y", "Y", "yes", "Yes", "YES", "on", "On", "ON")
@@ -20,34 +20,36 @@ MODEL: Mapping[str, Shape] = {
     **dict.fromkeys(("cmd", "cmdStop", "proxy", "checkEndpoint", "useModelName", "name", "description"), str),
     **dict.fromkeys(("ttl", "unloadTimeout", "concurrencyLimit", "healthCheckTimeout"), int),
     **dict.fromkeys(("unlisted", "sendLoadingState"), bool),
+    **dict.fromkeys(("macros", "disableKeepAlives", "capacities", "evict_cost"), object),
     "aliases": [str],
     "env": [str],
     "metadata": {},
-    "filters": {"stripParams": str, "setParams": {}, "setParamsByID": {"*": {}}},
+    "filters": {"stripParams": str, "strip_params": str, "setParams": {}, "setParamsByID": {"*": {}}},
     "timeouts": dict.fromkeys(_TIMEOUTS, int),
     "compat": {"ignoreWebsockets": bool},
-    "capabilities": {"in": [str], "out": [str], "tools": bool, "reranker": bool, "context": int},
+    "capabilities": {},
 }
 TOP_LEVEL: Mapping[str, Shape] = {
     **dict.fromkeys(("healthCheckTimeout", "metricsMaxInMemory", "captureBuffer"), int),
     **dict.fromkeys(("globalTTL", "unloadTimeout", "startPort"), int),
     **dict.fromkeys(("logRequests", "sendLoadingState", "includeAliasesInList"), bool),
-    **dict.fromkeys(("logLevel", "logTimeFormat", "logToStdout"), str),
+    **dict.fromkeys(("logLevel", "logTimeFormat"), str),
+    **dict.fromkeys(("logToStdout", "globalConcurrencyLimit", "maxRequestBodyMB", "security", "tailcat"), object),
     **{name: {} for name in ("store", "ui", "performance", "upstream")},
     **{name: {"*": {}} for name in ("profiles", "selectors", "peers")},
     "apiKeys": [str],
-    "hooks": {"on_startup": {"preload": [str]}},
+    "hooks": {"on_startup": {"preload": [str], "profile": str}},
     "groups": _GROUPS,
     "matrix": _MATRIX,
     "routing": {
         "scheduler": {"use": str, "settings": {"fifo": {"priority": {"*": int}}}},
-        "router": {"use": str, "settings": {"groups": _GROUPS, "matrix": _MATRIX}},
+        "router": {"use": str, "settings": {"groups": _GROUPS, "matrix": _MATRIX, "capacity": {"pools": {}}}},
     },
 }
 
 
 def check(node: Node, shape: Shape, path: str, model: str | None = None) -> None:
-    if is_null(node) or is_unresolved(node):
+    if shape is object or is_null(node) or is_unresolved(node):
         return
     if isinstance(shape, list) and isinstance(node, Items):
         for item in node.items:
@@ -59,6 +61,16 @@ def check(node: Node, shape: Shape, path: str, model: str | None = None) -> None
     elif not (isinstance(shape, type) and isinstance(node, Scalar) and _fits(node, shape)):
         subject = quoted(path) if path else "the entry"
         raise ConfigError(node.place, f"{subject} must be {_describe(shape)}, not {_kind(node)}", model)
+
+
+def unknown_keys(node: Node | None, shape: Shape) -> Iterator[Scalar]:
+    """Keys that begin with `x-`, `.` or `_` are the user's own, as a place for anchors."""
+    if isinstance(node, Table) and isinstance(shape, Mapping) and shape:
+        for name, value in node.values.items():
+            if (inner := shape.get(name, shape.get("*"))) is not None:
+                yield from unknown_keys(value, inner)
+            elif not name.startswith(("x-", ".", "_")):
+                yield node.keys[name]
 
 
 def _fits(node: Scalar, kind: type) -> bool:

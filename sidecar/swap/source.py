@@ -11,7 +11,7 @@ DERIVED_MARK = "# Derived by llama-swap-sidecar."
 _FILE_LABEL = "# Source file: "
 _FOLDER_LABEL = "# Source folder: "
 _HEAD_BYTES = 32768
-_SWITCHES = ("watch-config", "version", "h", "help")
+_SWITCHES = ("watch-config", "validate", "version", "h", "help")
 
 
 class ConfigSource(Struct, frozen=True):

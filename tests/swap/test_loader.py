@@ -47,7 +47,8 @@ def test_every_case_is_checked():
 @pytest.mark.parametrize("name", VALID)
 def test_valid_case_gives_the_real_answer(name):
     config = load_case(name)
-    assert (answer_of(config), config.warnings) == (CASES[name].models, [])
+    assert answer_of(config) == CASES[name].models
+    assert [warning for warning in config.warnings if "is not known" not in warning] == []
 
 
 @pytest.mark.parametrize("name", ERRORS)

@@ -16,7 +16,7 @@ def routing(models="abcdef", **keys):
 def test_by_default_one_model_runs():
     alone = routing("ab")
     assert (alone.may_overlap("a", "b"), alone.evicted("a", ["a", "b"])) == (False, {"b"})
-    assert (alone.heaviest({"a": 1, "b": 2}), alone.heaviest({"a": 1, "b": 2}, "a")) == ({"b"}, set())
+    assert alone.heaviest({"a": 1, "b": 2}) == {"a": {"a"}, "b": {"b"}}
 
 
 def test_groups():
@@ -30,7 +30,34 @@ def test_groups():
         assert found.evicted("b", "acd") == set()
         assert found.may_overlap("d", "b") and not found.may_overlap("d", "f")
         weights = {model: weight for weight, model in enumerate("abcdef", 1)}
-        assert (found.heaviest(weights), found.heaviest(weights, "d")) == (set("abcf"), set("abc"))
+        assert (found.heaviest(weights)["a"], found.heaviest(weights)["d"]) == (set("abcf"), set("abcd"))
+
+
+def spelt(combinations):
+    return sorted("".join(sorted(each)) for each in combinations)
+
+
+def test_a_model_that_merely_may_overlap_is_a_companion_once_they_have_met_or_if_it_is_preloaded():
+    groups = {"kept": {"members": ["a"], "persistent": True}, "side": {"members": ["b"], "exclusive": False}}
+    found, met = routing("abcd", groups=groups), [frozenset("bc")]
+    assert (found.companions("b"), found.companions("b", met), found.companions("a")) == ({"a"}, set("ac"), set("bcd"))
+    assert spelt(found.combinations("abcd", [], 9)) == ["ab", "ac", "ad"]
+    assert spelt(found.combinations("abcd", met, 9)) == ["abc", "ad"]
+    assert found.combinations("abcd", [], 2) is None
+    preloaded = routing("abcd", groups=groups, hooks={"on_startup": {"preload": ["b"]}})
+    assert spelt(preloaded.combinations("abcd", [], 9)) == ["abc", "abd"]
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 3)), min_size=6, max_size=6))
+def test_capacity_combinations_are_the_largest_sets_that_fit_the_pools(amounts):
+    declared = dict(zip("abcdef", amounts, strict=True))
+    models = {model: {"cmd": "run ${PORT}", "capacities": {"x": x, "y": y}} for model, (x, y) in declared.items()}
+    router = {"use": "capacity", "settings": {"capacity": {"pools": {"x": 12, "y": 4}}}}
+    found = load(json.dumps({"models": models, "routing": {"router": router}})).routing
+    sets = (frozenset(chosen) for count in range(6) for chosen in combinations("abcdef", count + 1))
+    fitting = [s for s in sets if sum(declared[m][0] for m in s) <= 12 and sum(declared[m][1] for m in s) <= 4]
+    assert spelt(found.combinations("abcdef", [], 99)) == spelt(s for s in fitting if not any(s < t for t in fitting))
+    assert all(chosen in fitting for chosen in found.heaviest(dict.fromkeys("abcdef", 1)).values())
 
 
 def joined(parts, together):
@@ -53,9 +80,12 @@ def test_matrix_agrees_with_multiplying_it_out(sets, running):
     allowed = set().union(*(choices for _, choices in sets), map(frozenset, "abcdef"))
     weights = {model: 2**power for power, model in enumerate("fbdace")}
     in_sets = set().union(*(choices for _, choices in sets))
-    assert found.heaviest(weights) == max(in_sets, key=lambda each: sum(map(weights.get, each)))
-    with_a = (each - {"a"} for each in allowed if "a" in each)
-    assert found.heaviest(weights, "a") == max(with_a, key=lambda each: sum(map(weights.get, each)))
+    alone = {frozenset(model) for model in "abcdef" if not any(model in each for each in in_sets)}
+    assert set(found.combinations("abcdef", [], 999)) == in_sets | alone
+    heaviest, text = found.heaviest(weights)["a"], "".join(text for text, _ in sets)
+    assert heaviest in allowed and "a" in heaviest
+    if all(text.count(model) <= 1 for model in weights):
+        assert heaviest == max((each for each in allowed if "a" in each), key=lambda s: sum(map(weights.get, s)))
     for pair in combinations("abcdef", 2):
         assert found.may_overlap(*pair) == any(set(pair) <= each for each in allowed)
 
@@ -78,14 +108,15 @@ def test_astronomically_many_combinations():
     assert found.may_overlap("m0", "m199") and not found.may_overlap("m0", "m1")
     assert found.evicted("m0", models[1::2]) == {"m1"}
     assert len(found.evicted("m0", models[1:])) == 100
-    assert found.heaviest({model: index for index, model in enumerate(models, 1)}) == set(models[1::2])
+    assert found.heaviest({model: index for index, model in enumerate(models, 1)})["m0"] == {"m0", *models[3::2]}
+    assert found.combinations(models, [], 2000) is None
 
 
 def test_long_chain_of_sets_that_double():
     sets = {"s0": "a|b|c"} | {f"s{index + 1}": f"+s{index} & +s{index}" for index in range(3000)}
     found = routing("abc", matrix={"sets": sets})
     assert found.evicted("a", "bc") == set()
-    assert found.heaviest(dict.fromkeys("abc", 1)) == set("abc")
+    assert set("abc") in found.combinations("abc", [], 99)
 
 
 @pytest.mark.parametrize(
