@@ -9,7 +9,7 @@ _MOST_GRAPH_TOKENS = 512
 
 # Measured: these are taken by CUDA and its libraries, so no formula in vLLM gives them.
 _KERNELS = Range(48 * MIB, 16 * MIB, 512 * MIB)
-_KERNELS_FROM_ADA = Range(240 * MIB, 64 * MIB, 512 * MIB)
+_KERNELS_FROM_ADA = Range(240 * MIB, 64 * MIB, 416 * MIB)
 _COMMUNICATOR = Range(128 * MIB, 0, 512 * MIB)  # torch's own, which is set up at its first use
 _COMMUNICATOR_ON_NVSWITCH = Range(1.75 * GIB, 0, 2.5 * GIB)
 _FIRST_GRAPH = 76 * MIB
@@ -25,7 +25,7 @@ def activation_peak(run: Deployment, stage: Stage) -> Range:
     sampling = run.behaviour.logit_bytes * (logits * (1 + run.args.speculative_tokens / 2))
     experts = Range.around(_expert_workspace(run), 0.5, 1.5)
     peaks = [
-        experts + Range.around(_layer_peak(run, run.tokens), 0.6, 1.15),
+        experts + Range.around(_layer_peak(run, run.tokens), 0.6, 1.1),
         experts * run.behaviour.keeps_expert_workspace + sampling + Range.around(2 * hidden_states, 0.5, 1.5),
         _encoder_peak(run) if run.has_encoders(stage) and not run.is_on("skip-mm-profiling") else Range(),
     ]
