@@ -90,7 +90,7 @@ class SimulatedMachine(Machine):
     def __init__(self, host):
         self.host = host
         self.env = host.env | {"SIM_LOAD_MIB": "678,3840", "SIM_STEP_SECONDS": "0.3"}
-        self.serve = [host.vllm, "serve", host.model("m", weights_mib=4150, layers=8)]
+        self.serve = [host.vllm, "serve", host.model("m", weights_mib=4150, layers=8, context=131072)]
 
     @contextmanager
     def holding(self, mib):
