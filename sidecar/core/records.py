@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from sidecar.core.guard import GuardSeen
 from sidecar.core.launches import Container, Engine, Launcher
 from sidecar.core.plans import Plan
 from sidecar.core.readings import Holder, ProcessId
@@ -77,7 +78,8 @@ class Seen(Struct, kw_only=True):
     ready_after: float | None = None  # seconds from the exec
     served: bool = False  # it has answered real requests
     asleep: bool = False
-    utilization: float | None = None  # as the engine reports it
+    utilization: float | None = None  # the value in force, as the engine or the guard reports it
+    guard: GuardSeen | None = None  # None: no line of the guard was seen
     weights: int | None = None
     kv_bytes: int | None = None  # per rank; below zero if the budget was too small
     kv_tokens: int | None = None
@@ -126,6 +128,7 @@ class LaunchRecord(Struct, kw_only=True):
     engine: Engine = "unknown"
     launcher: Launcher = "other"
     argv: list[str] = []  # as given, masked
+    command_stamp: str | None = None  # of a command that hides its engine, with its scripts
     gpus: list[int] | None = None
     url: str | None = None
     wakes: bool = False

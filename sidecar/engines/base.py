@@ -159,6 +159,10 @@ class Engine:
     has_guard = False
     one_device_env: Mapping[str, str] = {}  # keeps each worker off the others' cards, for an engine with no guard
 
+    @property
+    def may_have_guard(self) -> bool:
+        return self.has_guard or self.name == "unknown"
+
     def has_own_workers(self, launch: Launch) -> bool:
         """False when no process is started just to compute."""
         args = launch.args

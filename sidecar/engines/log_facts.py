@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from sidecar.core.guard import GuardSeen
 from sidecar.core.records import Cause, FailedIn, OutsideCause
 from sidecar.core.units import GIB
 from sidecar.engines.cures import Shortage
@@ -46,6 +47,7 @@ class LogFacts(Struct, kw_only=True):
     lines: list[str] = []  # masked
     phases: set[str] = set()  # of "context", "weights", "kv_cache" and "ready"
     asleep: bool = False
+    guard: GuardSeen | None = None
 
 
 # The facts that `Seen` keeps: those that hold whatever the outcome, and those that hold only if the engine then failed.

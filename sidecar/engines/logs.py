@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from sidecar.core.guard import GuardSeen
 from sidecar.core.records import Cause, FailedIn
 from sidecar.core.secrets import mask_text
 from sidecar.core.text import printable
@@ -15,6 +16,7 @@ from sidecar.engines.failures import (
     read_failure,
     take_figures,
 )
+from sidecar.engines.guard_log import GUARD_SIGN, REPORT_SIGN, read_guard_line
 from sidecar.engines.log_facts import FAILURE_FACTS, LogFacts, Speaker
 from sidecar.engines.roles import rank_of, role_of
 
@@ -29,13 +31,12 @@ _RANKED_PROCESS = re.compile(r"\[[0-9 :.-]{19,23}((?: [A-Z_]{2,8}[0-9]{1,4}){1,6
 _HEADER = re.compile(r"(DEBUG|INFO|WARNING|ERROR|CRITICAL) [0-9-]{5} [0-9:.]{8,15} (?:\[[^\]]{0,200}\] )?")
 _PATCHER_SUMMARY = re.compile(r"(?i:summary|results?:)|\d (?:applied|skipped|failed)|FAILED|\bP7\b|\bPN517\b")
 _PATCHER_SIGNS = ("Genesis", "genesis")
-_GUARD_SIGN = "sidecar guard:"
 # The wrapper's own lines, and lines that quote a client, can hold any words.
 _FOREIGN_SIGNS = ("sidecar: ", "Received request ", "Generated response ", " details: prompt", " HTTP/1.")
 _CAUGHT = ("but failed to import", "Failed to load plugin", "Exception ignored in")  # a harmless traceback follows
 _FATAL = ("failed to start", "encountered a fatal error", "hit an exception")  # the fatal one follows
 _RULES = [rule for log_format in FORMATS for rule in log_format.rules]
-_SIGNS = frozenset((*(rule.sign for rule in _RULES), *FAILURE_SIGNS, *_PATCHER_SIGNS, _GUARD_SIGN))
+_SIGNS = frozenset((*(rule.sign for rule in _RULES), *FAILURE_SIGNS, *_PATCHER_SIGNS, GUARD_SIGN))
 
 _OF_MEMORY: tuple[Cause, ...] = ("refused", "out_of_memory", "kv_too_small")
 _OFTEN_HARMLESS = (None, "bad_model", "bad_flag")  # engines log such errors and go on
@@ -77,8 +78,8 @@ class LogReader:
     def _read(self, line: str) -> None:
         (speaker, start), header = _speaker_of(line), _HEADER.search(line, 0, 300)
         message = line[max(start, header.end() if header else 0) :]
-        if _GUARD_SIGN in message:
-            self._keep("guard", message)
+        if GUARD_SIGN in message:
+            self._read_guard(message)
             return
         self._read_facts(message, speaker)
         if any(sign in line for sign in _PATCHER_SIGNS) and _PATCHER_SUMMARY.search(message):
@@ -86,6 +87,14 @@ class LogReader:
         # A warning does not end the engine, and an indented line is a traceback's source code.
         elif not (header and header[1] in ("DEBUG", "INFO", "WARNING")) and not message.startswith("    "):
             self._read_failure(message[:_LONGEST_MESSAGE], speaker)
+
+    def _read_guard(self, message: str) -> None:
+        if "ready" in self.facts.phases:  # the guard is done by then, so this only quotes a client
+            return
+        self.facts.guard = self.facts.guard or GuardSeen()
+        read_guard_line(self.facts.guard, printable(mask_text(message.strip(), self._secrets)))
+        if REPORT_SIGN not in message:
+            self._keep("guard", message)
 
     def _read_facts(self, message: str, speaker: Speaker) -> None:
         facts, reached = self.facts, set(self.facts.phases)

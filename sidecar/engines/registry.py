@@ -11,6 +11,7 @@ from sidecar.engines.sglang.engine import Sglang
 from sidecar.engines.vllm.engine import Vllm
 
 ENGINES: tuple[Engine, ...] = (Vllm("vllm", "vLLM"), Sglang("sglang", "SGLang"), LlamaCpp("llama.cpp", "llama.cpp"))
+GUARDED_ENGINE: EngineName = "vllm"  # the one that the guard is a plugin of
 SLEEPING_ENGINE: EngineName = "vllm"  # the one that llama-swap's vllm-wrapper starts and wakes
 
 _BY_NAME = {

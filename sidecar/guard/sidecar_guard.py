@@ -2,6 +2,7 @@
 
     SIDECAR_GUARD=pin         each worker selects its own GPU before other plugins run
     SIDECAR_GUARD=full        the API server and the engine core also drop a context that holds nothing
+    SIDECAR_GUARD=off         nothing is done, whatever the other variables say
     SIDECAR_GUARD_RESCUE_MIB  a start that vLLM would refuse goes on with what is free, less this much
     SIDECAR_GUARD_LEAST_MIB   unless that leaves less than this
     SIDECAR_GUARD_CAP         a higher value is lowered to this one
@@ -375,7 +376,8 @@ def _begin() -> None:
     if path := settings.get("SIDECAR_GUARD_FILE"):
         with open(path, encoding="utf-8") as file:
             settings = {**json.load(file), **settings}
-    level = settings.get("SIDECAR_GUARD")
+    if (level := settings.get("SIDECAR_GUARD")) not in (None, "", "pin", "full"):
+        return
     if worker := _WORKER.fullmatch(multiprocessing.current_process().name):
         if level in ("pin", "full"):
             _attempt(_pin, int(worker[1]))

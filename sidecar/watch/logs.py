@@ -84,6 +84,8 @@ class LaunchLog:
         for name in SIZE_FACTS:
             if (value := getattr(facts, name)) is not None:
                 setattr(seen, name, value)
+        seen.guard = facts.guard or seen.guard
+        seen.utilization = (seen.guard and seen.guard.value) or seen.utilization
         if new := [line for line in facts.lines if line not in seen.lines]:
             seen.lines = [*seen.lines, *new][:MOST_LINES]
 

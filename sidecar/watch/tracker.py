@@ -132,7 +132,7 @@ class LaunchTracker:
         seen = self.record.seen
         if seen.ready_after is None or self.has_gone:
             return
-        seen.utilization = report.utilization or seen.utilization
+        seen.utilization = (seen.guard and seen.guard.value) or report.utilization or seen.utilization
         seen.kv_tokens = self.log.facts.kv_tokens or seen.kv_tokens or report.kv_tokens
         if report.asleep is not None:
             self.sleep.reported(report.asleep)

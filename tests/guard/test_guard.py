@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from sidecar.core.guard import Lowering
+from sidecar.engines.logs import LogReader
 from sidecar.survey.guard_files import install_guard
 from tests.support.http import complete
 from tests.support.simulated_engine import running_engine
@@ -195,6 +197,44 @@ def test_the_simulations_switches_for_a_guard_that_fails(host, guard):
     for env, serves in ((guard("pin"), False), (guard("pin", VLLM_PLUGINS="patches"), True)):
         with running_engine(host, model, "-tp", 2, env=env | {"SIM_CRASH_WITH_GUARD": "1"}) as engine:
             assert engine.serves() == serves
+
+
+def seen_in(log):
+    reader = LogReader()
+    reader.feed(log.encode())
+    return reader.facts.guard
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_only_the_rank_that_is_short_is_rescued_and_the_log_tells(sim, guard, method):
+    host = sim(2)
+    host.hold(1, 4096)
+    env = guard("", SIDECAR_GUARD_RESCUE_MIB="1024", SIDECAR_GUARD_CAP="0.85", VLLM_WORKER_MULTIPROC_METHOD=method)
+    model = host.model("m", 8000)
+    with running_engine(host, model, "-tp", 2, "--api-key", "SECRET", env=env) as engine:
+        assert engine.serves()
+        assert engine.log.count("rescued the start") == 1 and "VllmWorker-1 rescued" in engine.log
+        assert 1024 <= host.gpus.free(1) / 2**20 < 1024 + 32
+    seen = seen_in(engine.log)
+    assert (seen.capped, seen.rescued, seen.value) == (Lowering(0.92, 0.85), Lowering(0.85, 0.771), 0.771)
+    assert (seen.report.model, seen.report.version, seen.report.value) == (str(model), "0.20.2", 0.92)
+    assert {"--tensor-parallel-size=2", "--max-model-len=8192"} <= set(seen.report.flags)
+    assert "SECRET" not in engine.log
+
+
+def test_sidecar_guard_off_stops_the_rescue_too(sim, guard):
+    host = sim(1)
+    host.hold(0, 4096)
+    with running_engine(host, host.model("m", 8000), env=guard("off", SIDECAR_GUARD_RESCUE_MIB="1024")) as engine:
+        assert not engine.serves()
+    assert seen_in(engine.log) is None
+
+
+def test_two_engines_give_no_value_and_a_client_cannot_speak_for_the_guard():
+    found = 'llm-1 | sidecar guard: MainProcess found {"stamp": "%s", "model": "m", "value": 0.5}\n'
+    assert seen_in(found % "a" + found % "a").value == 0.5
+    assert seen_in(found % "a" + found % "b").value is None
+    assert seen_in("INFO: Application startup complete.\n" + found % "a") is None
 
 
 def test_the_guard_is_python_3_9_and_imports_only_the_standard_library(guard):

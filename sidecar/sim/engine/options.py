@@ -77,8 +77,30 @@ def _count(text: str) -> int:
     return int(float(text[:-1]) * _SUFFIXES[text[-1]]) if text[-1:] in _SUFFIXES else int(text)
 
 
-def read_config(words: list[str]) -> SimpleNamespace:
-    """Exits with status 2 on a bad flag, as vLLM does."""
+class CacheConfig(SimpleNamespace):
+    @property
+    def resolved_gpu_memory_utilization(self) -> float:
+        return self.gpu_memory_utilization or 1.0
+
+
+class EngineArgs:
+    """Has the method that the guard wraps, and the fields that it reports."""
+
+    def __init__(self, words: list[str]) -> None:
+        """Exits with status 2 on a bad flag, as vLLM does."""
+        self.config = config = _read_config(words)
+        vars(self).update(vars(config.parallel_config), **vars(config.model_config), **vars(config.cache_config))
+        self.kv_cache_dtype = config.cache_config.cache_dtype
+
+    def create_engine_config(self, usage_context: object = None, headless: bool = False) -> SimpleNamespace:
+        _measure_model(self.config)
+        return self.config
+
+
+sys.modules["vllm.engine.arg_utils"] = sys.modules[__name__]
+
+
+def _read_config(words: list[str]) -> SimpleNamespace:
     flags = _read_flags(words)
     if "--config" in words and flags["config"]:
         flags = _read_flags(_file_words(flags["config"][0])) | flags
@@ -111,9 +133,9 @@ def read_config(words: list[str]) -> SimpleNamespace:
                 mm_tensor_ipc=value("mm-tensor-ipc", "direct_rpc"), mm_processor_kwargs=value("mm-processor-kwargs")
             ),
         ),
-        cache_config=SimpleNamespace(
+        cache_config=CacheConfig(
             gpu_memory_utilization=value("gpu-memory-utilization", None if sizes_itself else 0.92, float),
-            enable_extensible_kv_cache=sizes_itself,
+            enable_extensible_kv_cache=sizes_itself if _CAN_SIZE_ITSELF else None,
             kv_cache_memory_bytes=value("kv-cache-memory-bytes", None, _count),
             cache_dtype=value("kv-cache-dtype", "auto"),
         ),
@@ -131,7 +153,7 @@ def read_config(words: list[str]) -> SimpleNamespace:
     )
 
 
-def measure_model(config: SimpleNamespace) -> None:
+def _measure_model(config: SimpleNamespace) -> None:
     """Adds a rank's `weights` and `token_bytes`, and the model's own context, from the model's folder."""
     model, parallel = config.model_config, config.parallel_config
     if not os.path.isfile(f"{model.model}/config.json"):

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import threading
 import time
 from multiprocessing.connection import Connection
@@ -20,6 +21,20 @@ _LOAD_STEP_SECONDS = 0.02
 
 def _activations() -> int:
     return int(setting("ACTIVATION_MIB", 600) * MIB)
+
+
+def request_memory(init_snapshot: SimpleNamespace, cache_config: SimpleNamespace) -> int:
+    """The start check. The guard replaces it."""
+    free, total = init_snapshot.free_memory, init_snapshot.total_memory
+    fraction: float = cache_config.resolved_gpu_memory_utilization
+    budget: int = math.ceil(total * fraction)
+    if free < budget and not cache_config.enable_extensible_kv_cache:
+        raise ValueError(
+            f"Free memory on device {init_snapshot.device_} ({gib(free)}/{gib(total)} GiB) on startup "
+            f"is less than desired GPU memory utilization ({fraction}, {gib(budget)} GiB). Decrease GPU "
+            "memory utilization or reduce GPU memory used by other processes."
+        )
+    return budget
 
 
 class Rank:
@@ -53,16 +68,9 @@ class Rank:
             cuda.take(self._device, card.nccl)
 
     def take_snapshot(self) -> None:
-        cache = self._config.cache_config
-        fraction = cache.gpu_memory_utilization or 1.0
         self._free_at_start, total = cuda.mem_get_info(self._device)
-        self._budget = math.ceil(total * fraction)
-        if self._free_at_start < self._budget and not cache.enable_extensible_kv_cache:
-            raise ValueError(
-                f"Free memory on device cuda:{self._device} ({gib(self._free_at_start)}/{gib(total)} GiB) on startup "
-                f"is less than desired GPU memory utilization ({fraction}, {gib(self._budget)} GiB). Decrease GPU "
-                "memory utilization or reduce GPU memory used by other processes."
-            )
+        snapshot = SimpleNamespace(free_memory=self._free_at_start, total_memory=total, device_=f"cuda:{self._device}")
+        self._budget = request_memory(snapshot, self._config.cache_config)
 
     def worker_role(self) -> str:
         parallel = self._config.parallel_config
@@ -170,6 +178,11 @@ class Rank:
         except OutOfMemoryError:
             process.log_exception("core.py:1138", "EngineCore encountered a fatal error.")
             os._exit(1)
+
+
+# The names under which the guard looks for a worker's `init_device` and for its start check.
+WorkerWrapperBase = Rank
+sys.modules["vllm.v1.worker.worker_base"] = sys.modules["vllm.v1.worker.gpu_worker"] = sys.modules[__name__]
 
 
 class _Worker(Rank):

@@ -17,7 +17,7 @@ from urllib.parse import parse_qsl, urlsplit
 from sidecar.sim.engine import process
 from sidecar.sim.engine.core import core_name, run_core
 from sidecar.sim.engine.cuda import cuda
-from sidecar.sim.engine.options import VERSION, measure_model, read_config
+from sidecar.sim.engine.options import VERSION, EngineArgs
 from sidecar.sim.engine.process import ChildFailed, Children, log, say, setting
 from sidecar.sim.engine.rank import BLOCK_TOKENS
 from sidecar.sim.gpus import MIB
@@ -178,7 +178,6 @@ def _flood() -> None:
 
 
 def _start_engine(config: SimpleNamespace, cores: Children) -> Api:
-    measure_model(config)
     log("model.py:1680", f"Using max model len {config.model_config.max_model_len}")
     _flood()
     process.leave_fixed_stray()
@@ -192,10 +191,11 @@ def _start_engine(config: SimpleNamespace, cores: Children) -> Api:
 
 def _serve(words: list[str], cores: Children) -> None:
     process.load_plugins()
-    config = read_config(words)
+    args = EngineArgs(words)
     log("utils.py:299", f"  ▄▄ ▄█ █     █     █ ▀▄▀ █  version {VERSION}")
-    server = _Server((config.host, config.port), Handler, bind_and_activate=False)
+    server = _Server((args.config.host, args.config.port), Handler, bind_and_activate=False)
     server.server_bind()  # as in vLLM, the port is taken early and answers late
+    config = args.create_engine_config()
     Handler.api = _start_engine(config, cores)
     log("api_server.py:602", f"Starting vLLM server on http://{config.host}:{config.port}")
     server.server_activate()
