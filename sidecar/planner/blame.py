@@ -1,51 +1,28 @@
-"""Blames a change only on evidence: a launch failed with it, and the next one worked without it."""
+"""Which changes the failures on record speak against. `state.learning` weighs each launch."""
 
-from sidecar.core.clock import date_text
-from sidecar.core.plans import Blame, Finding, Plan
-from sidecar.core.records import Seen
+import time
+
+from msgspec import structs
+
+from sidecar.core.plans import Blame, Finding
 from sidecar.planner.inputs import PlanInputs
-
-GUARD = "guard"
-RAISE = "raise"
+from sidecar.state.learning import GUARD, RAISE
+from sidecar.state.learning import changes_of as changes_of
+from sidecar.state.learning import unexplained_failure as unexplained_failure
 
 _LASTS_WHILE_SAME = ("engine", "plugins", "env")
 
 
+def utc_text(timestamp: float) -> str:
+    """A plan reads the same whichever process makes it, so it does not use the local time zone."""
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(timestamp))
+
+
 def weigh_blame(inputs: PlanInputs) -> Blame:
-    launches = inputs.alike(_LASTS_WHILE_SAME)[::-1]
-    if not launches:
-        return Blame()
-    inherited = launches[0][1].lessons.blame
-    suspects, withdrawn, cleared = dict(inherited.suspects), dict(inherited.withdrawn), set(inherited.cleared)
-    setup = launches[0][0].setup
-    for record, plan in launches:
-        if record.setup != setup:  # the user's edit may be what cured it
-            suspects, setup = {}, record.setup
-        made = changes_of(plan)
-        on_trial = {name: cause for name, cause in suspects.items() if name not in made}
-        if failure := unexplained_failure(record.seen):
-            cleared |= {name for name, cause in on_trial.items() if cause == failure}
-            suspects = {name: failure for name in [*on_trial, *made] if name not in cleared}
-        elif record.seen.ready_after is not None:
-            # A crash under load is disproved only by serving load.
-            proven = [name for name, cause in on_trial.items() if cause != "crash" or record.seen.served]
-            withdrawn |= dict.fromkeys(proven, record.time)
-            suspects = {name: cause for name, cause in on_trial.items() if name not in proven}
-            cleared -= set(made)
-    return Blame(suspects=suspects if setup == inputs.setup else {}, withdrawn=withdrawn, cleared=sorted(cleared))
-
-
-def changes_of(plan: Plan) -> list[str]:
-    """The changes that could do harm. A lowered value is judged by the KV cache that it leaves."""
-    requested, changed = plan.utilization.requested, plan.changes.utilization
-    raised = [RAISE] if changed is not None and requested is not None and changed > requested else []
-    return [*([GUARD] if plan.changes.guard != "off" else []), *raised, *plan.changes.env]
-
-
-def unexplained_failure(seen: Seen) -> str | None:
-    if seen.outcome == "failed_start" and seen.cause in (None, "unknown", "cuda_error"):
-        return seen.cause or "unknown"
-    return "crash" if seen.outcome == "crashed" and seen.cause == "cuda_error" else None
+    """A suspicion holds for one set-up, since an edit may have cured the failure. A withdrawal outlasts an edit."""
+    setups = inputs.setups_alike(_LASTS_WHILE_SAME)
+    withdrawn = {name: when for each in setups for name, when in each.blame.withdrawn.items()}
+    return structs.replace(inputs.known.blame, withdrawn=withdrawn)
 
 
 def held_back(blame: Blame, change: str, model: str) -> Finding | None:
@@ -55,8 +32,8 @@ def held_back(blame: Blame, change: str, model: str) -> Finding | None:
         return Finding(
             "withdrawn",
             "warning",
-            f"{name} stays off: a launch failed with it, and the one of {date_text(blame.withdrawn[change])} worked "
-            "without it. It returns when the engine, its plugins or the env change, or after "
+            f"{name} stays off: launches failed with it and then worked without it, last on "
+            f"{utc_text(blame.withdrawn[change])}. It returns when the engine, its plugins or the env change, or after "
             f"`sidecar forget {model}`.",
         )
     if change in blame.suspects:

@@ -12,9 +12,10 @@ from sidecar.planner.blame import held_back, weigh_blame
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.kv import kv_model
 from sidecar.planner.overhead import overhead_on
-from sidecar.planner.room import room_evidence
+from sidecar.planner.room import UNBOUNDED, room_evidence
 from sidecar.planner.strays import stray_record, strays_left
 
+LEAST_SLACK = 256 * MIB  # of KV cache above the context, when a value that would pass is lowered
 _SMALLEST_BUDGET = GIB  # for a model of unknown size
 _SMALLEST_CACHE = 64 * MIB
 _OVERHEAD_DOUBT = {"estimated": 256 * MIB, "measured": 96 * MIB, "learned": 0}
@@ -32,7 +33,7 @@ class Draft:
         self.inputs, self.args, self.engine = inputs, inputs.launch.args, inputs.engine
         self.requested = requested  # the user's value, or else the engine's default
         self.overheads = {gpu.index: overhead_on(gpu, inputs) for gpu in inputs.gpus}
-        self.headroom = room_evidence(inputs, {gpu: figure.bytes for gpu, figure in self.overheads.items()})
+        self.bound_room(UNBOUNDED)
         self.blame, self.strays, self.kv = weigh_blame(inputs), stray_record(inputs), kv_model(inputs)
 
         self.value = requested
@@ -62,6 +63,10 @@ class Draft:
             self.omitted.append(change)
             self.findings.append(finding)
         return finding is not None
+
+    def bound_room(self, bound: int) -> None:
+        """Works out `headroom`, with no more than `bound` of learned room."""
+        self.headroom = room_evidence(self.inputs, {gpu: each.bytes for gpu, each in self.overheads.items()}, bound)
 
     def reserve(self, sizes: Mapping[int, int]) -> None:
         """Keeps so many bytes of each GPU free for others."""
@@ -114,6 +119,24 @@ class Draft:
         if self.kv is None or self.kv.context_bytes is None:
             return 1.0
         return self.sizing.value_spending(self.kv.non_kv_high + self.kv.context_bytes)
+
+    @property
+    def slack(self) -> int:
+        """An engine takes what others gain during its start out of its KV cache."""
+        return max(LEAST_SLACK, *(2 * self.inputs.others_move(gpu.index) for gpu in self.inputs.gpus))
+
+    @property
+    def safe_floor(self) -> float:
+        """The lowest value that starts on the worst figures, with slack; 1 if the model's size is not known.
+
+        An automatic length counts as the shortest that there is.
+        """
+        kv = self.kv
+        if kv is None or (kv.context_bytes is None and not self.args.auto_length):
+            return 1.0
+        cache = max(_SMALLEST_CACHE, 0 if self.args.auto_length else kv.context_bytes or 0)
+        doubt = self.sizing.spendable(self.requested) - self.spendable_range(self.requested)[0]
+        return self.sizing.value_spending(kv.non_kv_high + cache + self.slack + doubt * (kv.source != "learned"))
 
     def spendable_range(self, value: float) -> tuple[int, int]:
         """Where the engine sizes its budget by what is free, the budget is as unsure as the overhead."""

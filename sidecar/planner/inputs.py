@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from sidecar.core.launches import Launch
+from sidecar.core.learned import LAPSES_AFTER, CardPeriod, LearnedSetup
 from sidecar.core.plans import Plan
 from sidecar.core.probes import ProbeResult, Tuning
 from sidecar.core.readings import HeldGpu, Snapshot
@@ -22,7 +23,8 @@ class PlanInputs(Struct, kw_only=True):
     probe: ProbeResult | None = None
     tuning: Tuning | None = None
     setup: dict[str, str] = {}
-    history: list[LaunchRecord] = []  # newest first
+    learned: list[LearnedSetup] = []  # of this model, the most recently used set-up first
+    card_periods: dict[int, list[CardPeriod]] = {}  # by GPU, newest first
     # Bytes by GPU that models which may run beside this one have yet to take; None if that is not known.
     beside: dict[int, int] | None = {}
     guard_obstacle: str | None = None  # why the guard's files cannot be put in place
@@ -37,10 +39,39 @@ class PlanInputs(Struct, kw_only=True):
         by_index = {gpu.index: gpu for gpu in self.snapshot.gpus}
         return [by_index[index] for index in dict.fromkeys(self.launch.gpus or ()) if index in by_index]
 
+    @property
+    def known(self) -> LearnedSetup:
+        """What was learned under this very set-up."""
+        return next((each for each in self.learned if each.setup == self.setup), LearnedSetup())
+
+    def setups_alike(self, parts: Sequence[str]) -> list[LearnedSetup]:
+        """Those that agree with this one in these parts."""
+        return [each for each in self.learned if all(each.setup.get(part) == self.setup.get(part) for part in parts)]
+
+    @property
+    def history(self) -> list[LaunchRecord]:
+        """The launches that were kept, of every set-up, newest first."""
+        return [record for record, _ in self.alike(())]
+
     def alike(self, parts: Sequence[str] | None = None) -> list[tuple[LaunchRecord, Plan]]:
-        """Earlier launches, newest first, that agree with this one in those parts of the set-up, or in all."""
-        return [
-            (record, record.plan)
-            for record in self.history
-            if record.plan and all(record.setup.get(part) == self.setup.get(part) for part in parts or self.setup)
-        ]
+        """The launches that were kept, newest first: of this set-up, or of all that agree with it in these parts."""
+        setups = [self.known] if parts is None else self.setups_alike(parts)
+        records = sorted((record for each in setups for record in each.launches), key=lambda record: -record.id)
+        return [(record, record.plan) for record in records if record.plan]
+
+    def desktop_rise(self, gpu: int) -> int:
+        """How far the desktop's usual peak is above what it holds now. A desktop that has gone is not expected back."""
+        holders = next((each.holders for each in self.snapshot.gpus if each.index == gpu), [])
+        desktop = [holder.bytes or 0 for holder in holders if holder.kind == "desktop"]
+        peak = _usual([period.desktop_high for period in self.card_periods.get(gpu, ())])
+        return max(0, peak - sum(desktop)) if desktop else 0
+
+    def others_move(self, gpu: int) -> int:
+        """The most that others' memory has been seen to move: while an engine started, or a desktop's at any time."""
+        periods = self.card_periods.get(gpu, ())
+        return _usual([max(period.moved, period.desktop_high - period.desktop_low) for period in periods])
+
+
+def _usual(sizes: list[int]) -> int:
+    """The largest that is recent, or that was reached in three periods. One event can reach into two."""
+    return max([*sizes[:LAPSES_AFTER], *sorted(sizes, reverse=True)[2:3]], default=0)

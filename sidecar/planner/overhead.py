@@ -1,5 +1,8 @@
 """What a rank takes before the engine looks at free memory: its CUDA context and NCCL."""
 
+from msgspec import Struct
+
+from sidecar.core.learned import LAPSES_AFTER
 from sidecar.core.plans import Figure, GpuPlan, Plan
 from sidecar.core.readings import Gpu
 from sidecar.core.records import Seen
@@ -23,10 +26,18 @@ def overhead_on(gpu: Gpu, inputs: PlanInputs) -> Figure:
     figure = _measured(gpu, inputs) or _estimated(gpu, inputs)
     if gpu.unified or not inputs.engine.logs_start_memory:
         return figure
-    for record, plan in reversed(inputs.alike()):
-        planned = next((each for each in plan.gpus if each.index == gpu.index), None)
-        if planned and not record.seen.disturbed:
-            figure = _corrected(figure, record.seen, plan, planned, _saved_by_tuning(plan, inputs))
+    starts = [
+        _Start(record.seen, plan, card, _saved_by_tuning(plan, inputs))
+        for record, plan in reversed(inputs.alike())
+        for card in plan.gpus
+        if card.index == gpu.index and not record.seen.disturbed
+    ]
+    # One refusal that nothing explains may have been another program's doing, so it lapses.
+    odd = [at for at, start in enumerate(starts) if start.was_refused_despite(figure)]
+    if len(odd) == 1 and sum(start.seen.ready_after is not None for start in starts[odd[0] :]) >= LAPSES_AFTER:
+        del starts[odd[0]]
+    for start in starts:
+        figure = start.corrected(figure)
     return figure
 
 
@@ -35,21 +46,39 @@ def nccl_after_the_snapshot(gpu: Gpu, inputs: PlanInputs) -> int:
     return 0 if _nccl_comes_first(inputs) or inputs.launch.args.ranks == 1 else _estimates(gpu)[1]
 
 
-def _corrected(figure: Figure, seen: Seen, plan: Plan, planned: GpuPlan, saved: int) -> Figure:
-    logged = next((each.overhead for each in seen.gpus if each.index == planned.index), None)
-    if logged is not None and logged > 0:
-        return Figure(logged + saved, "learned")
-    value = plan.utilization.planned
-    if value is None or plan.utilization.limit is None or seen.utilization not in (None, value):
-        return figure
-    strays = sum(stray.bytes for stray in seen.strays if stray.gpu == planned.index and not stray.late)
-    spare = planned.free - strays - int(value * planned.total) + saved
-    if seen.ready_after is not None and 0 <= spare < figure.bytes:
-        return Figure(max(0, spare - MIB), "learned")
-    was_unforeseen = seen.cause == "refused" and spare >= figure.bytes and not (seen.strays or seen.reported_free)
-    if was_unforeseen and planned.index == plan.limiting_gpu and all(each.overhead is None for each in seen.gpus):
-        return Figure(spare + _STEP_PAST_A_REFUSAL, "learned")
-    return figure
+class _Start(Struct):
+    """An earlier start, on one card."""
+
+    seen: Seen
+    plan: Plan
+    card: GpuPlan
+    saved: int  # by a tuned setting
+
+    def corrected(self, figure: Figure) -> Figure:
+        logged = next((each.overhead for each in self.seen.gpus if each.index == self.card.index), None)
+        if logged is not None and 0 < logged < self.card.total:
+            return Figure(logged + self.saved, "learned")
+        if (spare := self._spare) is None:
+            return figure
+        if self.seen.ready_after is not None and 0 <= spare < figure.bytes:
+            return Figure(max(0, spare - MIB), "learned")
+        return Figure(spare + _STEP_PAST_A_REFUSAL, "learned") if self.was_refused_despite(figure) else figure
+
+    def was_refused_despite(self, figure: Figure) -> bool:
+        """Whether it would have passed with that overhead, and nothing that was seen says why it did not."""
+        seen, spare = self.seen, self._spare
+        is_explained = seen.strays or seen.reported_free or any(each.overhead is not None for each in seen.gpus)
+        is_suspect = seen.cause == "refused" and not is_explained and self.card.index == self.plan.limiting_gpu
+        return is_suspect and spare is not None and spare >= figure.bytes
+
+    @property
+    def _spare(self) -> int | None:
+        """The most overhead with which it would pass the start check. None if there was no such check."""
+        value, card = self.plan.utilization.planned, self.card
+        if value is None or self.plan.utilization.limit is None or self.seen.utilization not in (None, value):
+            return None
+        strays = sum(stray.bytes for stray in self.seen.strays if stray.gpu == card.index and not stray.late)
+        return card.free - strays - int(value * card.total) + self.saved
 
 
 def _saved_by_tuning(plan: Plan, inputs: PlanInputs) -> int:

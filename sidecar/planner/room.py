@@ -2,23 +2,27 @@
 
 from msgspec import Struct
 
-from sidecar.core.plans import SAME_VALUE, Figure, Plan
-from sidecar.core.records import LaunchRecord, Seen
+from sidecar.core.learned import LAPSES_AFTER, LearnedSetup, Shortage
+from sidecar.core.plans import Figure
 from sidecar.core.units import MIB
 from sidecar.planner.inputs import PlanInputs
+from sidecar.state.learning import beyond_budget
+from sidecar.state.learning import followed_its_plan as followed_its_plan
 
 MARGIN = 256 * MIB  # beyond the growth that was seen
 LEAST_FITTED_ROOM = 820 * MIB  # a light first load says little about the next; only `max` goes closer
-AFTER_RUNNING_OUT = 512 * MIB
-_CROWDING = 128 * MIB
+UNBOUNDED = 2**60
 
 
 class RoomEvidence(Struct, kw_only=True):
+    estimate: int
     least: int = 0  # called for by running out of memory
     ran_out: float | None = None
+    lapses_in: int | None = None  # good launches, while it has run out only once
     growth: int | None = None
-    served: list[int] = []  # each room in which load was served
-    estimate: int
+    served: list[int] = []  # each room in which load was served lately
+    bound: int = UNBOUNDED  # on all that is learned
+    unmet: int = 0  # what a launch that ran out called for, where that is beyond the bound
 
     def wanted(self, *, closely: bool = False) -> Figure:
         if self.growth is None:
@@ -27,63 +31,53 @@ class RoomEvidence(Struct, kw_only=True):
         if not closely:
             enough = [served for served in self.served if served >= self.growth]
             room = min([max(room, LEAST_FITTED_ROOM), *enough])
-        return Figure(max(room, self.least), "learned")
+        return Figure(max(min(room, self.bound), self.least), "learned")
 
 
-def followed_its_plan(record: LaunchRecord, plan: Plan) -> bool:
-    """False if the budgets on record are not the ones that the engine had."""
-    planned, reported = plan.utilization.planned, record.seen.utilization
-    has_budgets = any(gpu.budget for gpu in plan.gpus)
-    return has_budgets and (planned is None or reported is None or abs(planned - reported) < SAME_VALUE)
-
-
-def room_evidence(inputs: PlanInputs, overheads: dict[int, int]) -> RoomEvidence:
+def room_evidence(inputs: PlanInputs, overheads: dict[int, int], bound: int = UNBOUNDED) -> RoomEvidence:
     """`overheads` are today's figures. Past rooms are worked out with them, so that an error in them cancels."""
     estimate = inputs.engine.estimated_room
-    evidence = RoomEvidence(estimate=estimate)
+    evidence = RoomEvidence(estimate=estimate, bound=bound)
     if any(gpu.unified for gpu in inputs.gpus):  # the host's own use moves too much to learn from
         return evidence
+    evidence.growth = _growth(inputs.known, overheads)
+    _weigh_shortages(evidence, inputs.known.shortages, overheads)
+    guesses = [0]
     for record, plan in inputs.alike():
-        _note_failure(evidence, plan.lessons.least_room, plan.lessons.ran_out)
-        _note_growth(evidence, plan.lessons.growth)
-        seen, budgets = record.seen, {gpu.index: gpu.budget for gpu in plan.gpus}
-        used = [gpu for gpu in seen.gpus if gpu.peak and gpu.index in budgets and gpu.index in overheads]
-        if not followed_its_plan(record, plan) or not (used or _ran_out_beyond_its_budget(seen)):
-            continue
-        # Where the driver gives no sizes by process, the plan's own figure for the room is all there is.
-        grown = [gpu.peak - overheads[gpu.index] - budgets[gpu.index] for gpu in used] or [0]
-        rooms = [growth + gpu.free_at_peak for growth, gpu in zip(grown, used, strict=False)]
-        room = max(0, min(rooms or [gpu.room for gpu in plan.gpus]))
-        demand = max(grown) + (seen.failed_allocation or 0)
-        was_crowded_out = seen.intruded >= _CROWDING and demand <= min(gpu.room for gpu in plan.gpus)
-        if _ran_out_beyond_its_budget(seen) and was_crowded_out:
-            evidence.estimate = max(evidence.estimate, demand + MARGIN)  # another program took the memory
-        elif _ran_out_beyond_its_budget(seen):
-            # The crash cut the peak short, so the true need is unknown.
-            needed = max(2 * room, room + (seen.failed_allocation or 0) + AFTER_RUNNING_OUT)
-            _note_failure(evidence, needed, record.time)
-        elif seen.served:
-            evidence.served.append(room)
-            _note_growth(evidence, max(0, *grown))
-        elif seen.ready_after is not None:
-            evidence.estimate = max(evidence.estimate, max(grown) + estimate // 2)
-    if evidence.growth is None:
-        for _, plan in inputs.alike(("model",))[:1]:  # from another set-up, so no more than an estimate
-            evidence.estimate = max(evidence.estimate, plan.lessons.least_room, (plan.lessons.growth or 0) + MARGIN)
+        seen, beyond = record.seen, beyond_budget(record, plan)
+        grown = {gpu: size - overheads[gpu] for gpu, size in beyond.items() if gpu in overheads}
+        if grown and seen.served and seen.cause != "out_of_memory":
+            evidence.served.append(min(grown[gpu.index] + gpu.free_at_peak for gpu in seen.gpus if gpu.index in grown))
+        elif grown and seen.ready_after is not None:
+            guesses.append(max(grown.values()) + estimate // 2)
+    if evidence.growth is None:  # another set-up's figures are no more than an estimate
+        for other in [each for each in inputs.setups_alike(("model",)) if each.setup != inputs.setup][:1]:
+            earlier = RoomEvidence(estimate=0, bound=bound)
+            _weigh_shortages(earlier, other.shortages, overheads)
+            guesses += [earlier.least, (_growth(other, overheads) or 0) + MARGIN]
+    evidence.estimate = max(estimate, min(max(guesses), bound))
     return evidence
 
 
-def _ran_out_beyond_its_budget(seen: Seen) -> bool:
-    """Running out before the KV cache is sized means that the weights do not fit, which no room cures."""
-    was_sized = seen.ready_after is not None or seen.kv_tokens is not None or seen.kv_bytes is not None
-    return seen.cause == "out_of_memory" and was_sized
+def _growth(known: LearnedSetup, overheads: dict[int, int]) -> int | None:
+    sizes = (max(0, size - _on(gpu, overheads)) for gpu, size in known.most_beyond_budget.items())
+    return max(sizes, default=None)
 
 
-def _note_failure(evidence: RoomEvidence, needed: int, when: float | None) -> None:
-    if needed > evidence.least:
-        evidence.least, evidence.ran_out = needed, when
+def _on(gpu: int, overheads: dict[int, int]) -> int:
+    return overheads.get(gpu, max(overheads.values()))
 
 
-def _note_growth(evidence: RoomEvidence, growth: int | None) -> None:
-    if growth is not None:
-        evidence.growth = max(evidence.growth or 0, growth)
+def _weigh_shortages(evidence: RoomEvidence, shortages: list[Shortage], overheads: dict[int, int]) -> None:
+    """The first is a suspicion, and lapses; later ones last. One that the bound cannot cure gets advice, not room."""
+    curable = [each for each in shortages if each.lacked - _on(each.gpu, overheads) <= evidence.bound]
+    for shortage in shortages:
+        lasts = shortage in curable[1:]
+        if shortage.unused >= LAPSES_AFTER and not lasts:
+            continue
+        room = shortage.wants - _on(shortage.gpu, overheads)
+        if room > evidence.bound:
+            evidence.unmet = max(evidence.unmet, room)
+        if shortage in curable and min(room, evidence.bound) >= evidence.least:
+            evidence.least, evidence.ran_out = min(room, evidence.bound), shortage.time
+            evidence.lapses_in = None if lasts else LAPSES_AFTER - shortage.unused

@@ -1,7 +1,5 @@
 """Stray contexts: what is on record, and what will be left of them under the guard."""
 
-from collections.abc import Iterable
-
 from msgspec import Struct
 
 from sidecar.core.launches import GuardLevel
@@ -9,6 +7,7 @@ from sidecar.core.plans import Figure, Plan, Source
 from sidecar.core.records import Seen, Stray
 from sidecar.core.units import MIB
 from sidecar.planner.inputs import PlanInputs
+from sidecar.state.learning import by_gpu, largest, showed_strays
 
 RELEASED_ROLES = ("api_server", "engine_core")
 
@@ -26,23 +25,23 @@ class StrayRecord(Struct, kw_only=True):
 
 
 def stray_record(inputs: PlanInputs) -> StrayRecord:
-    same = inputs.alike()
-    known = StrayRecord(source="learned" if any(_showed_strays(record.seen) for record, _ in same) else "estimated")
+    same, related = inputs.alike(), inputs.setups_alike(_CAUSED_BY)
+    known = StrayRecord(
+        most=largest(*(each.strays for each in related)),
+        roles=sorted({role for each in related for role in each.stray_roles}),
+        late=inputs.known.late_strays,
+        source="learned" if any(showed_strays(record.seen) for record, _ in same) else "estimated",
+    )
     for record, plan in same if known.source == "learned" else inputs.alike(_CAUSED_BY):
-        early = [stray for stray in record.seen.strays if not stray.late]
-        if _showed_strays(record.seen):
+        if showed_strays(record.seen):
+            early = [stray for stray in record.seen.strays if not stray.late]
             known.latest.setdefault(plan.changes.guard, early + _missed(record.seen, plan, early))
-        known.most = _larger(known.most, plan.lessons.strays, _by_gpu(early))
-        known.roles = sorted({*known.roles, *plan.lessons.stray_roles, *(stray.role for stray in early)})
-    for record, plan in same:
-        late = _by_gpu(stray for stray in record.seen.strays if stray.late)
-        known.late = _larger(known.late, plan.lessons.late_strays, late)
     return known
 
 
 def strays_left(known: StrayRecord, guard: GuardLevel, *, has_plugins: bool) -> dict[int, Figure]:
     if guard in known.latest:
-        return {gpu: Figure(size, known.source) for gpu, size in _by_gpu(known.latest[guard]).items()}
+        return {gpu: Figure(size, known.source) for gpu, size in by_gpu(known.latest[guard]).items()}
     weaker = [level for level in ("pin", "off") if level in known.latest and _REMOVED_BY[level] < _REMOVED_BY[guard]]
     if not weaker:
         return {gpu: Figure(size) for gpu, size in known.most.items()}
@@ -50,13 +49,7 @@ def strays_left(known: StrayRecord, guard: GuardLevel, *, has_plugins: bool) -> 
     # The guard is known to cure plugins' strays. Others', or those that have defied it once, must first be seen to go.
     is_curable = has_plugins and not any(stray.role in _REMOVED_BY[weaker[0]] for stray in seen)
     left = (stray for stray in seen if not (is_curable and stray.role in _REMOVED_BY[guard]))
-    return {gpu: Figure(size, known.source) for gpu, size in _by_gpu(left).items()}
-
-
-def _showed_strays(seen: Seen) -> bool:
-    """Whether the launch got far enough, under watch, for a lack of strays to mean something."""
-    was_refused = seen.cause == "refused" and bool(seen.reported_free) and not seen.disturbed
-    return seen.ready_after is not None or was_refused or (bool(seen.strays) and seen.outcome != "cancelled")
+    return {gpu: Figure(size, known.source) for gpu, size in by_gpu(left).items()}
 
 
 def _missed(seen: Seen, plan: Plan, caught: list[Stray]) -> list[Stray]:
@@ -68,19 +61,8 @@ def _missed(seen: Seen, plan: Plan, caught: list[Stray]) -> list[Stray]:
         return []
     explained = {gpu.index for gpu in seen.gpus if gpu.overhead is not None}
     gaps = {
-        gpu.index: gpu.free - gpu.overhead.bytes - _by_gpu(caught).get(gpu.index, 0) - seen.reported_free[gpu.index]
+        gpu.index: gpu.free - gpu.overhead.bytes - by_gpu(caught).get(gpu.index, 0) - seen.reported_free[gpu.index]
         for gpu in plan.gpus
         if gpu.index in seen.reported_free and gpu.index not in explained
     }
     return [Stray(gpu, 0, "unseen", "other", size) for gpu, size in gaps.items() if size > _BEYOND_ROUNDING]
-
-
-def _by_gpu(strays: Iterable[Stray]) -> dict[int, int]:
-    sizes: dict[int, int] = {}
-    for stray in strays:
-        sizes[stray.gpu] = sizes.get(stray.gpu, 0) + stray.bytes
-    return sizes
-
-
-def _larger(*tables: dict[int, int]) -> dict[int, int]:
-    return {gpu: max(each.get(gpu, 0) for each in tables) for table in tables for gpu in table}

@@ -1,4 +1,4 @@
-"""Opening the database safely, whatever state it is in and whoever else opens it."""
+"""The database's tables, and opening it safely, whatever state it is in and whoever else opens it."""
 
 import os
 import sqlite3
@@ -6,14 +6,56 @@ import time
 from contextlib import suppress
 
 from sidecar.core.paths import locked_folder
-from sidecar.state import schema
 
 FILE_NAME = "state.db"
 BUSY_SECONDS = 2.0  # every transaction is tiny, so a longer wait means that the holder is stuck
 
+# One for each version. A released migration is never edited.
+MIGRATIONS = [
+    """
+    CREATE TABLE launches (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        model TEXT NOT NULL,
+        time REAL NOT NULL,
+        open INTEGER NOT NULL DEFAULT 1,
+        forgotten INTEGER NOT NULL DEFAULT 0,
+        record BLOB NOT NULL,
+        seen BLOB
+    );
+    CREATE INDEX launches_by_model ON launches (model, id);
+    CREATE INDEX open_launches ON launches (id) WHERE open;
+    CREATE TABLE timelines (launch INTEGER PRIMARY KEY REFERENCES launches ON DELETE CASCADE, samples BLOB NOT NULL);
+    CREATE TABLE alerts (
+        key TEXT NOT NULL,
+        opened REAL NOT NULL,
+        closed REAL,
+        launch INTEGER,
+        alert BLOB NOT NULL,
+        PRIMARY KEY (key, opened)
+    );
+    CREATE TABLE cache (key TEXT PRIMARY KEY, time REAL NOT NULL, value BLOB NOT NULL);
+    """,
+    # The launches of version 1 start as not yet learned from, and are then treated like new ones.
+    """
+    ALTER TABLE launches ADD COLUMN learned INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX unlearned_launches ON launches (model, id) WHERE NOT learned;
+    CREATE TABLE learned (model TEXT PRIMARY KEY, launch INTEGER NOT NULL, setups BLOB NOT NULL);
+    CREATE TABLE cards (uuid TEXT PRIMARY KEY, periods BLOB NOT NULL);
+    """,
+]
+VERSION = len(MIGRATIONS)
+
 
 class StateError(Exception):
     """The state cannot be read or written. Launches go on without it."""
+
+
+def version_of(connection: sqlite3.Connection) -> int:
+    """Raises DatabaseError if the number is one that no release would have written."""
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    if version < 0 or (version == 0 and connection.execute("SELECT 1 FROM sqlite_master").fetchone()):
+        raise sqlite3.DatabaseError("its format number is damaged")
+    return version
 
 
 def is_corruption(error: sqlite3.Error) -> bool:
@@ -45,7 +87,7 @@ def connect(folder: str, patience: float) -> sqlite3.Connection:
 def connect_in_memory() -> sqlite3.Connection:
     connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
     connection.execute("PRAGMA foreign_keys = ON")
-    schema.migrate(connection)
+    _migrate(connection)
     return connection
 
 
@@ -67,21 +109,24 @@ def discard_corrupt(folder: str, identity: int | None) -> None:
 def _prepared(path: str, patience: float) -> sqlite3.Connection:
     connection = sqlite3.connect(path, timeout=patience, isolation_level=None, check_same_thread=False)
     try:
-        version = schema.version_of(connection)
-        if version < 0:
-            raise sqlite3.DatabaseError("its format number is damaged")
-        if version > schema.VERSION:
+        version = version_of(connection)
+        if version > VERSION:
             raise StateError(f"{path} is from a newer release (format {version}); upgrade the sidecar to use it")
-        if version < schema.VERSION:
+        if version < VERSION:
             connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
             connection.execute("PRAGMA journal_mode = WAL")
-            schema.migrate(connection)
+            _migrate(connection)
         connection.execute("PRAGMA synchronous = NORMAL")
         connection.execute("PRAGMA foreign_keys = ON")
     except BaseException:
         connection.close()
         raise
     return connection
+
+
+def _migrate(connection: sqlite3.Connection) -> None:
+    for version in range(version_of(connection), VERSION):
+        connection.executescript(f"BEGIN IMMEDIATE; {MIGRATIONS[version]} PRAGMA user_version = {version + 1}; COMMIT;")
 
 
 def _set_aside(path: str) -> None:

@@ -1,28 +1,33 @@
-"""Launches, timelines, alerts and cached results. Each call is one short transaction, or raises StateError."""
+"""Launches, what they taught, timelines, alerts and cached results. Each call is short, or raises StateError."""
 
 import sqlite3
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import reduce
 from time import monotonic
 from time import time as now
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
-from msgspec import json, structs
+from msgspec import json, msgpack, structs
 
+from sidecar.core.learned import CardPeriod, LearnedSetup
 from sidecar.core.records import LaunchRecord, Sample, Seen
 from sidecar.core.text import storable
 from sidecar.state import database
 from sidecar.state.database import StateError
+from sidecar.state.learning import learn
 
 if TYPE_CHECKING:
     from sidecar.core.status import Alert
 
 T = TypeVar("T")
 
-HISTORY = 20  # launches of a model that a plan looks at; age never removes these
+HISTORY = 20  # launches of a model that `why` and the alerts compare with; age never removes these
+RECENT = 20  # of all models: a daemon may yet add to these, so they are learned from afresh for each plan
 MOST_LAUNCHES_OF_A_MODEL = 50
 MOST_LAUNCHES = 2000
+MOST_LEARNED_MODELS = 5000
 MOST_ALERTS = 2000
 MOST_CACHED = 2000
 
@@ -49,6 +54,7 @@ class Store:
 
     def __init__(self, folder: str | None) -> None:
         self.folder = folder
+        self.damaged: set[str] = set()  # the rows that were skipped, each as its table and key
         self._connection: sqlite3.Connection | None = None
         self._identity: int | None = None
         self._patience = database.BUSY_SECONDS
@@ -83,6 +89,8 @@ class Store:
         self._run(
             "UPDATE launches SET seen = ?, open = ? WHERE id = ?", (json.encode(seen), seen.ended is None, launch)
         )
+        if seen.ended is not None:
+            self._keep_what_was_learned()
 
     def close_launch(self, launch: int) -> None:
         """Marks a launch as gone, leaving what a daemon may still write about it."""
@@ -106,28 +114,57 @@ class Store:
         return self._launches("WHERE id IN (SELECT max(id) FROM launches GROUP BY model) ORDER BY id", ())
 
     def history(self, model: str) -> list[LaunchRecord]:
-        """The launches to learn from, newest first."""
+        """The last launches that have not been forgotten, newest first."""
         return self._launches("WHERE model = ? AND NOT forgotten ORDER BY id DESC LIMIT ?", (storable(model), HISTORY))
 
+    def learned(self, model: str) -> list[LearnedSetup]:
+        """What all the model's launches have taught, those that still run too. The most recent set-up is first."""
+        with self._transaction("DEFERRED"):
+            return self._learned(storable(model), "TRUE")
+
+    def _learned(self, model: str, condition: str) -> list[LearnedSetup]:
+        rows = self._run("SELECT setups FROM learned WHERE model = ?", (model,))[0]
+        kept = self._decoded("learned", model, rows[0][0], list[LearnedSetup]) if rows else None
+        new = f"WHERE model = ? AND NOT learned AND NOT forgotten AND {condition} ORDER BY id"
+        return reduce(learn, self._launches(new, (model,)), kept or [])
+
+    def _keep_what_was_learned(self) -> None:
+        """Adds the launches that can no longer change to the table `learned`, after which they may be pruned."""
+        settled = f"NOT learned AND NOT open AND id <= (SELECT max(id) FROM launches) - {RECENT}"
+        for model, last in self._run(f"SELECT model, max(id) FROM launches WHERE {settled} GROUP BY model", ())[0]:
+            with self._transaction("IMMEDIATE"):
+                if setups := self._learned(model, settled):
+                    self._run("INSERT OR REPLACE INTO learned VALUES (?, ?, ?)", (model, last, json.encode(setups)))
+                self._run(f"UPDATE launches SET learned = 1 WHERE model = ? AND {settled}", (model,))
+
     def forget(self, model: str) -> int:
-        """Drops a model's history, and returns its length. A running launch is still followed, but teaches nothing."""
+        """Drops what a model's launches taught, and counts them. A running one is followed, but teaches nothing."""
         name = (storable(model),)
-        known = self._run("SELECT id FROM launches WHERE model = ? AND NOT forgotten", name)[0]
-        self._run("UPDATE launches SET forgotten = 1 WHERE model = ?", name)
-        self._run("DELETE FROM launches WHERE model = ? AND NOT open", name)
+        with self._transaction("IMMEDIATE"):
+            known = {row[0] for row in self._run("SELECT id FROM launches WHERE model = ? AND NOT forgotten", name)[0]}
+            known |= {record.id for setup in self._learned(name[0], "FALSE") for record in setup.launches}
+            self._run("UPDATE launches SET forgotten = 1 WHERE model = ?", name)
+            self._run("DELETE FROM launches WHERE model = ? AND NOT open", name)
+            self._run("DELETE FROM learned WHERE model = ?", name)
         return len(known)
+
+    def card_periods(self, uuid: str) -> list[CardPeriod]:
+        """Newest first."""
+        rows = self._run("SELECT periods FROM cards WHERE uuid = ?", (uuid,))[0]
+        return (self._decoded("cards", uuid, rows[0][0], list[CardPeriod]) if rows else None) or []
+
+    def save_card_periods(self, uuid: str, periods: Sequence[CardPeriod]) -> None:
+        self._run("INSERT OR REPLACE INTO cards VALUES (?, ?)", (uuid, json.encode(periods)))
 
     def save_timeline(self, launch: int, samples: Sequence[Sample]) -> None:
         self._run(
             "INSERT OR REPLACE INTO timelines SELECT id, ? FROM launches WHERE id = ?",
-            (msgspec.msgpack.encode(samples), launch),
+            (msgpack.encode(samples), launch),
         )
 
     def timeline(self, launch: int) -> list[Sample]:
-        for (samples,) in self._run("SELECT samples FROM timelines WHERE launch = ?", (launch,))[0]:
-            with suppress(*_DAMAGED):
-                return msgspec.msgpack.decode(samples, type=list[Sample])
-        return []
+        rows = self._run("SELECT samples FROM timelines WHERE launch = ?", (launch,))[0]
+        return (self._decoded("timelines", launch, rows[0][0], list[Sample], msgpack.decode) if rows else None) or []
 
     def save_alert(self, alert: "Alert") -> None:
         self._run(
@@ -152,13 +189,18 @@ class Store:
         self._run(f"INSERT OR {verb} INTO cache VALUES (?, ?, ?)", (storable(key), now(), json.encode(value)))
 
     def prune(self, keep_days: float) -> None:
-        """Bounds the database by count and by age. Age spares what plans learn from, so a clock jump costs nothing."""
+        """Bounds the database by count and by age. What the launches taught stays."""
+        self._keep_what_was_learned()
+        self._run(
+            "DELETE FROM learned WHERE model IN (SELECT model FROM learned ORDER BY launch DESC LIMIT -1 OFFSET ?)",
+            (MOST_LEARNED_MODELS,),
+        )
         cutoff = now() - keep_days * 86400
         self._run(
             """DELETE FROM launches WHERE id IN (SELECT id FROM (
-                SELECT id, time, open, row_number() OVER (PARTITION BY model ORDER BY id DESC) AS in_model,
+                SELECT id, time, learned, row_number() OVER (PARTITION BY model ORDER BY id DESC) AS in_model,
                     row_number() OVER (ORDER BY id DESC) AS in_all FROM launches
-            ) WHERE NOT open AND (in_model > ? OR in_all > ? OR (in_model > ? AND time < ?)))""",
+            ) WHERE learned AND (in_model > ? OR in_all > ? OR (in_model > ? AND time < ?)))""",
             (MOST_LAUNCHES_OF_A_MODEL, MOST_LAUNCHES, HISTORY, cutoff),
         )
         self._run(
@@ -181,20 +223,48 @@ class Store:
     def _launches(self, clause: str, parameters: Sequence[object]) -> list[LaunchRecord]:
         records = []
         for launch, planned, seen in self._run(f"SELECT id, record, seen FROM launches {clause}", parameters)[0]:
-            with suppress(*_DAMAGED):  # one damaged row must not hide the rest
-                record = json.decode(planned, type=LaunchRecord)
-                record.id, record.seen = launch, json.decode(seen, type=Seen) if seen else Seen()
+            if record := self._decoded("launches", launch, planned, LaunchRecord):
+                record.id, record.seen = launch, (seen and self._decoded("launches", launch, seen, Seen)) or Seen()
                 records.append(record)
         return records
 
     def _alerts(self, condition: str, parameters: Sequence[object]) -> "list[Alert]":
         from sidecar.core.status import Alert  # the wrapper never needs it
 
-        alerts = []
-        for (alert,) in self._run(f"SELECT alert FROM alerts WHERE {condition} ORDER BY opened", parameters)[0]:
-            with suppress(*_DAMAGED):
-                alerts.append(json.decode(alert, type=Alert))
-        return alerts
+        rows = self._run(f"SELECT key, alert FROM alerts WHERE {condition} ORDER BY opened", parameters)[0]
+        return [alert for key, stored in rows if (alert := self._decoded("alerts", key, stored, Alert))]
+
+    def _decoded(
+        self, table: str, key: object, stored: bytes, kind: type[T], decode: Callable[..., T] = json.decode
+    ) -> T | None:
+        """None for a damaged row, which must not hide the rest. It is noted in `damaged`."""
+        try:
+            return decode(stored, type=kind)
+        except _DAMAGED:
+            self.damaged.add(f"{table} {key}")
+            return None
+
+    def find_damage(self) -> list[str]:
+        """Reads every row but the cached results, and names those that cannot be decoded."""
+        for record in self._launches("", ()):
+            self.timeline(record.id)
+        for (model,) in self._run("SELECT model FROM learned", ())[0]:
+            self._learned(model, "FALSE")
+        for (uuid,) in self._run("SELECT uuid FROM cards", ())[0]:
+            self.card_periods(uuid)
+        self._alerts("TRUE", ())
+        return sorted(self.damaged)
+
+    @contextmanager
+    def _transaction(self, kind: str) -> Iterator[None]:
+        self._run(f"BEGIN {kind}", ())
+        try:
+            yield
+            self._run("COMMIT", ())
+        except BaseException:
+            with suppress(sqlite3.Error):
+                self._connected().rollback()
+            raise
 
     def _run(self, statement: str, parameters: Sequence[object], *, retry: bool = True) -> tuple[list[Any], int]:
         """The rows, and the ID of the last insert."""
@@ -216,6 +286,8 @@ class Store:
             self._locked_at = monotonic()
 
     def _connected(self) -> sqlite3.Connection:
+        if self._connection and self._connection.in_transaction:
+            return self._connection
         patience = _BRIEFLY if monotonic() - self._locked_at < _IMPATIENT_FOR else database.BUSY_SECONDS
         if self.folder and (patience != self._patience or database.file_identity(self.folder) != self._identity):
             self.close()

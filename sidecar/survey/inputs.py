@@ -53,6 +53,7 @@ def wants_probe(resolved: ResolvedCommand, snapshot: Snapshot) -> bool:
 
 def gather_inputs(resolved: ResolvedCommand, snapshot: Snapshot, store: Store, probe: ProbeResult | None) -> PlanInputs:
     """`snapshot` shows the cards as the engine will find them."""
+    ours = [gpu for gpu in snapshot.gpus if gpu.index in (resolved.launch.gpus or ())]
     return PlanInputs(
         model=resolved.model,
         launch=resolved.launch,
@@ -61,7 +62,8 @@ def gather_inputs(resolved: ResolvedCommand, snapshot: Snapshot, store: Store, p
         probe=probe,
         tuning=cached_tuning(resolved.launch, snapshot, store) if resolved.settings.probe else None,
         setup=setup_of(resolved.command.argv, resolved.launch, snapshot),
-        history=unless_broken(lambda: store.history(resolved.model)) or [],
+        learned=unless_broken(lambda: store.learned(resolved.model)) or [],
+        card_periods=unless_broken(lambda: {gpu.index: store.card_periods(gpu.uuid) for gpu in ours}) or {},
     )
 
 

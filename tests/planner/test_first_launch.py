@@ -162,8 +162,8 @@ def test_an_engine_that_sizes_itself_is_left_alone_unless_memory_is_reserved():
     assert (alone.verdict, alone.utilization.planned) == ("unchanged", None)
     assert alone.kv_tokens / 1024 == pytest.approx(7.86, abs=0.02)
     reserved = make_plan(inputs(host, None, reserve={0: 4 * GIB}, **options))
-    assert reserved.utilization.planned == 0.681
-    assert reserved.kv_tokens / 1024 == pytest.approx(4.84, abs=0.02)
+    assert reserved.utilization.planned == 0.639
+    assert reserved.kv_tokens / 1024 == pytest.approx(3.84, abs=0.02)
     assert value_of(host, 0.95, **options) == 0.95
     assert value_of(host, 0.95, fixed_sizing=True, **options) < 0.86
 

@@ -65,8 +65,8 @@ def test_a_failure_with_another_cause_does_not_cost_the_guard(seen):
 
 @pytest.mark.parametrize("failure", [BROKE, CRASHED, Seen(outcome="failed_start", cause="unknown")])
 def test_a_guard_that_does_harm_is_withdrawn_until_the_installation_changes(failure):
-    levels, given = guards(failure, *[WORKED] * 40)
-    assert levels == ["pin", *["off"] * 41]
+    levels, given = guards(failure, WORKED, failure, *[WORKED] * 40)
+    assert levels == ["pin", "off", "pin", *["off"] * 41]
     assert "The guard stays off" in said(make_plan(given))
     assert make_plan(structs.replace(given, setup=given.setup | {"flags": "other"})).changes.guard == "off"
     assert make_plan(structs.replace(given, setup=given.setup | {"engine": "newer"})).changes.guard == "pin"

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
+from sidecar.core.learned import CardPeriod
 from sidecar.core.probes import ProbeResult, Trial, Tuning
 from sidecar.core.records import Seen, Stray
 from sidecar.core.units import GIB, MIB
@@ -32,6 +33,14 @@ def desktop_moved_a_little():
     return on(given, cards(1, 3 * GIB + 40 * MIB))
 
 
+def after_a_huge_allocation():
+    return Engine(load=[11 * GIB]).run(inputs(cards(1)))[2]
+
+
+def desktop_at(low, high):
+    return {0: [CardPeriod(0, int(low), int(high))]}
+
+
 def broken_p2p():
     return inputs(cards(2), probe=structs.replace(probed(cards(2), 300 * MIB), p2p_broken=True))
 
@@ -47,13 +56,19 @@ CASES = {
     "isolate_workers": (sglang_after_strays, 0.8, "one_device"),
     "disable_broken_p2p": (broken_p2p, 0.9, "p2p_broken"),
     "tune_nccl": (lambda: inputs(cards(2, 1750 * MIB), tuning=TUNING), 0.872, "tuned"),
+    "bound_learned_room": (after_a_huge_allocation, 0.9, "room_bounded"),
     "forbid_risky_raise": (lambda: inputs([gpu(unified=True)], 0.5, mode="max"), 0.5, "not_raised"),
     "raise_to_max": (lambda: inputs(cards(1), 0.5, mode="max"), 0.945, "raised"),
     "pass_start_check": (lambda: inputs(cards(1, 3 * GIB)), 0.817, "refused"),
     "keep_headroom": (lambda: inputs(cards(2, 1750 * MIB)), 0.868, "thin"),
-    "cap_self_sizing": (lambda: inputs(cards(1), regime="D", reserve={0: 4 * GIB}), 0.817, "reserved"),
-    "hold_context": (lambda: inputs(cards(1, 3 * GIB), model_size=needing(0.84)), 0.84, "thin_room"),
-    "await_leavers": (lambda: inputs([gpu(0, 12 * GIB, kind="leaving")]), 0.9, "kept_for_leavers"),
+    "allow_for_desktop": (
+        lambda: inputs(cards(1, 3 * GIB), card_periods=desktop_at(3 * GIB, 4 * GIB)),
+        0.774,
+        "refused",
+    ),
+    "hold_context": (lambda: inputs(cards(2, 1750 * MIB), model_size=needing(0.87)), 0.881, "thin_room"),
+    "trade_room_for_context": (lambda: inputs(cards(1, 3 * GIB), model_size=needing(0.84)), 0.84, "thin_room"),
+    "await_leavers": (lambda: inputs([gpu(0, 13 * GIB, kind="leaving")]), 0.9, "kept_for_leavers"),
     "keep_last_value": (desktop_moved_a_little, 0.817, "refused"),
     "give_up": (lambda: inputs(cards(1, 21 * GIB)), 0.9, "will_not_fit"),
     "keep_unreachable_value": (lambda: inputs(cards(1, 3 * GIB), takes_value=False), 0.9, "passthrough"),

@@ -12,6 +12,7 @@ from sidecar.core.settings import ModelSettings
 from sidecar.core.units import GIB, KIB, MIB
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.plan import make_plan
+from sidecar.state.learning import learn
 
 RTX_3090 = 25_295_323_136
 VERSIONS = {"A": "0.9.0", "B": "0.10.2", "C1": "0.15.0", "C2": "0.20.2", "C3": "0.30.0", "D": "0.35.0"}
@@ -91,7 +92,7 @@ def said(plan):
 
 
 def record_of(inputs, plan, seen):
-    number = len(inputs.history) + 1
+    number = 1 + max((record.id for record in inputs.history), default=0)
     return LaunchRecord(
         id=number,
         model="m",
@@ -99,6 +100,7 @@ def record_of(inputs, plan, seen):
         boot="b",
         began=0,
         leader=ProcessId(1, 0),
+        gpus=inputs.launch.gpus,
         setup=inputs.setup,
         plan=plan,
         seen=seen,
@@ -106,9 +108,9 @@ def record_of(inputs, plan, seen):
 
 
 def after(inputs, seen, plan=None):
-    """The situation of the next launch. As in the store, only the last twenty launches are kept."""
+    """The situation of the next launch."""
     record = record_of(inputs, plan or make_plan(inputs), seen)
-    return structs.replace(inputs, history=[record, *inputs.history][:20])
+    return structs.replace(inputs, learned=learn(inputs.learned, record))
 
 
 def on(inputs, gpus):

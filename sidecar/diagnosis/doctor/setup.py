@@ -18,7 +18,7 @@ from sidecar.core.settings_file import load_settings
 from sidecar.host.isolated import read_host_safely
 from sidecar.host.processes import identify
 from sidecar.install.derived import derived_path
-from sidecar.state import database, schema
+from sidecar.state import database
 from sidecar.state.store import Store, unless_broken
 from sidecar.survey.cards import READING_SECONDS
 from sidecar.survey.workspace import Workspace
@@ -53,7 +53,7 @@ def copy_state(folder: str, scratch: str) -> tuple[str, str] | None:
     try:
         with closing(sqlite3.connect(f"file:{quote(os.fsencode(path))}?{mode}", database.BUSY_SECONDS, uri=True)) as db:
             db.execute("BEGIN")  # or the copy would wait for a lock without a limit
-            if (version := schema.version_of(db)) > schema.VERSION:
+            if (version := database.version_of(db)) > database.VERSION:
                 return f"{path} is from a newer release (format {version}).", "Upgrade the sidecar."
             if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
                 raise sqlite3.DatabaseError(" ".join(verdict.split()))

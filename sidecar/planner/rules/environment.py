@@ -3,9 +3,9 @@
 from sidecar.core.launches import GuardLevel
 from sidecar.core.probes import P2P_DISABLE
 from sidecar.core.units import size_text
-from sidecar.planner.blame import GUARD
 from sidecar.planner.draft import Draft
 from sidecar.planner.strays import RELEASED_ROLES
+from sidecar.state.learning import GUARD
 
 
 def add_guard(draft: Draft) -> None:

@@ -1,8 +1,10 @@
 """The rules that limit or undo what the earlier ones proposed."""
 
+from msgspec import structs
+
 from sidecar.core.plans import Finding
 from sidecar.core.readings import CLEAN_BELOW
-from sidecar.core.units import GIB, MIB
+from sidecar.core.units import MIB
 from sidecar.planner.draft import Draft
 from sidecar.planner.explain import holders_text, sentence, shortage_text
 from sidecar.planner.kv import too_small_budget
@@ -10,31 +12,47 @@ from sidecar.planner.kv import too_small_budget
 _HEADROOM_KEPT_IN_DOUBT = 640 * MIB
 _WORTH_A_CHANGE = 128 * MIB
 _SAME_CARDS_WITHIN = 128 * MIB
+_NEAR = 0.0095
 _CHECK_MARGIN = {"estimated": 128 * MIB, "measured": 48 * MIB, "learned": 24 * MIB}  # by the overhead's source
 
 
 def hold_context(draft: Draft) -> None:
-    """A lower value is no use if the engine then lacks the KV cache to start."""
-    sizing, kv, proposed = draft.sizing, draft.kv, draft.value
-    if proposed >= min(draft.requested, draft.context_floor) or draft.args.kv_cache_bytes:
+    """A value that would pass is lowered only as far as is sure to start."""
+    sizing, proposed = draft.sizing, draft.value
+    if proposed >= draft.requested or not sizing.passes(draft.requested) or draft.args.kv_cache_bytes:
         return
-    likely = draft.context_floor
+    floor = draft.safe_floor
+    if draft.args.auto_length and _can_hold_auto_length(draft):
+        floor = max(floor, draft.context_floor)
+    if floor <= proposed:
+        return
+    if sizing.spendable(draft.requested) - sizing.spendable(floor) < _WORTH_A_CHANGE:
+        _keep_for_context(draft)
+    else:
+        draft.value, draft.squeezed = floor, True
+
+
+def trade_room_for_context(draft: Draft) -> None:
+    """A value that would be refused must fall, so it gives up headroom before it gives up the context."""
+    sizing, kv, proposed = draft.sizing, draft.kv, draft.value
+    if sizing.passes(draft.requested) or draft.args.kv_cache_bytes:
+        return
+    likely = sure = draft.context_floor
     if kv is None or kv.context_bytes is None:
-        may_guess = draft.why in ("refused", "ran_out") or draft.args.auto_length
-        if may_guess and sizing.spendable(proposed) > too_small_budget(draft.inputs):
+        if sizing.spendable(proposed) > too_small_budget(draft.inputs):
             return
     elif kv.source != "learned":
         likely = sizing.value_spending(kv.non_kv + kv.context_bytes)
-    if draft.args.auto_length and not _can_hold_auto_length(draft):
+    if not draft.args.auto_length:
+        sure = draft.safe_floor
+    elif not _can_hold_auto_length(draft):
         return
-    if draft.why == "refused":
-        value = max(proposed, _value_near_the_check(draft, likely))
-    else:
-        value = max(proposed, likely) if draft.why == "ran_out" else draft.context_floor
-        if value > proposed and (draft.requested - value) * sizing.base(sizing.cards[0]) < _WORTH_A_CHANGE:
-            _keep_for_context(draft)
-            return
-    draft.value, draft.squeezed = value, value > proposed
+    # Part of the headroom goes for doubt and slack, and the rest only for the model's likely size.
+    doubting = min(sure, draft.value_leaving(max(_HEADROOM_KEPT_IN_DOUBT, draft.headroom.least)))
+    is_certain = kv is not None and kv.source == "learned" and likely <= sizing.limit()
+    margin = 0 if is_certain else max(_CHECK_MARGIN[card.overhead.source] for card in sizing.cards)
+    draft.value = max(proposed, doubting, min(likely, sizing.limit(margin)))
+    draft.squeezed = draft.value > proposed
 
 
 def _can_hold_auto_length(draft: Draft) -> bool:
@@ -42,15 +60,6 @@ def _can_hold_auto_length(draft: Draft) -> bool:
     sizing, headroom, value = draft.sizing, draft.headroom, min(draft.context_floor, draft.requested)
     needed = max(headroom.least, (headroom.growth or headroom.estimate // 2) + CLEAN_BELOW)
     return draft.why in ("refused", "thin") and sizing.room(sizing.tightest(value), value) >= needed
-
-
-def _value_near_the_check(draft: Draft, likely: float) -> float:
-    """Part of the headroom is given up for doubt about the model's size, and the rest only for its likely size."""
-    sizing = draft.sizing
-    doubting = min(draft.context_floor, draft.value_leaving(max(_HEADROOM_KEPT_IN_DOUBT, draft.headroom.least)))
-    is_certain = draft.kv is not None and draft.kv.source == "learned" and likely <= sizing.limit()
-    margin = 0 if is_certain else max(_CHECK_MARGIN[card.overhead.source] for card in sizing.cards)
-    return max(doubting, min(likely, sizing.limit(margin)))
 
 
 def _keep_for_context(draft: Draft) -> None:
@@ -62,12 +71,17 @@ def _keep_for_context(draft: Draft) -> None:
 
 
 def await_leavers(draft: Draft) -> None:
-    sizing = draft.sizing
-    has_leavers = any(holder.kind == "leaving" for card in sizing.cards for holder in card.holders)
-    if has_leavers and draft.value < draft.requested / 2:
-        holders = holders_text(sizing.tightest(draft.requested))
+    """A value halved for memory that is on its way back would waste the card for the whole run."""
+    sizing, requested = draft.sizing, draft.requested
+    leaving = [sum(each.bytes or 0 for each in card.holders if each.kind == "leaving") for card in sizing.cards]
+    if not any(leaving) or draft.value >= requested / 2:
+        return
+    cards = [structs.replace(c, available=c.available + size) for c, size in zip(sizing.cards, leaving, strict=True)]
+    later = structs.replace(sizing, cards=cards)
+    if all(later.room(card, requested) >= 0 for card in cards):
+        holders = holders_text(sizing.tightest(requested))
         draft.squeezed = False
-        draft.choose(draft.requested, "kept_for_leavers", f"the memory that it lacks is on its way back. {holders}")
+        draft.choose(requested, "kept_for_leavers", f"the memory that it lacks is on its way back. {holders}")
 
 
 def keep_last_value(draft: Draft) -> None:
@@ -82,12 +96,16 @@ def keep_last_value(draft: Draft) -> None:
     last = plan.changes.utilization
     if last is None or (plan.utilization.requested, plan.mode) != (draft.requested, inputs.settings.mode):
         return
+    if plan.lessons.least_room > draft.headroom.least + _SAME_CARDS_WITHIN:  # it made room for what has lapsed
+        return
     usable = {card.index: card.available - card.reserve for card in plan.gpus}
     moved = max(abs(card.available - card.reserve - usable.get(card.index, 0)) for card in sizing.cards)
     forgone = (draft.value - last) * sizing.base(sizing.cards[0])
-    is_near = -CLEAN_BELOW <= forgone <= (_WORTH_A_CHANGE if draft.may_raise else GIB)
+    is_near = -CLEAN_BELOW <= forgone <= _WORTH_A_CHANGE or (not draft.may_raise and 0 < draft.value - last < _NEAR)
+    is_same_change = (last > draft.requested) == (draft.value > draft.requested)
     has_headroom = sizing.passes(last) and sizing.room(sizing.tightest(last), last) >= draft.headroom.least
-    if moved <= _SAME_CARDS_WITHIN and is_near and has_headroom:
+    has_slack = last >= draft.value or last >= draft.safe_floor or (draft.kv is None and draft.why == "refused")
+    if moved <= _SAME_CARDS_WITHIN and is_near and is_same_change and has_headroom and has_slack:
         draft.value = last
 
 

@@ -1,10 +1,29 @@
 """The rules that propose a value. A lower one keeps memory free, and a higher one is for `max` mode alone."""
 
-from sidecar.core.clock import date_text
 from sidecar.core.units import size_text
-from sidecar.planner.blame import RAISE
+from sidecar.planner.blame import utc_text
 from sidecar.planner.draft import Draft
 from sidecar.planner.explain import figure_text, holders_text, shortage_text
+from sidecar.state.learning import RAISE
+
+
+def bound_learned_room(draft: Draft) -> None:
+    """Learned room takes at most half of the KV cache that the launch has without it."""
+    sizing, kv, own = draft.sizing, draft.kv, draft.requested
+    if draft.args.kv_cache_bytes:
+        return
+    if not sizing.passes(own):
+        own = min(own, draft.value_leaving(draft.engine.estimated_room))
+    budget = sizing.spendable(own)
+    cache = max(0, budget - kv.non_kv_high if kv else budget // 2)
+    halfway = min(own, sizing.value_spending(budget - cache // 2))
+    draft.bound_room(max(0, min(sizing.room(card, halfway) + card.reserve for card in sizing.cards)))
+    if unmet := draft.headroom.unmet:
+        text = (
+            f"It ran out of memory, and the {size_text(unmet)} of room that this calls for would take over half of "
+            "its KV cache. Make its load smaller instead: allow fewer batched tokens, or fewer sequences at once."
+        )
+        draft.note("room_bounded", "advice", text)
 
 
 def forbid_risky_raise(draft: Draft) -> None:
@@ -38,9 +57,12 @@ def _do_not_raise(draft: Draft, cause: str) -> None:
 
 def _highest_value(draft: Draft) -> float:
     sizing = draft.sizing
-    if sizing.sizes_itself:  # it keeps its own margin, so only a reserve limits it
-        return min((sizing.value_leaving(card, 0) for card in sizing.cards if card.reserve), default=1.0)
-    return draft.value_leaving(draft.wanted.bytes)
+    if not sizing.sizes_itself:
+        return draft.value_leaving(draft.wanted.bytes)
+    # It leaves its own margin, so only a reserve or a shortage limits it.
+    room = max(sizing.margin, draft.headroom.least)
+    limited = [card for card in sizing.cards if card.reserve or room > sizing.margin]
+    return min((sizing.value_leaving(card, room) for card in limited), default=1.0)
 
 
 def raise_to_max(draft: Draft) -> None:
@@ -70,26 +92,47 @@ def pass_start_check(draft: Draft) -> None:
 
 def keep_headroom(draft: Draft) -> None:
     sizing, least = draft.sizing, draft.headroom.least
-    if draft.why != "fine" or draft.args.kv_cache_bytes or sizing.sizes_itself:
+    if draft.why != "fine" or draft.args.kv_cache_bytes:
         return
     for card in sizing.cards:
-        usual, room = draft.usual_headroom(card), sizing.room(card, draft.requested)
+        usual = sizing.margin * bool(card.reserve) if sizing.sizes_itself else draft.usual_headroom(card)
+        room = sizing.room(card, draft.requested)
         value = sizing.value_leaving(card, max(usual, least))
         if room >= max(usual, least) or value >= draft.value:
             continue
         leaves, need = f"it would leave {shortage_text(draft, card)}", figure_text(draft.wanted)
         if room + card.reserve < least:
-            when = date_text(draft.headroom.ran_out or 0)
-            draft.choose(value, "ran_out", f"{leaves}, and since running out of memory on {when} it gets {need}.")
+            draft.choose(value, "ran_out", f"{leaves}, and {_since_running_out(draft)}")
         elif room + card.reserve < usual:
             draft.choose(value, "thin", f"{leaves}, and load needs about {need}. {holders_text(card)}")
         else:
             _keep_reserve(draft, value, "reserved")
 
 
-def cap_self_sizing(draft: Draft) -> None:
-    if draft.sizing.sizes_itself and not draft.args.kv_cache_bytes and (value := _highest_value(draft)) < draft.value:
-        _keep_reserve(draft, value, "reserved")
+def _since_running_out(draft: Draft) -> str:
+    headroom = draft.headroom
+    text = f"since running out of memory on {utc_text(headroom.ran_out or 0)} it gets {figure_text(draft.wanted)}."
+    if (count := headroom.lapses_in) is None:
+        return text
+    return f"{text} That lapses if it serves load without the extra room in {count} more launch{'es' * (count > 1)}."
+
+
+def allow_for_desktop(draft: Draft) -> None:
+    """A value that is changed anyway keeps its room when the desktop is at its usual peak."""
+    sizing, proposed = draft.sizing, draft.value
+    if proposed == draft.requested or draft.args.kv_cache_bytes:
+        return
+    room = sizing.room(sizing.tightest(proposed), proposed)
+    rises = {card.index: draft.inputs.desktop_rise(card.index) for card in sizing.cards}
+    most = max(room, draft.headroom.bound)
+    value, gpu = min((sizing.value_leaving(c, min(room + rises[c.index], most)), c.index) for c in sizing.cards)
+    if not rises[gpu] or value >= proposed:
+        return
+    if value <= draft.requested < proposed:
+        draft.choose(draft.requested, "fine", "")
+    else:
+        draft.value = value
+        draft.reason += f" The desktop on GPU{gpu} has lately held up to {size_text(rises[gpu])} more than now."
 
 
 def _keep_reserve(draft: Draft, value: float, why: str) -> None:
