@@ -28,6 +28,7 @@ LOOKS = {
     "weights": Look("█", "#", "blue"),
     "model": Look("█", "#", "blue"),
     "kv": Look("▓", "=", "cyan"),
+    "buffers": Look("▚", "%", "bright_blue"),
     "overhead": Look("▒", "+", "magenta"),
     "stray": Look("!", "!", "bold red"),
     "orphan": Look("o", "o", "bold red"),

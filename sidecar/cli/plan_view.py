@@ -33,10 +33,12 @@ _LABELS = {
     "model": "budget",
     "weights": "weights, activations",
     "kv": "KV cache",
+    "buffers": "buffers",
     "reserve": "reserved",
     "idle": "idle",
     "free": "room",
 }
+_LABELS_OF_PARTS = {"overhead": "CUDA context", "weights": "weights"}
 
 
 def show_plan(console: Console, plan: Plan) -> None:
@@ -89,6 +91,8 @@ def _engine_line(plan: Plan) -> str:
 def _pieces(plan: Plan, gpu: GpuPlan) -> list[tuple[str, int]]:
     fixed = min(gpu.budget, plan.non_kv.bytes) if plan.non_kv else 0
     budget = [("weights", fixed), ("kv", gpu.budget - fixed)] if plan.non_kv else [("model", gpu.budget)]
+    if parts := gpu.parts:
+        budget = [("weights", parts.weights), ("kv", parts.cache), ("buffers", parts.buffers)]
     others = [("outsider", gpu.total - gpu.free), ("stray", gpu.strays.bytes), ("overhead", gpu.overhead.bytes)]
     return [*others, *budget, ("reserve", gpu.reserve), ("idle", gpu.idle)]
 
@@ -111,7 +115,8 @@ def _bars(plan: Plan, width: int) -> RenderableType | None:
     shown = {kind for gpu in plan.gpus for kind, size in _pieces(plan, gpu) if size >= 16 * MIB} | {"free"}
     whole = Table.grid()
     whole.add_row(table)
-    whole.add_row(legend([(kind, label) for kind, label in _LABELS.items() if kind in shown]))
+    labels = _LABELS | (_LABELS_OF_PARTS if any(gpu.parts for gpu in plan.gpus) else {})
+    whole.add_row(legend([(kind, label) for kind, label in labels.items() if kind in shown]))
     return whole
 
 
@@ -119,6 +124,8 @@ def _sum(plan: Plan) -> RenderableType | None:
     gpu = next((each for each in plan.gpus if each.index == plan.limiting_gpu), None)
     if gpu is None:
         return None
+    if gpu.parts:
+        return _parts(plan)
     value, limit, wanted = plan.utilization.planned, plan.utilization.limit, plan.wanted_room
     rows = [
         ("", gpu.total, f"CUDA's total on GPU{gpu.index}, the tightest card", "measured"),
@@ -152,9 +159,41 @@ def _sum(plan: Plan) -> RenderableType | None:
     return table
 
 
+def _parts(plan: Plan) -> RenderableType:
+    """The sum for an engine with no fraction, whose cards each get another part of the model."""
+    cards = [(gpu, gpu.parts) for gpu in plan.gpus if gpu.parts]
+    need = next(iter(plan.needs))
+    tokens = f"{plan.kv_tokens:,} tokens" if plan.kv_tokens else ""
+    rows = [
+        ("", [gpu.total for gpu, _ in cards], "CUDA's total", "measured"),
+        ("-", [gpu.total - gpu.free for gpu, _ in cards], "held by others", "measured"),
+        ("-", [gpu.overhead.bytes for gpu, _ in cards], "its CUDA context", "estimated"),
+        ("-", [parts.weights for _, parts in cards], "weights", "from its files"),
+        ("-", [parts.cache for _, parts in cards], "KV cache", tokens),
+        ("-", [parts.buffers for _, parts in cards], "buffers and the rest", need.source),
+        ("-", [gpu.reserve for gpu, _ in cards], "reserved for others", ""),
+        ("=", [gpu.room - gpu.reserve for gpu, _ in cards], "room", "at most" if need.lower_bound else ""),
+    ]
+    table = Table.grid(padding=(0, 1))
+    table.add_column()
+    for _ in cards:
+        table.add_column(justify="right", no_wrap=True)
+    table.add_row("", *(f"GPU{gpu.index}" for gpu, _ in cards), "GiB")
+    for sign, sizes, label, source in rows:
+        if any(sizes) or sign != "-":
+            style = "bold" if sign == "=" else ""
+            figures = (Text(f"{size / GIB:.2f}", style) for size in sizes)
+            table.add_row(sign, *figures, Text(label, style), Text(source, "dim"))
+    return table
+
+
 def _findings(plan: Plan) -> RenderableType:
     findings = list(plan.findings)
-    if plan.verdict == "unchanged" and all(each.level == "info" for each in findings):
+    if (
+        plan.verdict == "unchanged"
+        and not any(gpu.parts for gpu in plan.gpus)
+        and all(each.level == "info" for each in findings)
+    ):
         findings.append(Finding("nothing_to_gain", "info", "There is nothing to gain here."))
     table = Table.grid(padding=(0, 1))
     table.add_column(no_wrap=True)

@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from sidecar.core.demand import Demand
+
 Engine = Literal["vllm", "sglang", "llama.cpp", "other", "unknown"]
 Launcher = Literal["native", "container", "compose", "script", "other"]
 Regime = Literal["A", "B", "C1", "C2", "C3", "D"]
@@ -136,6 +138,7 @@ class Launch(Struct, kw_only=True):
     gpus: list[int] | None = None  # in rank order; empty if it uses none, None if that is not known
     installation: Installation | None = None
     size: ModelSize | None = None
+    demand: Demand | None = None  # in place of `size`, for an engine with no fraction
     container: Container | None = None
     url: str | None = None  # where this host reaches the engine
     wakes: bool = False  # the command may only wake a sleeping engine, and leaves it asleep when stopped

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from sidecar.core.demand import Allocation
 from sidecar.core.launches import Changes, Engine, Installation, Launcher, Regime
 from sidecar.core.readings import Holder
 
@@ -18,6 +19,15 @@ SAME_VALUE = 0.0005  # planned values have three decimals
 class Figure(Struct, frozen=True):
     bytes: int
     source: Source = "estimated"
+
+
+class Need(Struct, frozen=True):
+    """The least that a model serves with on one card, its CUDA context included."""
+
+    gpu: int
+    bytes: int
+    source: Source
+    lower_bound: bool = False  # part of the model could not be sized
 
 
 class Finding(Struct, frozen=True):
@@ -47,6 +57,7 @@ class GpuPlan(Struct, kw_only=True):
     budget: int = 0
     room: int = 0
     idle: int = 0  # unused here only because another card is tighter
+    parts: Allocation | None = None  # of the budget, for an engine with no fraction
 
 
 class Blame(Struct, kw_only=True):
@@ -85,6 +96,8 @@ class Plan(Struct, kw_only=True):
     utilization: Utilization = field(default_factory=Utilization)
     limiting_gpu: int | None = None
     gpus: list[GpuPlan] = []
+    needs: list[Need] = []
+    resident: int | None = None  # over all cards; with less than this on them, part of the model runs on the CPU
     probed: float | None = None  # when the probe behind the measured figures ran
     wanted_room: Figure | None = None
     weights: Figure | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from sidecar.core.demand import Demand, EngineFiles
 from sidecar.core.launches import Engine as EngineName
 from sidecar.core.launches import EngineArgs, Installation, Launch, ModelSize, Regime
 from sidecar.core.plans import Finding, GpuPlan
@@ -97,6 +98,12 @@ class Engine:
 
         `card` is the launch's first, by which the engine picks its default batch.
         """
+        return None
+
+    has_demand = False  # it has no fraction, and what it takes follows from its flags and the model's files
+
+    def demand(self, args: EngineArgs, files: EngineFiles, gpus: Sequence[int], *, is_ordered: bool) -> Demand | None:
+        """`gpus` are the cards that CUDA shows it, which are in CUDA's order if `is_ordered`."""
         return None
 
     def rough_footprint(self, model_path: str) -> int | None:

@@ -8,7 +8,7 @@ from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.registry import engine_for
 from sidecar.launch.options import whole_number
-from sidecar.launch.shape import block
+from sidecar.launch.shape import block, is_in_pci_order
 
 NAME_THE_GPUS = "name its cards in the model's `gpus` setting"
 _UNEXPANDED = "${env."  # llama-swap fills this in from an environment that a dry run may not have
@@ -86,9 +86,7 @@ def place(launch: Launch, cards: Sequence[Gpu], *, ranks_known: bool = True) -> 
         use_no_gpu(launch, f"CUDA_VISIBLE_DEVICES={setting} leaves it no card")
     else:
         used = _of_ranks(launch, visible) if ranks_known and engine_for(launch.engine).value_flag else visible
-        mixed = len({card.name for card in cards if not card.error}) > 1
-        in_order = not mixed or _by_uuid(setting) or launch.env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-        if in_order or len(used) == len(cards):
+        if is_in_pci_order(launch, cards) or len(used) == len(cards):
             _assign(launch, used)
         else:
             block(

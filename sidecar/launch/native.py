@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from sidecar.core.invocation import find_on_path
 from sidecar.core.launches import Changes, Engine, Installation, Launch
@@ -71,6 +72,7 @@ class NativeShape(Shape):
             pinned = pinned_version(inner.uv, self.engine) if inner.uv else None
             launch.installation = self.installation(self.engine, self._find_installation(), pinned)
             launch.size = self.size_on_host(launch, gpus)
+        self.add_demand(launch, gpus, store, inner.env, partial(os.path.join, inner.cwd))
         return launch
 
     def rewrite(self, launch: Launch, changes: Changes, guard: GuardFiles | None) -> Rewritten:

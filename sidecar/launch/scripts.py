@@ -3,8 +3,10 @@
 Their words only hint at the engine and its flags: nothing is evaluated.
 """
 
+import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from msgspec import structs
 
@@ -81,7 +83,10 @@ def read_hints(
     engine = settings.engine or engine
     own = [*words[start:], ";"]
     reader = engine_for(engine)
-    args = reader.read_arguments(own[: own.index(";")], lambda _: None) if reader.value_flag else EngineArgs()
+    own = own[: own.index(";")]
+    # A sum needs all of the flags, so a shell's variable among them spoils it.
+    is_readable = reader.value_flag or (found and not any("$" in word for word in own))
+    args = reader.read_arguments(own, lambda _: None) if is_readable else EngineArgs()
     if settings.value_env:
         value = env.get(settings.value_env)
     else:
@@ -181,6 +186,7 @@ class ScriptShape(Shape):
             count_ranks_by_gpus(launch)
             launch.installation = self.installation(launch.engine, None)
             launch.size = self.size_on_host(launch, gpus)
+        self.add_demand(launch, gpus, store, inner.env, partial(os.path.join, inner.cwd))
         return launch
 
     def rewrite(self, launch: Launch, changes: Changes, guard: GuardFiles | None) -> Rewritten:

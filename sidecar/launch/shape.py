@@ -1,16 +1,21 @@
 """The base class of the launch shapes, and the steps that they share."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from msgspec import Struct, structs
 
+from sidecar.core.demand import EngineFiles
 from sidecar.core.errors import InputError
 from sidecar.core.launches import GUARD_PLUGIN, Changes, Engine, EngineArgs, GuardLevel, Installation, Launch, ModelSize
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.registry import engine_for
 from sidecar.launch.prefixes import InnerCommand
-from sidecar.state.store import Store
+from sidecar.state.store import Store, unless_broken
+
+T = TypeVar("T")
 
 
 class GuardFiles(Struct, frozen=True):
@@ -40,6 +45,19 @@ def guard_env(level: GuardLevel, folder: str, env: Mapping[str, str]) -> dict[st
 class Rewritten(Struct, frozen=True):
     argv: list[str]
     env: dict[str, str]  # only overrides, for the process that is started
+
+
+class _StateCache:
+    """A `core.demand.Cache`."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        return unless_broken(lambda: self._store.cached(key, kind))
+
+    def put(self, key: str, value: object) -> None:
+        unless_broken(lambda: self._store.remember(key, value))
 
 
 class Shape:
@@ -82,6 +100,22 @@ class Shape:
             args, self.inner.env, self.inner.cwd, card=card, installation=launch.installation
         )
 
+    def add_demand(
+        self,
+        launch: Launch,
+        gpus: Sequence[Gpu],
+        store: Store,
+        env: Mapping[str, str],
+        on_host: Callable[[str], str | None],
+    ) -> None:
+        """Sizes an engine that has no fraction, once its cards are known. `on_host` finds one of its files here."""
+        if not launch.gpus or not engine_for(launch.engine).has_demand:
+            return
+        named = self.settings.model_path and os.path.join(self.inner.cwd, self.settings.model_path)
+        files = EngineFiles(env=env, on_host=on_host, cache=_StateCache(store), model_path=named)
+        is_ordered = bool(self.settings.gpus) or is_in_pci_order(launch, [g for g in gpus if g.index in launch.gpus])
+        launch.demand = engine_for(launch.engine).demand(launch.args, files, launch.gpus, is_ordered=is_ordered)
+
     def model_args(self, args: EngineArgs) -> EngineArgs:
         """The arguments by which to find the model's files."""
         return structs.replace(args, model=self.settings.model_path or args.model)
@@ -100,6 +134,13 @@ def block_guard(launch: Launch, obstacle: str, remedy: str | None = None) -> Non
     launch.takes_guard = False
 
 
+def is_in_pci_order(launch: Launch, cards: Sequence[Gpu]) -> bool:
+    """Unless it is told otherwise, CUDA numbers cards that differ fastest first."""
+    is_told = launch.env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    by_uuid = launch.env.get("CUDA_VISIBLE_DEVICES", "").strip().startswith("GPU-")
+    return is_told or by_uuid or len({card.name for card in cards if not card.error}) <= 1
+
+
 def first_card(launch: Launch, gpus: Sequence[Gpu]) -> Gpu | None:
     return next((card for card in gpus if [card.index] == (launch.gpus or [])[:1]), None)
 
@@ -107,6 +148,7 @@ def first_card(launch: Launch, gpus: Sequence[Gpu]) -> Gpu | None:
 def open_to_changes(launch: Launch) -> None:
     """Marks what an engine takes when nothing stands between it and the sidecar."""
     if not engine_for(launch.engine).value_flag:
+        launch.takes_env = engine_for(launch.engine).has_demand
         return
     launch.takes_value = launch.takes_env = True
     launch.takes_guard = engine_for(launch.engine).has_guard

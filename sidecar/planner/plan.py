@@ -2,7 +2,7 @@
 
 from sidecar.core.launches import Changes
 from sidecar.core.plans import Figure, Finding, Learned, Plan, Utilization
-from sidecar.planner import advice
+from sidecar.planner import advice, needs
 from sidecar.planner.draft import Draft, untouched_card
 from sidecar.planner.explain import explain_value, sentence
 from sidecar.planner.inputs import PlanInputs
@@ -25,6 +25,9 @@ def make_plan(inputs: PlanInputs) -> Plan:
     )
     if obstacle := _obstacle(inputs):
         plan.findings = [Finding("passthrough", "info", f"Passed through unchanged: {sentence(obstacle)}")]
+        plan.needs = needs.watched_needs(inputs)
+    elif launch.demand:
+        needs.fill_in(plan, inputs, launch.demand, inputs.settings.reserve)
     else:
         draft = Draft(inputs, _requested(inputs) or 1.0)
         for rule in RULES:
@@ -41,7 +44,7 @@ def make_plan(inputs: PlanInputs) -> Plan:
 def _obstacle(inputs: PlanInputs) -> str | None:
     """Why any plan would be a guess."""
     launch, snapshot = inputs.launch, inputs.snapshot
-    if not inputs.engine.value_flag:
+    if not inputs.engine.value_flag and not launch.demand:
         return launch.obstacle or "only vLLM and SGLang take a memory fraction"
     if snapshot.error or not snapshot.gpus:
         return f"the GPUs cannot be read ({snapshot.error})" if snapshot.error else "this host has no NVIDIA GPU"
@@ -49,7 +52,7 @@ def _obstacle(inputs: PlanInputs) -> str | None:
         return f"GPU{broken.index} " + (f"cannot be read ({broken.error})" if broken.error else "is split by MIG")
     if launch.args.problem or launch.args.multi_host or not launch.gpus or len(inputs.gpus) < len(launch.gpus):
         return launch.obstacle or launch.args.problem or "its GPUs are not known"
-    if _requested(inputs) is None:
+    if not launch.demand and _requested(inputs) is None:
         return launch.obstacle or "the value that the script uses is not known until a launch has been watched"
     return None
 

@@ -5,6 +5,7 @@
         desktop = host.hold(0, 1800, name="Xorg", graphics=True)    # .pid, .grow(mib), .end()
         model = host.model("big", weights_mib=8 * 15626)
         Popen([host.vllm, "serve", model, "-tp", "8", "--port", "8001"], env=host.env)
+        Popen([host.llama_server, "-m", host.gguf("small", weights_mib=4000), "--port", "8002"], env=host.env)
 
 Whatever runs under `host.env` sees these GPUs; for this process, set the variables in `host.seams`.
 `host.python -m vllm.entrypoints.openai.api_server --model M` works too. `host.gpus` has `free(gpu)` and
@@ -49,6 +50,7 @@ from pathlib import Path
 
 from sidecar.core.units import GIB, MIB
 from sidecar.host.nvml import MODULE_VARIABLE
+from sidecar.sim.gguf import write_llama
 from sidecar.sim.gpus import FOLDER_VARIABLE, Card, SimGpus
 
 RTX_3090 = Card("NVIDIA GeForce RTX 3090", total=25_295_323_136, reserved=24 * GIB - 25_295_323_136)
@@ -100,6 +102,7 @@ class SimHost:
         self.gpus = SimGpus.create(str(self.folder), cards)
         self._installation = _Installation(self.folder / "venv", self.folder, vllm_version)
         self.vllm, self.python, self.site = self._installation.vllm, self._installation.python, self._installation.site
+        self.llama_server = self._installation.llama_server
         self.seams = {
             FOLDER_VARIABLE: str(self.folder),
             MODULE_VARIABLE: "sidecar.sim.nvml",
@@ -131,6 +134,10 @@ class SimHost:
         folder = self.folder / "models" / name
         _write_model(folder, int(weights_mib * MIB), llama | config)
         return folder
+
+    def gguf(self, name: str, weights_mib: float, layers: int = 32, *, context: int = 131072) -> Path:
+        """A Llama for `llama_server`, by default with 128 KiB of KV a token."""
+        return write_llama(self.folder / "models" / f"{name}.gguf", int(weights_mib * MIB), layers, context)
 
     def plugin(
         self,
@@ -197,7 +204,10 @@ class _Installation:
             f"home = {base.parent}\ninclude-system-site-packages = false\nversion = {major}.{minor}.{micro}\n",
         )
         self.vllm = _write(prefix / "bin/vllm", self._shebang() + "import vllm\n\n" + _ENTRY.format("subcommand=True"))
-        self.vllm.chmod(0o755)
+        start = "from sidecar.sim.llama_server import main\n\nmain()\n"
+        self.llama_server = _write(prefix / "bin/llama-server", self._shebang() + start)
+        for program in (self.vllm, self.llama_server):
+            program.chmod(0o755)
         self.python.symlink_to(base)
         (prefix / "bin/python3").symlink_to("python")
         find_host = f"os.environ.setdefault({FOLDER_VARIABLE!r}, {str(host_folder)!r})"

@@ -88,7 +88,8 @@ def test_sglang_gets_its_own_flag_and_no_guard(prefix):
 
 def test_llama_cpp_keeps_its_arguments(prefix):
     argv, env = received(command("llama-server -m x --port 9", path=[prefix / "bin"]))
-    assert argv == ["-m", "x", "--port", "9"] and "NCCL_BUFFSIZE" not in env
+    assert argv == ["-m", "x", "--port", "9"]
+    assert (env["NCCL_BUFFSIZE"], "SIDECAR_GUARD" in env) == ("1024", False)
 
 
 @pytest.mark.parametrize(

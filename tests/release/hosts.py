@@ -19,7 +19,7 @@ from tests.support.processes import run_sidecar
 DATA = Path(__file__).parent.parent / "data" / "release"
 # Where the release ran. The root is as long as a temporary folder's path, so lines wrap alike in both.
 RECORDED_ROOT = "/srv/llama-hosts"
-RECORDED_PYTHON = "/srv/sidecar/bin/python"
+RECORDED_PREFIX = "/srv/sidecar"
 STORED = ("llama-swap.yaml", "settings.yaml", "state/llama-swap.yaml", "state/sidecar-launch", "state/state.db")
 
 CARDS = {"desktop": [RTX_3090], "eight-cards": [RTX_3090] * 8, "server": [H100] * 2}
@@ -60,7 +60,8 @@ class Host:
         return DATA / self.name / name
 
     def relocated(self, text):
-        return text.replace(RECORDED_ROOT, str(self.root)).replace(RECORDED_PYTHON, sys.executable)
+        text = text.replace(f"{RECORDED_PREFIX}/bin/python", sys.executable).replace(RECORDED_PREFIX, sys.prefix)
+        return text.replace(RECORDED_ROOT, str(self.root))
 
     def as_recorded(self, text):
         return text.replace(str(self.root), RECORDED_ROOT)

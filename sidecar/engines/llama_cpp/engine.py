@@ -4,30 +4,21 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from sidecar.core.demand import Demand, EngineFiles
 from sidecar.core.launches import EngineArgs
+from sidecar.core.secrets import mask_text
 from sidecar.engines.base import Engine
-from sidecar.engines.flags import Dialect, ReadFile
-from sidecar.engines.options import Options
+from sidecar.engines.flags import ReadFile
 
 if TYPE_CHECKING:
     from sidecar.engines.log_facts import LogFormat
-
-_FOOTPRINT_PER_FILE_BYTE = 1.15  # the weights, with the KV cache and buffers
-_DIALECT = Dialect(
-    names=frozenset(),
-    aliases={"-m": "model", "-hf": "hf-repo", "-hfr": "hf-repo", "-a": "alias"},
-    switches=frozenset(),
-    lists=frozenset(),
-    harmless=frozenset(("host", "port", "alias")),
-    fraction="",
-    positional_model=False,
-)
 
 
 class LlamaCpp(Engine):
     name_parts = ("llama.cpp", "llama-cpp", "llamacpp", "llama-server")
     default_port = 8080
     single_process = True
+    has_demand = True
 
     def is_server_program(self, path: str) -> bool:
         name = os.path.basename(path)
@@ -35,27 +26,33 @@ class LlamaCpp(Engine):
 
     def read_arguments(self, words: Sequence[str], read_file: ReadFile) -> EngineArgs:
         # Its command is never changed, so nothing in it counts as a problem.
-        options = Options(words, _DIALECT, lambda _: None)
+        from sidecar.engines.llama_cpp.flags import written_options
+
+        options = written_options(words)
+        host, port = options.pop("host", None), options.pop("port", "")
+        if "model-url" in options:
+            options["model-url"] = mask_text(options["model-url"])
         return EngineArgs(
-            model=options.text("model") or options.text("hf-repo"),
-            host=options.text("host"),
-            port=options.integer("port", least=0, most=65535),
-            memory_flags=options.memory_flags(),
+            model=options.get("model") or options.get("hf-repo"),
+            host=host,
+            port=int(port) if port.isdecimal() and len(port) < 6 and int(port) < 2**16 else None,
+            memory_flags=options,
         )
 
     def stays_on_cpu(self, words: Sequence[str], env: Mapping[str, str]) -> bool:
-        layers, device = env.get("LLAMA_ARG_N_GPU_LAYERS"), env.get("LLAMA_ARG_DEVICE")
-        for at, word in enumerate(words):
-            name, equals, value = word.partition("=")
-            value = value if equals else "".join(words[at + 1 : at + 2])
-            if name.replace("_", "-") in ("-ngl", "--gpu-layers", "--n-gpu-layers"):
-                layers = value
-            elif name in ("-dev", "--device"):
-                device = value
-        return layers == "0" or device == "none"
+        from sidecar.engines.llama_cpp.flags import read_flags, written_options
 
-    def rough_footprint(self, model_path: str) -> int | None:
-        return int(os.path.getsize(model_path) * _FOOTPRINT_PER_FILE_BYTE) if os.path.isfile(model_path) else None
+        flags = read_flags(written_options(words), env)
+        return flags.text("n-gpu-layers") == "0" or flags.text("device") == "none"
+
+    def demand(self, args: EngineArgs, files: EngineFiles, gpus: Sequence[int], *, is_ordered: bool) -> Demand:
+        from sidecar.engines.llama_cpp.files import ModelFiles
+        from sidecar.engines.llama_cpp.fitting import ServerDemand
+        from sidecar.engines.llama_cpp.flags import read_flags
+
+        model_files = ModelFiles(files)
+        flags = read_flags(args.memory_flags, files.env, model_files.config_texts())
+        return ServerDemand(flags, model_files, gpus, is_ordered=is_ordered)
 
     def log_format(self) -> "LogFormat":
         from sidecar.engines.llama_cpp.log import FORMAT

@@ -72,7 +72,7 @@ def _decode(text: str, kind: Any) -> Any:
         return _decode(text.replace("Infinity", "0"), kind) if "Infinity" in text else None
 
 
-def _hub_cache(env: Mapping[str, str]) -> str:
+def hub_cache(env: Mapping[str, str]) -> str:
     home = env.get("HOME") or os.path.expanduser("~")
     hf_home = env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{hf_home}/hub"
@@ -81,7 +81,7 @@ def _hub_cache(env: Mapping[str, str]) -> str:
 
 def _snapshots(args: EngineArgs, env: Mapping[str, str], cwd: str, host_path: HostPath) -> Iterator[str]:
     name, revision = "models--" + (args.model or "").replace("/", "--"), args.revision or "main"
-    for cache in filter(None, (args.download_dir, _hub_cache(env))):
+    for cache in filter(None, (args.download_dir, hub_cache(env))):
         if repository := host_path(os.path.join(cwd, cache, name)):
             commit = read_text(f"{repository}/refs/{revision}", 64).strip() or revision
             yield f"{repository}/snapshots/{commit}"

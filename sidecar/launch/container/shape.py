@@ -1,5 +1,6 @@
 """What `run` and Compose have in common, once the container that they ask for is known."""
 
+import os
 from collections.abc import Sequence
 
 from sidecar.core.launches import Changes, Container, Launch, ModelSize
@@ -66,6 +67,8 @@ class ContainerShape(Shape):
                 found = installation_in(self.client, image, launch.engine, process.python(), launch.env, store, may_run)
             launch.installation = self.installation(launch.engine, found, version_of_image(spec.image or ""))
             launch.size = self._size(launch, process, gpus)
+        env, cwd = _surroundings(launch, process)
+        self.add_demand(launch, gpus, store, env, lambda path: process.host_path(os.path.join(cwd, path)))
         return launch
 
     def process(self, image: Image | None, spec: ContainerSpec | None = None) -> ContainerProcess:
@@ -138,13 +141,17 @@ class ContainerShape(Shape):
     def _size(self, launch: Launch, process: ContainerProcess, gpus: Sequence[Gpu]) -> ModelSize | None:
         if self.settings.model_path:
             return self.size_on_host(launch, gpus)
-        user = self.spec.user or (process.image and process.image.config.user) or "root"
-        home = "/root" if user.partition(":")[0] in ("root", "0") else f"/home/{user}"
-        cwd = process.inner.cwd if process.inner else process.workdir
-        env, card = {"HOME": home} | launch.env, first_card(launch, gpus)
+        (env, cwd), card = _surroundings(launch, process), first_card(launch, gpus)
         return engine_for(launch.engine).estimate_size(
             launch.args, env, cwd, host_path=process.host_path, card=card, installation=launch.installation
         )
+
+
+def _surroundings(launch: Launch, process: ContainerProcess) -> tuple[dict[str, str], str]:
+    """The engine's environment and folder inside the container."""
+    user = process.spec.user or (process.image and process.image.config.user) or "root"
+    home = "/root" if user.partition(":")[0] in ("root", "0") else f"/home/{user}"
+    return {"HOME": home} | launch.env, process.inner.cwd if process.inner else process.workdir
 
 
 def _place_container(
