@@ -14,6 +14,10 @@ _SHORT_FLAGS = ("-hft", "--api-k", "--api-ke", "--hf-t", "--hf-to", "--hf-tok", 
 _NAME_SIGNS = (*_SECRET_WORDS, *_SECRET_PARTS, *_SHORT_FLAGS)
 _SHORTEST_SECRET = 6  # replacing a shorter value everywhere would garble unrelated text
 
+# A quote in the middle of a word may be the end of the string around it, so it counts only if the line closes it.
+_QUOTED = r"""\\?"[^"]{0,2000}"|'[^']{0,2000}'"""
+_SHELL_WORD = rf"""(?:{_QUOTED}|[^\s"';&|<>])(?:"[^"\n]{{0,200}}"|'[^'\n]{{0,200}}'|[^\s"';&|<>])*"""
+
 # Each is (text without which it cannot match, pattern). They are compiled on first use, so that the wrapper pays only
 # for those that its command calls for. A pattern's first group is public, and the rest of the match is masked.
 _FORMS = (
@@ -21,10 +25,16 @@ _FORMS = (
     (("hf_", "sk-", "ghp_", "gho_", "ghs_"), r"()(?<![\w/.-])(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{16,}|gh[pos]_\w{20,})"),
     (("bearer ", "basic "), r"(?i)(\bbearer |authorization: ?basic )[^\s\"']+"),
     (("-u ", "--user "), r"((?<!\S)(?:-u|--user) [\"']?(?!\d+:|\$|root:)[^\s:]{1,200}:)[^\s\"']+"),
-    (("sshpass",), r"(\bsshpass -p ?)\S+"),
+    (("sshpass",), rf"(\bsshpass -p ?){_SHELL_WORD}"),
+    (("login",), rf"(\blogin\b[^;&|\n]{{0,400}}?\s-p[ =]?){_SHELL_WORD}"),
+    (
+        ("--password-stdin",),
+        rf"(\b(?:echo|printf)(?: -n| ['\"]?%s(?:\\n)?['\"]?)? ){_SHELL_WORD}(?=\s*\|[^|]{{0,400}}--password-stdin)",
+    ),
 )
 _NAME = r"""(?<![\w.-])(?:(--?[\w.-]{1,80})\s{1,8}(?!--)|([\w.-]{1,80})\\?["']?(?:=|:\s?))"""
-_VALUE = r"""\[[^\]]{0,2000}\]|\\?"[^"]{0,2000}"|'[^']{0,2000}'|[^\s"',&}]+(?:,[^\s"',&}=]+(?![^\s"',&}]))*"""
+_LIST = r"\[[^\]]{0,2000}\]"
+_VALUE = _QUOTED + r"""|[^\s"',&}]+(?:,[^\s"',&}=]+(?![^\s"',&}]))*"""
 _MORE_KEYS = r"""(?: +(?:"[^"]{0,2000}"|'[^']{0,2000}'|[^\s"';&|<>-][^\s"';&|<>]*))*"""
 
 
@@ -60,8 +70,10 @@ def _mask_named_values(text: str) -> str:
     for name in re.finditer(_NAME, text):
         if name.start() < done or not is_secret_name(name[1] or name[2]):
             continue
-        takes_several = (name[1] or "").startswith("--api")
-        if value := re.compile(f"(?:{_VALUE}){_MORE_KEYS if takes_several else ''}").match(text, name.end()):
+        # After a flag or a variable of the shell, a comma or a brace is part of the value. Elsewhere it may end it.
+        is_shell = name[0].startswith("-") or (name[0].endswith("=") and name[2].isupper())
+        more = _MORE_KEYS if name[0].startswith("--api") else ""
+        if value := re.compile(f"(?:{_LIST}|{_SHELL_WORD if is_shell else _VALUE}){more}").match(text, name.end()):
             pieces += [text[done : name.end()], MASK]
             done = value.end()
     return "".join(pieces) + text[done:]
@@ -78,7 +90,7 @@ def _split_secrets(argv: Sequence[str]) -> Iterable[tuple[str, str]]:
         elif equals and " " not in name and is_secret_name(name):
             hidden = 1 if word.startswith("--api") else None
             yield name + equals, value
-        elif at > 1 and argv[at - 1] == "-p" and argv[at - 2].endswith("sshpass"):
+        elif at > 1 and argv[at - 1] == "-p" and (argv[at - 2].endswith("sshpass") or "login" in argv[:at]):
             yield "", word
         else:
             is_flag = word.startswith("-") and not equals and " " not in word

@@ -34,6 +34,23 @@ from sidecar.core.text import printable
         ['{"accessToken": "hunter2"}'],
         ["https://me:a@b/hunter2@models.example/m"],
         ["https://models.example/m?X-Amz-Signature=hunter2"],
+        *(
+            ["sh", "-c", f"{command}; vllm serve m"]
+            for command in (
+                "vllm serve m --api-key=ab,hunter2=",
+                "vllm serve m --api-key ab,hunter2=x --port 1",
+                "vllm serve m --api-key=first hunter2",
+                "vllm serve m --api-key=ab}hunter2",
+                "vllm serve m --hf-token=ab'c hunter2'",
+                "export HF_TOKEN=ab,hunter2=",
+                "docker login -p hunter2 -u me registry.example",
+                "podman login -u me -phunter2",
+                "docker login -u me -p 'a hunter2'",
+                "echo hunter2 | docker login -u me --password-stdin",
+                "sshpass -p 'a hunter2' ssh box",
+            )
+        ),
+        ["docker", "login", "-u", "me", "-p", "hunter2"],
         ["sshpass", "-p", "hunter2", "ssh", "box"],
     ],
     ids=" ".join,
@@ -60,6 +77,8 @@ def test_all_else_stays():
     assert mask_argv(words) == [*words[:8], "***", *words[9:]]
     for text in ("docker run -u 1000:1000 img@sha256:ab", "http://host:80/a@b", "PWD=/srv", "KV cache size: 5 tokens"):
         assert mask_text(text) == text
+    ports = "docker login --password-stdin < file && docker run -p 8000:8000 image"
+    assert mask_text(ports) == ports
     assert mask_env({"HF_HOME": "/hf", "HF_TOKEN": "t", "TOKENIZERS_PARALLELISM": "false"}) == {
         "HF_HOME": "/hf",
         "HF_TOKEN": "***",
