@@ -26,6 +26,7 @@ class LogFacts(Struct, kw_only=True):
     sizes_itself: bool | None = None
     weights: int | None = None  # on the fullest rank
     kv_bytes: int | None = None  # the least of any rank that says
+    kv_of_first_rank: bool | None = None
     kv_by_process: dict[str, int] = {}  # where a rank logs its cache in parts
     provisional_kv_bytes: int | None = None  # from an engine that sizes itself, before it has
     fixed_cache: bool | None = None
@@ -54,6 +55,7 @@ class LogFacts(Struct, kw_only=True):
 SIZE_FACTS = (
     "weights",
     "kv_bytes",
+    "kv_of_first_rank",
     "kv_tokens",
     "context",
     "context_bytes",

@@ -6,15 +6,17 @@ from msgspec import Struct, structs
 
 from sidecar.core.launches import CacheLayout, ModelSize
 from sidecar.core.plans import Figure, Plan, Source
-from sidecar.core.records import LaunchRecord
+from sidecar.core.records import LaunchRecord, Seen
 from sidecar.core.units import GIB, MIB
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.overhead import nccl_after_the_snapshot
-from sidecar.planner.room import followed_its_plan
+from sidecar.state.learning import followed_its_plan
 
 BLOCK_TOKENS = 16
 _LOGGED_DOUBT = 16 * MIB  # logs round to 0.01 GiB, and the cache to whole blocks
 _STALE_DOUBT = GIB
+_STAGES_DOUBT = 256 * MIB  # the files say how pipeline stages compare, and the log only how the worst one fared
+_BUDGET_DOUBT = 512 * MIB  # of a budget that rests on an estimated overhead
 _RECENT = 5
 
 
@@ -81,6 +83,10 @@ def kv_model(inputs: PlanInputs) -> KvModel | None:
     estimated = _from_files(inputs)
     if learned := _from_launches(inputs.alike(), inputs, estimated):
         return learned
+    if (disturbed := _from_launches(inputs.alike(), inputs, estimated, disturbed=True)) and (
+        not estimated or disturbed.non_kv_high - disturbed.non_kv_low < estimated.non_kv_high - estimated.non_kv_low
+    ):
+        return disturbed
     if estimated or not (stale := _from_launches(inputs.alike(("model", "cards")), inputs, None)):
         return estimated
     low, high = stale.non_kv - _STALE_DOUBT, stale.non_kv + _STALE_DOUBT
@@ -136,51 +142,92 @@ def _limiting_stage(
     return limiting, stages
 
 
+class _Start(Struct):
+    """A start whose KV cache is known, on the rank that had least."""
+
+    seen: Seen
+    budget: int
+    cache: int
+
+
 def _from_launches(
-    launches: list[tuple[LaunchRecord, Plan]], inputs: PlanInputs, estimated: KvModel | None
+    launches: list[tuple[LaunchRecord, Plan]], inputs: PlanInputs, estimated: KvModel | None, *, disturbed: bool = False
 ) -> KvModel | None:
+    """From the starts during which others' memory held still; or from the `disturbed` ones, with that much doubt."""
     usable = [
-        (record.seen, min(gpu.budget for gpu in plan.gpus))
+        (record.seen, plan)
         for record, plan in launches
-        if followed_its_plan(record, plan) and not record.seen.disturbed
+        if followed_its_plan(record, plan)
+        and record.seen.disturbed == disturbed
+        and (record.seen.moved or not disturbed)
     ]
-    ratios = (seen.kv_bytes / seen.kv_tokens for seen, _ in usable if seen.kv_bytes and seen.kv_tokens)
-    per_token = next(ratios, estimated.per_token if estimated else None)
-    caches = [
-        (seen, budget, seen.kv_bytes if seen.kv_bytes is not None else int((seen.kv_tokens or 0) * (per_token or 0)))
-        for seen, budget in usable
-        if seen.kv_bytes is not None or (seen.kv_tokens and per_token)
-    ]
-    if not caches or inputs.launch.args.kv_cache_bytes:
+    per_token = estimated.per_token if estimated else None
+    stages = estimated.stages if estimated else {}
+    logged = [start for seen, plan in usable if not stages and (start := _logged_start(seen, plan))]
+    per_token = next((start.cache / start.seen.kv_tokens for start in logged if start.seen.kv_tokens), per_token)
+    found = (_start(seen, plan, per_token, stages) for seen, plan in usable)
+    starts = [start for start in found if start]
+    if not starts or inputs.launch.args.kv_cache_bytes:
         return None
-    costs = sorted(budget - cache for _, budget, cache in caches[:_RECENT])
+    costs = sorted(start.budget - start.cache for start in starts[:_RECENT])
     non_kv = costs[len(costs) // 2]
-    if caches[0][0].cause == "kv_too_small":
-        non_kv = max(non_kv, caches[0][1] - caches[0][2])
+    if starts[0].seen.cause == "kv_too_small":
+        non_kv = max(non_kv, starts[0].budget - starts[0].cache)
 
     context = _context(inputs, estimated.longest if estimated else None)
     needed = None if context is None or not per_token else int(context * per_token)
-    if logged := next((seen.context_bytes for seen, _ in usable if seen.context_bytes), None):
-        needed = logged
-        per_token = per_token or (logged / context if context else None)
-    # With pipeline stages the log gives the first stage's cache, and a later one may have less.
-    doubt = _STALE_DOUBT if (inputs.launch.args.pp or 1) > 1 else _LOGGED_DOUBT
-    # A budget that has held this context is enough, whatever the sums say.
-    held = (budget for seen, budget, _ in caches if seen.ready_after is not None and seen.context in (None, context))
-    enough = [max(0, budget - non_kv - doubt) for budget in held]
-    needed = min([*enough, *([] if needed is None else [needed])], default=None)
-    weights = next((Figure(seen.weights, "learned") for seen, _ in usable if seen.weights), None)
+    if said := next((seen.context_bytes for seen, _ in usable if seen.context_bytes), None):
+        needed = said
+        per_token = per_token or (said / context if context else None)
+    doubt = _STAGES_DOUBT if stages else _STALE_DOUBT if (inputs.launch.args.pp or 1) > 1 else _LOGGED_DOUBT
+    if disturbed:
+        doubt += max(size for start in starts for size in start.seen.moved.values())
+    else:  # a budget that has held this context is enough, whatever the sums say
+        held = (each for each in starts if each.seen.ready_after is not None and each.seen.context in (None, context))
+        enough = [max(0, start.budget - non_kv - doubt) for start in held]
+        needed = min([*enough, *([] if needed is None else [needed])], default=None)
+    weights = next((Figure(start.seen.weights, "learned") for start in starts if start.seen.weights), None)
     return KvModel(
-        source="learned",
+        source="estimated" if disturbed else "learned",
         weights=weights or (estimated.weights if estimated else None),
         non_kv=non_kv,
-        non_kv_low=non_kv - doubt,
+        non_kv_low=max(0, non_kv - doubt),
         non_kv_high=non_kv + doubt,
         per_token=per_token,
         context=context,
         context_bytes=needed,
         size=estimated.size if estimated else None,
+        stages=stages,
     )
+
+
+def _start(seen: Seen, plan: Plan, per_token: float | None, stages: dict[int, tuple[float, float]]) -> _Start | None:
+    """None where the figures are missing or impossible."""
+    if not (stages and seen.kv_tokens) and (start := _logged_start(seen, plan)):
+        return None if stages and seen.kv_of_first_rank else start
+    if not (seen.kv_tokens and per_token):
+        return None
+    budgets = (offset + factor * gpu.budget for gpu in plan.gpus for offset, factor in [stages.get(gpu.index, (0, 1))])
+    start = _Start(seen, int(min(budgets)), int(seen.kv_tokens * per_token))
+    return start if _is_possible(start, plan, has_stages=bool(stages)) else None
+
+
+def _logged_start(seen: Seen, plan: Plan) -> _Start | None:
+    """Current vLLM logs the cache of rank 0 alone. A rank with a smaller budget has that much less."""
+    if seen.kv_bytes is None:
+        return None
+    least = min(gpu.budget for gpu in plan.gpus)
+    of_first = _Start(seen, least, seen.kv_bytes - (plan.gpus[0].budget - least))
+    readings = [of_first] if seen.kv_of_first_rank else [_Start(seen, least, seen.kv_bytes), of_first]
+    return next((start for start in readings if _is_possible(start, plan, has_stages=False)), None)
+
+
+def _is_possible(start: _Start, plan: Plan, *, has_stages: bool) -> bool:
+    """What lies outside the cache holds the weights at least, and a cache with tokens in it has a size."""
+    weights = 0 if has_stages else start.seen.weights or 0  # the log gives the fullest stage's
+    is_exact = plan.utilization.limit is not None
+    least = max(1, weights - (_LOGGED_DOUBT if is_exact else _BUDGET_DOUBT))
+    return start.budget - start.cache >= least and (start.cache > 0 or not start.seen.kv_tokens)
 
 
 def too_small_budget(inputs: PlanInputs) -> int:

@@ -22,6 +22,7 @@ from sidecar.state.store import Store
 from sidecar.swap.config import SwapConfig
 from sidecar.watch import status
 from sidecar.watch.adoption import Adopter
+from sidecar.watch.cards import CardRecorder
 from sidecar.watch.frame import Frame
 from sidecar.watch.logs import LogStream
 from sidecar.watch.polls import Requests
@@ -50,6 +51,7 @@ class Watcher:
         self._streams: dict[str, LogStream] = {}
         self._tracked = TrackedLaunches(store, self._system)
         self._adopter = Adopter(self._system, self._tracked)
+        self._cards = CardRecorder(store)
         self._ender = _OrphanEnder(self._system)
         self._adopter.configure(settings, None)
 
@@ -83,6 +85,7 @@ class Watcher:
         serving = [each for each in trackers if each.is_up and not each.record.seen.asleep]
         if self._settings.end_orphans:
             self._ender.step(frame, trackers)
+        self._cards.step(frame, [tracker.record for tracker in trackers if tracker.is_this_boot])
         tracked.end_step()
         return Observation(frame, trackers, serving, tracked.latest)
 

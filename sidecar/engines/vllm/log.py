@@ -25,9 +25,11 @@ def _may_size_itself(facts: LogFacts) -> bool:
     return release_of_version(facts.version).regime == "D" if facts.sizes_itself is None else facts.sizes_itself
 
 
-def _first_kv_bytes(facts: LogFacts, found: Found, _: Speaker) -> None:
+def _first_kv_bytes(facts: LogFacts, found: Found, speaker: Speaker) -> None:
     """For an engine that sizes itself this is address space, whatever is free. No cache is larger, though."""
     size = gib(found[1])
+    if speaker.rank is not None:
+        facts.kv_of_first_rank = speaker.rank == 0 and facts.kv_of_first_rank is not False
     if _may_size_itself(facts) and size > 0:
         facts.provisional_kv_bytes = min(facts.provisional_kv_bytes or size, size)
     else:
@@ -41,7 +43,7 @@ def _fixed_kv_bytes(facts: LogFacts, found: Found, _: Speaker) -> None:
 def _final_kv_bytes(facts: LogFacts, found: Found, _: Speaker) -> None:
     size = gib(found[1])
     facts.kv_bytes = min(facts.kv_bytes or size, size) if facts.sizes_itself else size
-    facts.provisional_kv_bytes, facts.sizes_itself = None, True
+    facts.provisional_kv_bytes, facts.sizes_itself, facts.kv_of_first_rank = None, True, False
 
 
 def _kv_tokens(facts: LogFacts, found: Found, speaker: Speaker) -> None:
@@ -65,6 +67,7 @@ def _first_context(facts: LogFacts, found: Found, _: Speaker) -> None:
 
 def _shortage(facts: LogFacts, found: Found, _: Speaker) -> None:
     facts.context, facts.context_bytes, facts.kv_bytes = count(found[1]), gib(found[2]), gib(found[3])
+    facts.kv_of_first_rank = False
 
 
 def _start_memory(facts: LogFacts, found: Found, speaker: Speaker) -> None:
