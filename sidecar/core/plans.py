@@ -53,6 +53,7 @@ class GpuPlan(Struct, kw_only=True):
     overhead: Figure = Figure(0)  # the rank's context and NCCL
     strays: Figure = Figure(0)
     reserve: int = 0  # to stay free for others: the setting, late strays, and in `max` mode the models beside it
+    preloaded: int = 0  # its weights, where one of the holders keeps them for it
     available: int = 0
     budget: int = 0
     room: int = 0

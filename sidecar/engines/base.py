@@ -121,8 +121,12 @@ class Engine:
         """The rules that this launch will follow, for an engine whose versions differ in them."""
         return None
 
+    def as_watched(self, launch: Launch, earlier: Sequence[LaunchRecord]) -> Launch:
+        """The launch with the settings that only its log shows. `earlier` have the same set-up, newest first."""
+        return launch
+
     def default_value(self, launch: Launch, total: int) -> float | None:
-        """The fraction that applies on a card of `total` bytes if none is written. None where it sizes itself."""
+        """The fraction if none is written; None where it sizes itself. `total` is that of the host's smallest card."""
         return None
 
     def sizing(self, launch: Launch, cards: list[GpuPlan]) -> Sizing:
@@ -176,6 +180,10 @@ class Engine:
         if args.executor is None:
             return (args.tp or 1) * (args.pp or 1) > 1
         return args.executor not in ("uni", "external_launcher")
+
+    def unreleased_servers(self, launch: Launch) -> int:
+        """API servers whose stray CUDA contexts the guard cannot release."""
+        return 0
 
     def can_pin(self, launch: Launch) -> str | None:
         """Why the guard cannot pin each worker to its GPU; None if it can."""

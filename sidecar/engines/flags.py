@@ -20,6 +20,7 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
     harmless: frozenset[str]  # have no bearing on GPU memory
     fraction: str
     positional_model: bool = True
+    negated_in_files: frozenset[str] = frozenset()  # a `--config` file's false is `--no-NAME`, and not dropped
 
     def full_name(self, written: str) -> str:
         if not written.startswith("--"):
@@ -90,7 +91,7 @@ def with_fraction(words: Sequence[str], dialect: Dialect, value: float) -> list[
     return changed
 
 
-def config_words(path: str, read_file: ReadFile) -> list[str]:
+def config_words(path: str, dialect: Dialect, read_file: ReadFile) -> list[str]:
     """A `--config` file as the words that the engine makes of it. Raises ValueError."""
     content = read_file(path)
     if content is None:
@@ -110,7 +111,8 @@ def config_words(path: str, read_file: ReadFile) -> list[str]:
         raise ValueError(f"the config file {path} does not hold a mapping of flags to values")
     if not _is_modest(settings):
         raise ValueError(f"the config file {path} is nested too deeply, or its aliases expand too far")
-    return [word for name, value in settings.items() for word in _setting_words(f"--{name}", value)]
+    negated = [f"--no-{name}" for name in dialect.negated_in_files if settings.get(name) is False]
+    return negated + [word for name, value in settings.items() for word in _setting_words(f"--{name}", value)]
 
 
 def _is_modest(settings: object) -> bool:

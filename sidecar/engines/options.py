@@ -38,7 +38,7 @@ class Options:
             self.complain("--config names no file")
             return []
         try:
-            return split_flags(config_words(config.values[0], read_file), self._dialect).flags
+            return split_flags(config_words(config.values[0], self._dialect, read_file), self._dialect).flags
         except ValueError as error:
             self.complain(str(error))
             return []

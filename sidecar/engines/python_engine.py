@@ -18,6 +18,13 @@ from sidecar.engines.models.deployment import Behaviour
 _ANSWER_MARK = "sidecar-installation "  # an image's start-up may print lines of its own
 
 
+def version_numbers(version: str | None) -> tuple[int, ...]:
+    """(0, 20, 2) for `v0.20.2rc1.dev9`; empty if it does not start with two numbers."""
+    text = (version or "").strip().removeprefix("v")[:32]
+    parts = text[: len(text) - len(text.lstrip("0123456789."))].rstrip(".").split(".")
+    return tuple(map(int, parts[:3])) if len(parts) > 1 and all(parts) else ()
+
+
 class PythonEngine(Engine):
     """Its name is its package's."""
 

@@ -58,6 +58,7 @@ def _stage_size(
     total = loaded + reserved + runtime.workspaces(run) + runtime.graphs(run, stage)
     first_compile = runtime.first_compile(run, stage, peak)
     draft_model = Architecture(draft.config) if draft else None
+    vision = run.model.vision()
     return ModelSize(
         weights=int(loaded.likely),
         non_kv=int(total.likely),
@@ -71,6 +72,8 @@ def _stage_size(
         own_length=run.own_length,
         pooling=run.pooling,
         mixture_of_experts=bool(run.model.experts),
+        latent=bool(run.model.latent),
+        vision_work=(vision.size("num_hidden_layers") or 24) * (vision.hidden or 1024) ** 2 if vision else 0,
         from_parameters=run.files.weight_bytes is None,
         stamp=run.files.stamp,
     )

@@ -19,6 +19,7 @@ class Sizing(Struct):
 
     cards: list[GpuPlan]
     margin: int = 0  # what the engine keeps free by itself
+    charges_preloaded: bool = False  # weights that another process holds for it count towards its share
     # By GPU, where pipeline stages differ: the offset and factor that `for_limiting_stage` applies.
     stages: dict[int, tuple[float, float]] = {}
 
@@ -31,7 +32,7 @@ class Sizing(Struct):
 
     def charged(self, card: GpuPlan) -> int:
         """Others' memory that the engine takes out of its own share."""
-        return 0
+        return card.preloaded if self.charges_preloaded else 0
 
     def why_fine(self, value: float) -> str:
         """The sentence for a value that needs no change."""
@@ -47,7 +48,12 @@ class Sizing(Struct):
     def for_limiting_stage(self, card: GpuPlan, size: int) -> int:
         """The budget with which the limiting pipeline stage holds as many tokens as this card does with `size`."""
         offset, factor = self.stages.get(card.index, (0, 1))
-        return int(offset + factor * size)
+        return int(offset + factor * (size + card.preloaded))
+
+    def from_limiting_stage(self, card: GpuPlan, size: int) -> int:
+        """The inverse of `for_limiting_stage`."""
+        offset, factor = self.stages.get(card.index, (0, 1))
+        return math.ceil((size - offset) / factor) - card.preloaded
 
     def room(self, card: GpuPlan, value: float) -> int:
         """What stays free beyond the budget and the reserve."""
@@ -55,11 +61,17 @@ class Sizing(Struct):
 
     def clean_room(self, card: GpuPlan, value: float) -> int:
         """The room that this value would have with the cards to itself."""
-        cleaned = [
-            structs.replace(each, available=each.total - each.overhead.bytes, strays=Figure(0), reserve=0)
-            for each in self.cards
-        ]
-        return structs.replace(self, cards=cleaned).room(cleaned[self.cards.index(card)], value)
+        cleaned = self.on_clean_cards()
+        return cleaned.room(cleaned.cards[self.cards.index(card)], value)
+
+    def on_clean_cards(self) -> "Sizing":
+        """With no strays, no reserve, and no one else but what holds its weights."""
+
+        def cleaned(card: GpuPlan) -> GpuPlan:
+            own = card.overhead.bytes + (card.preloaded and card.preloaded + card.overhead.bytes)
+            return structs.replace(card, available=card.total - own, strays=Figure(0), reserve=0)
+
+        return structs.replace(self, cards=list(map(cleaned, self.cards)))
 
     def value_leaving(self, card: GpuPlan, room: int) -> float:
         return round_down((card.available - card.reserve - room + self.charged(card)) / self.base(card))
@@ -68,8 +80,7 @@ class Sizing(Struct):
         """The lowest value that gives every rank a budget of `size`, given that budgets are rounded up."""
 
         def steps(card: GpuPlan) -> int:
-            offset, factor = self.stages.get(card.index, (0, 1))
-            return (math.ceil((size - offset) / factor) - 1 + self.charged(card)) * STEPS // self.base(card) + 1
+            return (self.from_limiting_stage(card, size) - 1 + self.charged(card)) * STEPS // self.base(card) + 1
 
         return max(map(steps, self.cards)) / STEPS
 
@@ -77,7 +88,9 @@ class Sizing(Struct):
         """The highest value that passes the start check with `margin` to spare."""
         if not self.checks_at_start:
             return 1.0
-        return max(0.0, min(round_down((card.available - margin) / card.total) for card in self.cards))
+        return max(
+            0.0, min(round_down((card.available - margin + self.charged(card)) / card.total) for card in self.cards)
+        )
 
     def passes(self, value: float) -> bool:
         return not self.checks_at_start or all(self.budget(card, value) <= card.available for card in self.cards)

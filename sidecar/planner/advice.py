@@ -6,6 +6,7 @@ from sidecar.core.launches import GuardLevel
 from sidecar.core.plans import Finding, GpuPlan
 from sidecar.core.units import MIB, size_text
 from sidecar.engines.sizing import Sizing
+from sidecar.planner.draft import Draft
 from sidecar.planner.explain import holder_text
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.overhead import estimated_context
@@ -26,7 +27,14 @@ def returned_by_guard(cards: list[GpuPlan], strays: StrayRecord) -> int:
     return max(sum(freed.values()), (min(card.available for card in cards) - unguarded) * len(cards))
 
 
-def about_the_guard(inputs: PlanInputs, guard: GuardLevel, strays: StrayRecord, returned: int) -> Iterator[Finding]:
+def _tokens_gained(draft: Draft, before: GuardLevel, after: GuardLevel) -> int:
+    """None are, where the budget is a share of the total: strays then cost room, or the start itself."""
+    was, now = (draft.tokens_with(draft.sizing_under(guard)) or 0 for guard in (before, after))
+    return 0 if draft.args.kv_cache_bytes else max(0, now - was)
+
+
+def about_the_guard(draft: Draft, returned: int) -> Iterator[Finding]:
+    inputs, guard, strays = draft.inputs, draft.guard, draft.strays
     launch, first = inputs.launch, inputs.gpus[0]
     plugins = ", ".join(launch.installation.plugins) if launch.installation else ""
     parts = [_GUARD_DOES[guard]] if guard != "off" else []
@@ -36,7 +44,10 @@ def about_the_guard(inputs: PlanInputs, guard: GuardLevel, strays: StrayRecord, 
         where = ", ".join(f"{size_text(size)} on GPU{gpu}" for gpu, size in sorted(strays.most.items()))
         parts.append(f"Stray contexts on record: {where} ({', '.join(strays.roles).replace('_', ' ')}).")
         if returned:
-            parts.append(f"The guard gives back {size_text(returned)} over the model's cards.")
+            tokens = f", or {gained:,} tokens" if (gained := _tokens_gained(draft, "off", guard)) else ""
+            parts.append(f"The guard gives back {size_text(returned)} over the model's cards{tokens}.")
+        if guard == "full" and (servers := inputs.engine.unreleased_servers(launch)):
+            parts.append(f"It cannot release the CUDA contexts of the {servers} API servers.")
     elif plugins and not strays.latest:
         count = launch.args.ranks + 1 if inputs.engine.has_own_workers(launch) else 1
         size = count * estimated_context(first)
@@ -47,6 +58,10 @@ def about_the_guard(inputs: PlanInputs, guard: GuardLevel, strays: StrayRecord, 
         )
     if parts:
         yield Finding("guard" if guard != "off" else "strays", "change" if guard != "off" else "info", " ".join(parts))
+    is_held_back = inputs.settings.guard in ("off", "pin") and launch.takes_guard and not inputs.guard_obstacle
+    if is_held_back and not inputs.engine.can_release(launch) and (gained := _tokens_gained(draft, guard, "full")):
+        text = f"`guard: full` would remove stray CUDA contexts, and give back {gained:,} tokens."
+        yield Finding("guard_would_help", "advice", text)
 
 
 def about_the_host(inputs: PlanInputs) -> Iterator[Finding]:
@@ -83,7 +98,8 @@ def ways_back(inputs: PlanInputs, sizing: Sizing, value: float) -> Iterator[Find
     usable = [gpu for gpu in inputs.snapshot.gpus if not (gpu.error or gpu.mig)]
     spare = {gpu.index: gpu.free - inputs.settings.reserve.get(gpu.index, 0) for gpu in usable}
     best = sorted(usable, key=lambda gpu: (-spare[gpu.index], gpu not in ours))[: len(ours)]
-    if (gain := spare[best[-1].index] - min(spare[gpu.index] for gpu in ours)) >= _WORTH_MOVING:
+    gain = spare[best[-1].index] - min(spare[gpu.index] for gpu in ours)
+    if gain >= _WORTH_MOVING and not tightest.preloaded:
         indexes = ",".join(str(index) for index in sorted(gpu.index for gpu in best))
         line = f"CUDA_VISIBLE_DEVICES={indexes}"
         if inputs.launch.container:
@@ -94,6 +110,8 @@ def ways_back(inputs: PlanInputs, sizing: Sizing, value: float) -> Iterator[Find
     movable = [
         holder for holder in tightest.holders if holder.kind != "orphan" and (holder.bytes or 0) >= _WORTH_MOVING
     ]
+    if tightest.preloaded and movable:  # its own weights are not in its way
+        movable.remove(min(movable, key=lambda holder: abs((holder.bytes or 0) - tightest.preloaded)))
     size = inputs.launch.size
     if movable and not (size and size.non_kv_low > tightest.total):
         held = size_text(sum(holder.bytes or 0 for holder in movable))

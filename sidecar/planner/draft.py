@@ -8,6 +8,7 @@ from sidecar.core.launches import GuardLevel
 from sidecar.core.plans import Figure, Finding, GpuPlan, Level
 from sidecar.core.readings import CLEAN_BELOW, HeldGpu
 from sidecar.core.units import GIB, MIB
+from sidecar.engines.sizing import Sizing
 from sidecar.planner.blame import held_back, weigh_blame
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.kv import kv_model
@@ -80,9 +81,12 @@ class Draft:
 
     def resize(self) -> None:
         """Works out `sizing` again, after a change to the guard or to what a setting saves."""
+        self.sizing = self.sizing_under(self.guard)
+
+    def sizing_under(self, guard: GuardLevel) -> Sizing:
         launch, cards = self.inputs.launch, []
         has_plugins = bool(launch.installation and launch.installation.plugins)
-        left = strays_left(self.strays, self.guard, has_plugins=has_plugins)
+        left = strays_left(self.strays, guard, has_plugins=has_plugins, servers=self.engine.unreleased_servers(launch))
         for gpu in self.inputs.gpus:
             overhead = Figure(max(0, self.overheads[gpu.index].bytes - self.saved), self.overheads[gpu.index].source)
             strays = left.get(gpu.index, Figure(0, "learned" if self.strays.latest else "estimated"))
@@ -95,8 +99,13 @@ class Draft:
                     available=gpu.free - overhead.bytes - strays.bytes,
                 )
             )
-        self.sizing = self.engine.sizing(launch, cards)
-        self.sizing.stages = self.kv.stages if self.kv else {}
+        sizing = self.engine.sizing(launch, cards)
+        sizing.stages = self.kv.stages if self.kv else {}
+        return sizing
+
+    def tokens_with(self, sizing: Sizing) -> int | None:
+        """What the chosen value gives on the cards as `sizing` has them."""
+        return self.kv.tokens(sizing.spendable(self.value)) if self.kv else None
 
     @property
     def wanted(self) -> Figure:

@@ -9,8 +9,8 @@ from sidecar.core.plans import Figure, Plan, Source
 from sidecar.core.records import LaunchRecord, Seen
 from sidecar.core.units import GIB, MIB
 from sidecar.planner.inputs import PlanInputs
-from sidecar.planner.overhead import nccl_after_the_snapshot
-from sidecar.state.learning import followed_its_plan
+from sidecar.planner.overhead import nccl_after_the_snapshot, overhead_on
+from sidecar.state.learning import by_gpu, followed_its_plan
 
 BLOCK_TOKENS = 16
 _LOGGED_DOUBT = 16 * MIB  # logs round to 0.01 GiB, and the cache to whole blocks
@@ -154,15 +154,15 @@ def _from_launches(
     launches: list[tuple[LaunchRecord, Plan]], inputs: PlanInputs, estimated: KvModel | None, *, disturbed: bool = False
 ) -> KvModel | None:
     """From the starts during which others' memory held still; or from the `disturbed` ones, with that much doubt."""
+    stages = estimated.stages if estimated else {}
     usable = [
-        (record.seen, plan)
+        (record.seen, _with_true_budgets(record, plan, inputs, stages))
         for record, plan in launches
         if followed_its_plan(record, plan)
         and record.seen.disturbed == disturbed
         and (record.seen.moved or not disturbed)
     ]
     per_token = estimated.per_token if estimated else None
-    stages = estimated.stages if estimated else {}
     logged = [start for seen, plan in usable if not stages and (start := _logged_start(seen, plan))]
     per_token = next((start.cache / start.seen.kv_tokens for start in logged if start.seen.kv_tokens), per_token)
     found = (_start(seen, plan, per_token, stages) for seen, plan in usable)
@@ -199,6 +199,25 @@ def _from_launches(
         size=estimated.size if estimated else None,
         stages=stages,
     )
+
+
+def _with_true_budgets(
+    record: LaunchRecord, plan: Plan, inputs: PlanInputs, stages: dict[int, tuple[float, float]]
+) -> Plan:
+    """A budget that follows the free memory is worked out anew, since the plan may not have known of the strays.
+
+    Today's overhead is used, so that an error in it cancels. Preloaded weights count as part of the budget.
+    """
+    engine, launch, cards = inputs.engine, inputs.launch, plan.gpus
+    sizing = engine.sizing(launch, [])
+    if record.setup == inputs.setup and not (sizing.checks_at_start and plan.regime == engine.regime(launch)):
+        strays = by_gpu(stray for stray in record.seen.strays if not stray.late)
+        taken = {gpu.index: overhead_on(gpu, inputs).bytes + strays.get(gpu.index, 0) for gpu in inputs.gpus}
+        sizing.cards = [structs.replace(card, available=card.free - taken.get(card.index, 0)) for card in cards]
+        sizing.stages = stages
+        value = record.seen.utilization or plan.utilization.planned or engine.default_value(launch, cards[0].total)
+        cards = sizing.at(value or 1.0)
+    return structs.replace(plan, gpus=[structs.replace(card, budget=card.budget + card.preloaded) for card in cards])
 
 
 def _start(seen: Seen, plan: Plan, per_token: float | None, stages: dict[int, tuple[float, float]]) -> _Start | None:

@@ -1,17 +1,20 @@
 """The planner: a pure function from its inputs to a plan. `rules` has the policy, and `survey` rewrites the command."""
 
+from msgspec import structs
+
 from sidecar.core.launches import Changes
 from sidecar.core.plans import Figure, Finding, Learned, Plan, Utilization
 from sidecar.planner import advice, needs
 from sidecar.planner.draft import Draft, untouched_card
-from sidecar.planner.explain import explain_value, sentence
+from sidecar.planner.explain import OTHERS_COST, explain_value, sentence
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.kv import KvModel
 from sidecar.planner.rules import RULES
 
 
 def make_plan(inputs: PlanInputs) -> Plan:
-    launch = inputs.launch
+    launch = inputs.engine.as_watched(inputs.launch, inputs.known.launches)
+    inputs = structs.replace(inputs, launch=launch)
     plan = Plan(
         model=inputs.model,
         verdict="passthrough",
@@ -65,19 +68,21 @@ def _requested(inputs: PlanInputs) -> float | None:
         untouched = (record.seen for record, plan in inputs.alike() if plan.changes.utilization is None)
         inherited = (plan.utilization.requested for _, plan in inputs.alike())
         return next(filter(None, (*(seen.utilization for seen in untouched), *inherited)), None)
-    return inputs.engine.default_value(launch, min(gpu.total for gpu in inputs.gpus)) or 1.0
+    return inputs.engine.default_value(launch, min(gpu.total for gpu in inputs.snapshot.gpus if not gpu.error)) or 1.0
 
 
 def _write_decision(plan: Plan, draft: Draft) -> None:
     """The findings, the changes and the verdict."""
     inputs, sizing, strays = draft.inputs, draft.sizing, draft.strays
     plan.returned = advice.returned_by_guard(sizing.cards, strays) if draft.guard != "off" else 0
+    explained = list(explain_value(draft))
+    is_short = draft.why not in ("fine", "raised") or any(finding.code == OTHERS_COST for finding in explained)
     findings = [
-        *explain_value(draft),
-        *advice.about_the_guard(inputs, draft.guard, strays, plan.returned),
+        *explained,
+        *advice.about_the_guard(draft, plan.returned),
         *draft.findings,
         *advice.about_the_launch(inputs, sizing),
-        *(advice.ways_back(inputs, sizing, draft.value) if draft.why not in ("fine", "raised") else ()),
+        *(advice.ways_back(inputs, sizing, draft.value) if is_short else ()),
     ]
     plan.findings = list(draft.withheld)
     for finding in findings:

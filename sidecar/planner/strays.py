@@ -39,7 +39,8 @@ def stray_record(inputs: PlanInputs) -> StrayRecord:
     return known
 
 
-def strays_left(known: StrayRecord, guard: GuardLevel, *, has_plugins: bool) -> dict[int, Figure]:
+def strays_left(known: StrayRecord, guard: GuardLevel, *, has_plugins: bool, servers: int) -> dict[int, Figure]:
+    """`servers` are the API servers that the guard cannot release. They start after their parent, which it can."""
     if guard in known.latest:
         return {gpu: Figure(size, known.source) for gpu, size in by_gpu(known.latest[guard]).items()}
     weaker = [level for level in ("pin", "off") if level in known.latest and _REMOVED_BY[level] < _REMOVED_BY[guard]]
@@ -48,7 +49,8 @@ def strays_left(known: StrayRecord, guard: GuardLevel, *, has_plugins: bool) -> 
     seen = known.latest[weaker[0]]
     # The guard is known to cure plugins' strays. Others', or those that have defied it once, must first be seen to go.
     is_curable = has_plugins and not any(stray.role in _REMOVED_BY[weaker[0]] for stray in seen)
-    left = (stray for stray in seen if not (is_curable and stray.role in _REMOVED_BY[guard]))
+    kept = sorted({stray.pid for stray in seen if stray.role == "api_server"}, reverse=True)[:servers]
+    left = (stray for stray in seen if stray.pid in kept or not (is_curable and stray.role in _REMOVED_BY[guard]))
     return {gpu: Figure(size, known.source) for gpu, size in by_gpu(left).items()}
 
 

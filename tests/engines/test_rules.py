@@ -127,9 +127,8 @@ def test_no_advice_where_a_setting_may_work(case):
     assert VLLM.findings(case, []) == []
 
 
-def test_sglang_defaults():
-    assert SGLANG.default_value(launch(engine="sglang"), 24 * GIB) == round(1 - (512 + 3072 + 48 + 128) / 24576, 3)
-    assert SGLANG.default_value(launch("--chunked-prefill-size 2048", engine="sglang"), 80 * GIB) == 0.875
+def test_sglang_keeps_10_gib_on_a_large_card():
+    assert SGLANG.default_value(launch("--chunked-prefill-size 2048", engine="sglang"), 81_079 * 2**20) == 0.874
 
 
 @pytest.mark.parametrize(("check", "codes"), [("1", ["unbalanced"]), ("False", [])])

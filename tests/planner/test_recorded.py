@@ -9,6 +9,8 @@ import pytest
 from sidecar.core.launches import Changes
 from sidecar.core.records import Seen, Stray
 from sidecar.core.units import MIB
+from sidecar.engines.log_facts import SIZE_FACTS
+from sidecar.engines.logs import LogReader
 from sidecar.engines.registry import engine_for
 from sidecar.planner.plan import make_plan
 from tests.support.planning import after, codes, gpu, inputs
@@ -72,3 +74,44 @@ def test_too_small_a_budget_is_foretold(recorded):
     plan = make_plan(recorded("kv-too-small"))
     assert (plan.verdict, plan.changes) == ("will_not_fit", Changes())
     assert "raise_it" in codes(plan)
+
+
+@pytest.fixture
+def current(tmp_path):
+    """A launch of the recorded vLLM 0.35.0, on a card where others hold `held` MiB."""
+    shutil.copy(DATA / "model-config.json", tmp_path / "config.json")
+
+    def read(*flags, held=0, **more):
+        card = gpu(0, held * MIB, 81_079 * MIB, name="VLLM::EngineCore", kind="model", capability=(9, 0))
+        args = VLLM.read_arguments([str(tmp_path), "--enforce-eager", *flags], lambda path: None)
+        size = VLLM.estimate_size(args, {}, "/", card=card, installation=VLLM.installation_of_version("0.35.0"))
+        given = inputs([card], regime="D", model_size=size, **more)
+        given.launch.args = args
+        return given
+
+    return read
+
+
+def marks(name):
+    return json.loads((DATA / f"{name}.json").read_text())["marks"]
+
+
+def test_two_current_engines_on_a_card_are_foretold(current):
+    first = make_plan(current("--gpu-memory-utilization", "0.49"))
+    second = make_plan(current(held=marks("v035-shared")["first"]["used"]))
+    for plan, tokens in ((first, 1_090_048), (second, 1_100_288), (make_plan(current()), 2_357_760)):
+        assert (plan.verdict, plan.kv_tokens) == ("unchanged", pytest.approx(tokens, rel=0.02))
+        assert plan.kv_tokens_range[0] <= tokens <= plan.kv_tokens_range[1]
+    assert ("others_cost" in codes(first), "others_cost" in codes(second)) == (False, True)
+    assert make_plan(current(held=marks("v035-pair")["first"]["used"])).verdict == "will_not_fit"
+
+
+def test_the_tokens_that_the_guard_returned_to_a_current_engine_are_foretold(current):
+    given, reader = current("--distributed-executor-backend", "mp", plugins={"stray": "0"}), LogReader()
+    reader.feed((DATA / "v035-stray.log").read_bytes().partition(b"Shutting down")[0])
+    facts = {name: value for name in SIZE_FACTS if (value := getattr(reader.facts, name)) is not None}
+    given = after(given, Seen(strays=STRAYS.strays, ready_after=46.9, **facts))
+    plan = make_plan(given)
+    assert (plan.changes, plan.kv_tokens) == (Changes(guard="full"), pytest.approx(2_357_760, rel=0.001))
+    given.settings.guard = "pin"
+    assert make_plan(given).kv_tokens == pytest.approx(2_319_360, abs=16)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 class LlamaCpp(Engine):
     name_parts = ("llama.cpp", "llama-cpp", "llamacpp", "llama-server")
+    serve_programs = ("llama",)
     default_port = 8080
     single_process = True
     has_demand = True

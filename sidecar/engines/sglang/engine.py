@@ -1,17 +1,18 @@
 """SGLang: its flags, and its fraction, which is one of free memory where vLLM's is one of the total."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
 from sidecar.core.launches import EngineArgs, Launch
 from sidecar.core.plans import Finding, GpuPlan
+from sidecar.core.records import LaunchRecord
 from sidecar.core.units import GIB, MIB, size_text
 from sidecar.engines.flags import Dialect, ReadFile
 from sidecar.engines.options import MOST_RANKS, Options
-from sidecar.engines.python_engine import PythonEngine
-from sidecar.engines.sizing import Sizing
+from sidecar.engines.python_engine import PythonEngine, version_numbers
+from sidecar.engines.sizing import Sizing, round_down
 
 if TYPE_CHECKING:
     from sidecar.engines.log_facts import LogFormat
@@ -20,9 +21,36 @@ if TYPE_CHECKING:
 _UNBALANCED_BELOW = 0.9  # it aborts if one rank has less than this share of another's free memory
 _BALANCE_CHECK = "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"  # spelled so
 
-# By card, up to so many GiB: the default prefill chunk, and the largest graph batch below and from tp=4.
-_DEFAULTS = ((20, 2048, 8, 8), (35, 2048, 24, 80), (60, 4096, 32, 160), (160, 8192, 256, 512))
-_LARGEST_DEFAULTS = (16384, 512, 512)
+_DRIVER_RESERVE = 450 * MIB  # it reads nvidia-smi's total, which is about this much above CUDA's
+_MLA_PREFILL_GRAPHS = 1536  # MiB
+_PREFILL_GRAPH_STEPS = ((4, 32), (16, 256), (32, 512), (64, 1024), (256, 4096), (512, 2**20))  # a step, and up to
+_USUAL_VISION_WORK = 24 * 1024**2  # layers x width squared
+
+_Defaults = tuple[int, int, int]  # the prefill chunk, and the largest graph batch below tp=4 and from there
+
+
+class _Release(NamedTuple):
+    """The defaults that have changed. Between the releases that were read, the row that reserves more applies."""
+
+    since: tuple[int, ...]
+    below_35_gib: _Defaults
+    below_60_gib: _Defaults
+    has_prefill_graphs: bool = True
+    reserves_for_drafts: bool = False
+    graphs_every_request: bool = False  # --max-running-requests sets the largest graph batch
+
+    def defaults(self, total: int) -> _Defaults:
+        rows = ((20, (2048, 8, 8)), (35, self.below_35_gib), (60, self.below_60_gib), (160, (8192, 256, 512)))
+        return next((row for below, row in rows if total < below * GIB), (16384, 512, 512))
+
+
+_RELEASES = (
+    _Release((0, 1), (2048, 24, 80), (4096, 32, 160), has_prefill_graphs=False, reserves_for_drafts=True),
+    _Release((0, 5, 10), (2048, 24, 80), (4096, 32, 160), reserves_for_drafts=True),
+    _Release((0, 5, 18), (2048, 24, 80), (4096, 32, 160)),
+    _Release((0, 5, 19), (4096, 48, 160), (4096, 32, 160)),
+    _Release((0, 5, 22), (4096, 128, 160), (4096, 128, 160), graphs_every_request=True),
+)
 
 _HARMLESS = """
     host port nccl-port dist-init-addr dist-timeout served-model-name api-key admin-api-key download-dir random-seed
@@ -37,8 +65,8 @@ _SWITCHES = """
 _OTHERS = """
     model revision config dtype quantization load-format device context-length mem-fraction-static kv-cache-dtype
     tp-size pp-size dp-size ep-size nnodes node-rank base-gpu-id gpu-id-step chunked-prefill-size max-prefill-tokens
-    max-running-requests max-total-tokens cuda-graph-max-bs cuda-graph-bs cpu-offload-gb attention-backend
-    speculative-algorithm speculative-num-steps speculative-num-draft-tokens disaggregation-mode
+    max-running-requests max-total-tokens cuda-graph-max-bs cuda-graph-max-bs-decode cuda-graph-bs cpu-offload-gb
+    attention-backend speculative-algorithm speculative-num-steps speculative-num-draft-tokens disaggregation-mode
 """
 
 _DIALECT = Dialect(
@@ -112,16 +140,27 @@ class Sglang(PythonEngine):
         return args
 
     def default_value(self, launch: Launch, total: int) -> float:
-        """What SGLang chooses for a card of `total` bytes. Some features make it reserve more."""
-        args = launch.args
-        chunk, few_ranks, many_ranks = next((row[1:] for row in _DEFAULTS if total < row[0] * GIB), _LARGEST_DEFAULTS)
-        tp, written = args.tp or 1, args.memory_flags.get("cuda-graph-max-bs", "")
-        graph_batch = int(written) if written.isdecimal() and len(written) < 9 else few_ranks if tp < 4 else many_ranks
-        chunk = max(args.max_batched_tokens or chunk, 2048)
-        reserved = (512 + 1.5 * chunk + 2 * graph_batch + 128 * tp * (args.pp or 1)) * MIB
-        if total > 60 * GIB:
-            reserved = max(reserved, 10 * GIB)
-        return round(1 - reserved / total, 3) if reserved < total else 0.0
+        """An unknown version counts as the newest, whose value is the lowest, so that no change raises it."""
+        numbers = version_numbers(launch.installation.version if launch.installation else None)
+        release = next((each for each in reversed(_RELEASES) if numbers >= each.since), _RELEASES[-1])
+        total += _DRIVER_RESERVE
+        reserved = max(_reserved_mib(launch, release, total) * MIB, 10 * GIB if total > 60 * GIB else 0)
+        flags = launch.args.memory_flags
+        if release.reserves_for_drafts and (drafting := flags.get("speculative-algorithm")):
+            reserved += {"STANDALONE": 6 * GIB, "NGRAM": 0}.get(drafting, 2 * GIB)
+        reserved += 2 * GIB * (flags.get("moe-a2a-backend") == "deepep")
+        value = max(0.0, round(1 - reserved / total, 3))
+        is_text_only = "true" in (flags.get("language-only"), flags.get("language-model-only"))
+        if launch.size and launch.size.vision_work and not is_text_only:
+            larger_by = launch.size.vision_work / _USUAL_VISION_WORK - 1
+            return round_down(value * 0.95 * max(0.8, min(1.05, 1 - larger_by / 10)))
+        return value
+
+    def as_watched(self, launch: Launch, earlier: Sequence[LaunchRecord]) -> Launch:
+        """Some models have defaults of their own, which only the log shows."""
+        untouched = (each.seen for each in earlier if each.plan and each.plan.changes.utilization is None)
+        value = launch.args.utilization or next((seen.utilization for seen in untouched if seen.utilization), None)
+        return replace(launch, args=replace(launch.args, utilization=value))
 
     def sizing(self, launch: Launch, cards: list[GpuPlan]) -> Sizing:
         return FreeShareSizing(cards)
@@ -154,3 +193,30 @@ class Sglang(PythonEngine):
         from sidecar.engines.sglang.log import FORMAT
 
         return FORMAT
+
+
+def _reserved_mib(launch: Launch, release: _Release, total: int) -> float:
+    """What it keeps for activations and CUDA graphs."""
+    args, flags = launch.args, launch.args.memory_flags
+    chunk, few_ranks, many_ranks = release.defaults(total)
+    tp, chunk = args.tp or 1, args.max_batched_tokens or chunk
+    written = flags.get("cuda-graph-max-bs-decode") or flags.get("cuda-graph-max-bs", "")
+    batch = (release.graphs_every_request and args.max_seqs) or (few_ranks if tp < 4 else many_ranks)
+    batch = int(written) if written.isdecimal() and len(written) < 9 else batch
+    is_chunked = flags.get("chunked-prefill-size") != "-1"
+    reserved = 512 + 1.5 * (max(chunk, 2048) if is_chunked else 16384) + 128 * tp * (args.pp or 1)
+    if flags.get("enable-dp-attention") == "true" and (replicas := flags.get("dp-size", "")).isdecimal():
+        reserved += batch * min(int(replicas[:9]), MOST_RANKS) * (4.5 if batch > 300 else 3)
+    if not release.has_prefill_graphs:
+        return reserved + 2 * batch
+    if args.eager:
+        return reserved
+    return reserved + 2 * batch + (_MLA_PREFILL_GRAPHS if launch.size and launch.size.latent else 8 * _graphs(chunk))
+
+
+def _graphs(chunk: int) -> int:
+    """How many prefill graphs it captures."""
+    count, start = 0, 0
+    for step, end in _PREFILL_GRAPH_STEPS:
+        count, start = count + max(0, min(chunk, end) - start) // step, end
+    return count

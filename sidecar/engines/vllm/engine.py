@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from sidecar.core.launches import GUARD_PLUGIN, EngineArgs, Installation, Launch, Regime
 from sidecar.core.plans import Finding, GpuPlan
-from sidecar.core.units import GIB
+from sidecar.core.records import LaunchRecord
+from sidecar.core.units import GIB, size_text
 from sidecar.engines.flags import ReadFile
 from sidecar.engines.models.deployment import Range
 from sidecar.engines.python_engine import PythonEngine
@@ -23,13 +24,14 @@ if TYPE_CHECKING:
 
 _EARLY_SNAPSHOT = "VLLM_INIT_SNAPSHOT_BEFORE_NCCL"
 _NCCL_TUNING = ("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_BUFFSIZE", "NCCL_MAX_NCHANNELS", "NCCL_NVLS_ENABLE")
-_SELF_SIZING_MARGIN = GIB
+_LEAST_MARGIN = GIB  # that a release which sizes itself leaves free
+_MOST_REPACKED = 1.05  # weights in memory, against their estimate
 
 
 class Vllm(PythonEngine):
     name_parts = ("vllm",)
     serve_programs = ("vllm", "vllm.entrypoints.cli.main", "vllm.scripts")
-    server_modules = ("vllm.entrypoints.openai.api_server",)
+    server_modules = ("vllm.entrypoints.openai.api_server", "vllm.entrypoints.launchers.api_server.entry")
     official_image = "vllm/vllm-openai"
     image_entrypoint = ("vllm", "serve")
     default_port = 8000
@@ -94,20 +96,37 @@ class Vllm(PythonEngine):
         is_early = launch.installation.reads_early_snapshot and _asks_for_early_snapshot(launch)
         return "B" if is_early and regime in ("C1", "C2", "C3") else regime
 
+    def as_watched(self, launch: Launch, earlier: Sequence[LaunchRecord]) -> Launch:
+        """Self-sizing can be off for reasons that no flag shows. Only then does vLLM refuse a start."""
+        said = (False if each.seen.cause == "refused" else each.seen.sizes_itself for each in earlier)
+        if self.regime(launch) == "D" and next((each for each in said if each is not None), True) is False:
+            return replace(launch, args=replace(launch.args, fixed_sizing=True))
+        return launch
+
     def default_value(self, launch: Launch, total: int) -> float | None:
         return None if self.regime(launch) == "D" else release_of(launch.installation).default_value
 
     def sizing(self, launch: Launch, cards: list[GpuPlan]) -> Sizing:
         regime = self.regime(launch)
+        if regime == "A":
+            return InclusiveSizing(cards)
+        if launch.args.memory_flags.get("load-format") == "ipc_cache":
+            cards = [replace(card, preloaded=_preloaded(launch, card)) for card in cards]
+        is_charged = release_of(launch.installation).charges_outside_weights
         if regime == "D":
-            return SelfSizing(cards, _SELF_SIZING_MARGIN)
-        return InclusiveSizing(cards) if regime == "A" else CheckedSizing(cards)
+            peak = launch.size.activations if launch.size else 0
+            return SelfSizing(cards, margin=max(_LEAST_MARGIN, peak * 3 // 4), charges_preloaded=is_charged)
+        return CheckedSizing(cards, charges_preloaded=is_charged)
 
     def takes_what_is_free(self, regime: Regime | None) -> bool:
         return regime == "D"
 
     def findings(self, launch: Launch, cards: Sequence[GpuPlan]) -> list[Finding]:
-        return [Finding("does_nothing", "advice", text) for text in _useless_settings(launch)]
+        found = [Finding("does_nothing", "advice", text) for text in _useless_settings(launch)]
+        if card := next((card for card in cards if card.preloaded), None):
+            text = f"{size_text(card.preloaded)} on GPU{card.index} is taken to be its weights, held by `vllm preload`."
+            found.append(Finding("preloaded", "info", text))
+        return found
 
     def nccl_before_snapshot(self, launch: Launch) -> bool:
         return self.regime(launch) not in ("A", "B")
@@ -122,6 +141,12 @@ class Vllm(PythonEngine):
 
     def _nccl_defaults(self, launch: Launch) -> dict[str, str]:
         return {"NCCL_CUMEM_ENABLE": "0"} if release_of(launch.installation).disables_cumem else {}
+
+    def unreleased_servers(self, launch: Launch) -> int:
+        """The guard releases a process as it starts an engine child. Of several API servers, none starts one."""
+        written = launch.args.memory_flags.get("api-server-count", "")
+        count = int(written[:4]) if written.isdecimal() else launch.args.dp or 1
+        return count if count > 1 else 0
 
     def can_pin(self, launch: Launch) -> str | None:
         if reason := _unfamiliar_layout(launch):
@@ -147,6 +172,21 @@ class Vllm(PythonEngine):
         from sidecar.engines.vllm.log import FORMAT
 
         return FORMAT
+
+
+def _preloaded(launch: Launch, card: GpuPlan) -> int:
+    """`vllm preload` sets no title, so it is taken to be the untitled Python that is nearest the weights in size."""
+    held = [
+        holder.bytes - card.overhead.bytes  # it has a CUDA context of its own
+        for holder in card.holders
+        if holder.bytes and holder.kind not in ("desktop", "leaving")
+        if holder.pid is None or holder.name.startswith(("python", "vllm"))
+    ]
+    if launch.size is None:
+        return max([0, *held])
+    weights = launch.size.weights
+    nearest = min((size for size in held if size >= weights / 2), key=lambda size: abs(size - weights), default=0)
+    return nearest if nearest <= weights * _MOST_REPACKED else weights
 
 
 def _asks_for_early_snapshot(launch: Launch) -> bool:

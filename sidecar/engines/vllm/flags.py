@@ -83,6 +83,7 @@ DIALECT = Dialect(
     lists=frozenset(_LISTS.split()),
     harmless=frozenset(_HARMLESS.split()),
     fraction="gpu-memory-utilization",
+    negated_in_files=frozenset(("enable-extensible-kv-cache",)),
 )
 
 
@@ -109,6 +110,7 @@ def read_arguments(words: Sequence[str], read_file: ReadFile) -> EngineArgs:
             or options.has("num-gpu-blocks-override")
             or options.switch("enable-extensible-kv-cache") is False
             or options.switch("enable-elastic-ep")
+            or _needs_a_plain_cache(options.mapping("kv-transfer-config"))
         ),
         max_batched_tokens=options.integer("max-num-batched-tokens"),
         max_seqs=options.integer("max-num-seqs"),
@@ -122,6 +124,19 @@ def read_arguments(words: Sequence[str], read_file: ReadFile) -> EngineArgs:
     args.multi_host |= args.executor == "ray"  # Ray may put a worker on any GPU of its cluster
     args.memory_flags, args.problem = options.memory_flags(), options.problem
     return args
+
+
+def _needs_a_plain_cache(connector: object) -> bool:
+    """Whether a KV connector, or one inside it, cannot use the cache of a vLLM that sizes itself."""
+    if not isinstance(connector, dict):
+        return False
+    extra = connector.get("kv_connector_extra_config")
+    extra = extra if isinstance(extra, dict) else {}
+    maps_it = any("use_vmm_api" in name and value not in (False, "false", "False", 0) for name, value in extra.items())
+    if extra.get("custom_mem_pool") or (connector.get("kv_connector") == "LMCacheMPConnector" and not maps_it):
+        return True
+    inner = extra.get("connectors")
+    return isinstance(inner, list) and any(map(_needs_a_plain_cache, inner))
 
 
 def _ray_places_replicas(options: Options) -> bool:

@@ -4,7 +4,20 @@ from sidecar.core.plans import GpuPlan
 from sidecar.engines.sizing import Sizing
 
 
-class InclusiveSizing(Sizing):
+class _FollowsFreeMemory(Sizing):
+    """A fuller card allows less, and every rank takes the KV cache that the fullest allows."""
+
+    def allowance(self, card: GpuPlan, value: float) -> int:
+        return super().budget(card, value)
+
+    def spendable(self, value: float) -> int:
+        return min(self.for_limiting_stage(card, self.allowance(card, value)) for card in self.cards)
+
+    def budget(self, card: GpuPlan, value: float) -> int:
+        return self.from_limiting_stage(card, self.spendable(value))
+
+
+class InclusiveSizing(_FollowsFreeMemory):
     """A share of the total, from which everyone else's use is taken."""
 
     def charged(self, card: GpuPlan) -> int:
@@ -23,13 +36,13 @@ class CheckedSizing(Sizing):
         return f"{value:g} passes the start check, with {self._room_text(value, ' of room')}."
 
 
-class SelfSizing(Sizing):
+class SelfSizing(_FollowsFreeMemory):
     """That share, or what is free less a margin, whichever is less."""
 
     sizes_itself = True
 
-    def budget(self, card: GpuPlan, value: float) -> int:
-        return min(super().budget(card, value), card.available - self.margin)
+    def allowance(self, card: GpuPlan, value: float) -> int:
+        return min(super().allowance(card, value), card.available - self.margin)
 
     def why_fine(self, value: float) -> str:
         return "This vLLM sizes itself to the free memory, so the value is left alone."

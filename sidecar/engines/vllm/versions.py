@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from sidecar.core.launches import Installation, Regime
 from sidecar.engines.models.deployment import Behaviour, Range
+from sidecar.engines.python_engine import version_numbers
 
 
 class Release(Behaviour, kw_only=True, frozen=True):
@@ -71,10 +72,7 @@ RELEASES = _releases()
 
 
 def release_of_version(version: str | None) -> Release:
-    """`version` is such as `v0.20.2rc1.dev9`."""
-    text = (version or "").strip().removeprefix("v")[:32]
-    parts = text[: len(text) - len(text.lstrip("0123456789."))].rstrip(".").split(".")
-    numbers = tuple(map(int, parts[:3])) if len(parts) > 1 and all(parts) else ()
+    numbers = version_numbers(version)
     return next((release for release in reversed(RELEASES) if numbers >= release.since), _UNKNOWN)
 
 
