@@ -31,6 +31,7 @@ def one_launch(swap, daemon):
 
 def test_the_tokens_are_foretold_with_strays_and_with_the_guard_removing_them(machine, llama_swap_binary):
     machine.add_stray_plugin()
+    machine.env["SIM_LOAD_MIB"] = "100"
     write_config(machine, m=machine.command("${PORT}", "--distributed-executor-backend", "mp"))
     if plan_of(machine)["regime"] != "D":
         pytest.skip("needs vLLM 0.34 or later")
