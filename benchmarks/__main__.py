@@ -15,6 +15,7 @@ from pathlib import Path
 
 from benchmarks.bench import Bench
 from benchmarks.endurance import measure_month, measure_swaps
+from benchmarks.gguf import measure_gguf
 from benchmarks.launching import measure_exec, measure_handover
 from benchmarks.probe import measure_probe
 from benchmarks.report import Row, Unmeasured, table
@@ -30,6 +31,7 @@ PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "swaps": measure_swaps,
     "month": measure_month,
     "scaling": measure_scaling,
+    "gguf": measure_gguf,
 }
 
 

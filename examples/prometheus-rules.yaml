@@ -49,7 +49,7 @@ groups:
           description: "`sidecar status` gives the figures and the cure."
 
       - alert: SidecarMemoryWasted
-        expr: sidecar_alerts{kind=~"orphan|intruder|stray_context|sleep_residue|imbalance|degraded"} > 0
+        expr: sidecar_alerts{kind=~"orphan|intruder|stray_context|sleep_residue|spill|imbalance|degraded"} > 0
         for: 10m
         labels: {severity: info}
         annotations:

@@ -61,7 +61,7 @@ class Demand(Protocol):
     spills: bool  # it moves layers to the CPU to fit
     margins: dict[int, int]  # what it leaves free when it does either, on each GPU that it uses
     can_be_held: bool  # `held_to` can shorten its context
-    sleeps: bool  # it gives its memory back while it is idle
+    may_hold_less: bool  # by intent: it sleeps when it is idle, or has flags that cannot be seen
     pooling: bool  # it gives embeddings or scores, so it has no use for a large cache
 
     def least(self, free: Mapping[int, int]) -> Usage:

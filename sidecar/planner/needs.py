@@ -10,6 +10,7 @@ from sidecar.core.plans import Figure, Finding, GpuPlan, Need, Plan, Source
 from sidecar.core.readings import CLEAN_BELOW
 from sidecar.core.records import Seen
 from sidecar.core.units import MIB, size_text
+from sidecar.planner.blame import held_back, weigh_blame
 from sidecar.planner.explain import holders_text, sentence
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.overhead import estimated_context
@@ -138,10 +139,13 @@ def fill_in(plan: Plan, inputs: PlanInputs, demand: Demand, leave: Mapping[int, 
     if leave and sizes.elastic:
         limits = {gpu: sizes.free[gpu] - demand.margins[gpu] - size for gpu, size in leave.items()}
         env, held = demand.held_to(sizes.free, limits)
-        if env:
+        blamed = {name: finding for name in env if (finding := held_back(weigh_blame(inputs), name, inputs.model))}
+        if blamed:
+            plan.omitted, plan.findings = list(blamed), [*plan.findings, *blamed.values()]
+        elif env:
             plan.findings.append(_shortening(plan, env, sizes.corrected(held), as_written))
-        if env and plan.mode != "observe":
-            plan.changes, usage = Changes(env=env), held
+            if plan.mode != "observe":
+                plan.changes, usage = Changes(env=env), held
     _write_cards(plan, sizes, usage, leave)
     outcome = _outcome(plan, sizes, usage)
     plan.findings += [outcome, *_about_the_figures(sizes)]
@@ -175,7 +179,8 @@ def _write_cards(plan: Plan, sizes: _Sizes, usage: Usage, leave: Mapping[int, in
             )
     plan.limiting_gpu = min((card for card in plan.gpus if card.parts), key=lambda card: card.room).index
     plan.weights = Figure(sum(card.weights for card in sizes.need.cards.values()))
-    if not sizes.demand.sleeps:  # a model that is larger than its empty cards is meant to run partly on the CPU
+    if not sizes.demand.may_hold_less:
+        # A model that is larger than its empty cards is meant to run partly on the CPU.
         empty = {card.index: card.total - card.overhead.bytes for card in plan.gpus}
         plan.resident = min(_resident(sizes.demand.least(sizes.free)), _resident(sizes.demand.start(empty)))
 
@@ -209,8 +214,10 @@ def _outcome(plan: Plan, sizes: _Sizes, usage: Usage) -> Finding:
     in_the_way = "".join(f" {holders_text(each)}" for each in plan.gpus if each.parts and _is_shared(each))
     if demand.spills and (usage.spilled or card.room < 0):
         moved = size_text(usage.spilled - sum(min(0, each.room) for each in plan.gpus))
-        text = f"It will not fit on its GPUs{at_context}: --fit will move {about}{moved} of it to the CPU"
-        return Finding("spill", "warning", f"{text}, so it starts but runs slowly.{in_the_way}")
+        text = f"--fit will move {about}{moved} of it to the CPU, so it starts but runs slowly"
+        if sizes.lower_bound:
+            text = f"{about}{moved} of it must stay on the CPU"
+        return Finding("spill", "warning", f"It will not fit on its GPUs{at_context}: {text}.{in_the_way}")
     if card.room < 0:
         needs = f"it needs {about}{size_text(card.budget + card.overhead.bytes)} on {gpu}{at_context}"
         text = f"{needs}, and {size_text(card.free)} is free.{in_the_way}"

@@ -17,7 +17,16 @@ def benchmark(*arguments):
 
 @pytest.mark.parametrize(
     ("part", "figures"),
-    [("exec", 2), ("handover", 1), ("daemon", 2), ("status", 1), ("swaps", 1), ("month", 1), ("scaling", 2)],
+    [
+        ("exec", 2),
+        ("handover", 1),
+        ("daemon", 2),
+        ("status", 1),
+        ("swaps", 1),
+        ("month", 1),
+        ("scaling", 2),
+        ("gguf", 1),
+    ],
 )
 def test_each_part_gives_its_figures(part, figures):
     done = benchmark(part)

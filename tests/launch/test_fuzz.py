@@ -54,6 +54,9 @@ def test_any_words_give_an_answer(start, words, model):
     if launch.takes_value:
         after = describe(Command(argv=new.argv, env=command.env | new.env, cwd=command.cwd), model)
         assert after.args.utilization == EVERYTHING.utilization
+    elif launch.takes_env:
+        after = describe(Command(argv=new.argv, env=command.env | new.env, cwd=command.cwd), model)
+        assert (after.args, after.env["NCCL_BUFFSIZE"]) == (launch.args, EVERYTHING.env["NCCL_BUFFSIZE"])
     else:
         assert (new.argv, new.env) == (command.argv, {})
 

@@ -48,7 +48,7 @@ class ServerDemand:
         self.unknown: str | None = None
         self.margins = dict.fromkeys(gpus, _DEFAULT_TARGET_MIB * MIB)
         self.picks_context = self.spills = True
-        self.sleeps = flags.text("sleep-idle-seconds", "-1") != "-1"
+        self.may_hold_less = flags.text("sleep-idle-seconds", "-1") != "-1"
         self.pooling = flags.is_on("embeddings") or flags.is_on("reranking")
         try:
             devices = self._choose_devices()
@@ -156,6 +156,7 @@ class ServerDemand:
         model = Model(files.header(path), flags, devices)
         if not any(name in flags for name in ("model", "hf-repo", "model-url", "docker-repo")):
             self._longest = self._shortest = 0
+            self.may_hold_less = True
             self._models.append(model)
             raise SizeUnknown("its flags cannot be seen, so only its weights are counted")
         self._longest = max(0, flags.number("ctx-size", 0)) or model.architecture.context * model.streams
