@@ -59,7 +59,9 @@ _OUTSIDE_CAUSES: dict[OutsideCause, re.Pattern[str]] = {
     ),
     "permission": re.compile(r"PermissionError: |: Permission denied"),
 }
-_HARMLESS = re.compile(r"(?i:retrying|falling back|fall back to|will retry)|of pinned memory|to mlock|CancelledError")
+_HARMLESS = re.compile(
+    r"(?i:retrying|falling back|fall back to|will retry|ignore import error)|of pinned memory|to mlock|CancelledError"
+)
 # SGLang's pool of tokens is full. The GPU's free memory has no part in that.
 _OUT_OF_TOKENS = re.compile(r"(?:Prefill|Decode) out of memory|Out of memory\. Try to lower your batch")
 _VAGUE = re.compile(r"NCCL error|failed to load model|Timed out waiting")  # the line with the reason often follows

@@ -29,6 +29,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]{0,32}[A-Za-z]")
 _NAMED_PROCESS = re.compile(r"\(([A-Za-z][\w =:-]{0,48}) pid=([0-9]{1,9})\) ?")
 _RANKED_PROCESS = re.compile(r"\[[0-9 :.-]{19,23}((?: [A-Z_]{2,8}[0-9]{1,4}){1,6})\] |\[(rank[0-9]{1,4})\]: ?")
 _HEADER = re.compile(r"(DEBUG|INFO|WARNING|ERROR|CRITICAL) [0-9-]{5} [0-9:.]{8,15} (?:\[[^\]]{0,200}\] )?")
+_NO_ERROR = re.compile(r"[0-9]{1,6}(?:\.[0-9]{2,3}){3} [DIW] ")  # llama.cpp's header, at the levels below errors
 _PATCHER_SUMMARY = re.compile(r"(?i:summary|results?:)|\d (?:applied|skipped|failed)|FAILED|\bP7\b|\bPN517\b")
 _PATCHER_SIGNS = ("Genesis", "genesis")
 # The wrapper's own lines, and lines that quote a client, can hold any words.
@@ -82,10 +83,11 @@ class LogReader:
             self._read_guard(message)
             return
         self._read_facts(message, speaker)
+        is_no_error = header[1] in ("DEBUG", "INFO", "WARNING") if header else _NO_ERROR.search(line, 0, 100)
         if any(sign in line for sign in _PATCHER_SIGNS) and _PATCHER_SUMMARY.search(message):
             self._keep("patcher", message)
         # A warning does not end the engine, and an indented line is a traceback's source code.
-        elif not (header and header[1] in ("DEBUG", "INFO", "WARNING")) and not message.startswith("    "):
+        elif not is_no_error and not message.startswith("    "):
             self._read_failure(message[:_LONGEST_MESSAGE], speaker)
 
     def _read_guard(self, message: str) -> None:

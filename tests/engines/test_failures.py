@@ -95,13 +95,14 @@ def test_one_rank_going_on_does_not_clear_another():
 
 def test_llama_cpp_goes_on_after_some_failed_allocations():
     tried = [
+        "0.00.012.345 W ggml_cuda_init: CUDA error: the first call is repeated",
         "warning: failed to mlock 1024-byte buffer (after previously locking 0 bytes): Cannot allocate memory",
         "ggml_cuda_host_malloc: failed to allocate 512.00 MiB of pinned memory: out of memory",
         "alloc_buffer: allocating 900.00 MiB on device 0: cudaMalloc failed: out of memory",
         "graph_reserve: failed to allocate compute buffers",
         "sched_reserve: compute buffer allocation failed, retrying without pipeline parallelism",
     ]
-    assert read(*tried).detail is None
+    assert read(*tried[:3]).detail is read(*tried).detail is None
     assert read(*tried, "main: couldn't bind HTTP server socket").cause == "port_in_use"
 
 
@@ -119,6 +120,7 @@ def test_llama_cpp_goes_on_after_some_failed_allocations():
         ("host_memory", ["RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 bytes."]),
         ("host_memory", ["failed to allocate CPU buffer of size 9", "failed to allocate buffer for kv cache"]),
         (None, ["ModuleNotFoundError: No module named 'optional'", "ValueError: no such tokenizer"]),
+        (None, ["[2026-01-01 00:00:00] Ignore import error when loading m: a.so: cannot open shared object file"]),
         (None, ["RuntimeError: Prefill out of memory. Try to lower your batch size."]),
     ],
 )

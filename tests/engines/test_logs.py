@@ -289,11 +289,14 @@ def test_sglang_sums_a_ranks_pools_and_takes_the_least_rank():
     assert read(*lines).kv_bytes == 8 * GIB
     state = "Mamba Cache is allocated. max_mamba_cache_size: 262, conv_state size: 0.25GB, ssm_state size: 0.50GB"
     assert read(*lines, f"[2026-01-01 00:00:00 TP0] {state}").kv_bytes == gib(8.75)
+    late = "Post-capture KV sizing: KV cache allocated. dtype: bf16, #tokens: 9, KV size: 4.00 GB, avail mem=2.00 GB"
+    assert read(state, lines[0].replace("is allocated", "VA upper bound"), late).kv_bytes == gib(4.75)
 
 
 def test_sglang_gives_its_value_among_its_settings_which_are_not_kept():
     facts = read(f"[2026-01-01 00:00:00] server_args=ServerArgs(api_key='k', {'x=1, ' * 900}mem_fraction_static=0.697)")
     assert (facts.utilization, facts.lines) == (0.697, [])
+    assert read("[2026-01-01 00:00:00] server_args={'port': 1, 'mem_fraction_static': 0.66}").utilization == 0.66
 
 
 @pytest.mark.parametrize(

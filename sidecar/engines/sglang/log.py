@@ -40,6 +40,7 @@ _RULES = (
     rule(
         "Cache is allocated", r"(?:KV|Mamba) @\..{0,200}size: <x> ?GB(?:.{0,80}size: <x> ?GB){0,4}", _pool, goes_on=True
     ),
+    rule("Post-capture KV sizing:", "@.{0,120}KV size: <x> GB", _pool, goes_on=True),
     rule("max_total_num_tokens=", "@([0-9]{1,12})", take_kv_tokens, goes_on=True),
     rule("max_total_num_tokens=", "@[0-9].{0,300} context_len=([0-9]{1,12})", reads("context")),
     rule("KV pool holds", "@", None),
@@ -60,7 +61,7 @@ FORMAT = LogFormat(
         "weights": "Free memory on its GPUs, or load fewer weights on each: use a smaller quantisation, more GPUs "
         "(--tp-size) or --cpu-offload-gb. No value helps.",
         "sizing": "Lower --mem-fraction-static, or free memory on its GPUs.",
-        "warm_up": "Lower --mem-fraction-static, or capture fewer CUDA graphs (--cuda-graph-max-bs).",
+        "warm_up": "Lower --mem-fraction-static, or --max-running-requests, which limits its CUDA graphs.",
         "serving": _MORE_HEADROOM,
         "any_stage": _MORE_HEADROOM,
         "unbalanced": "Free the fuller card, use other GPUs, or set SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK=0.",

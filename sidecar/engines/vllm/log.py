@@ -134,6 +134,8 @@ _RULES = (
     rule("Sleep mode freed", "@", sets("asleep", True)),
     rule("to wake up", "seconds @", sets("asleep", False), keep=False),
     rule("wake_up method failed", "@", sets("failed_in", "wake")),
+    # From llama-swap's vllm-wrapper, which goes on to proxy. The sleeper's own log may no longer reach anyone.
+    rule("/wake_up returned unexpected status 500", "@", sets("failed_in", "wake")),
     rule("Application startup complete", "@", _ready, keep=False),
     rule("Available routes are", "@", _ready, keep=False),  # `--uvicorn-log-level` can silence the line above
 )
