@@ -89,7 +89,7 @@ def _engine_line(plan: Plan) -> str:
 
 
 def _pieces(plan: Plan, gpu: GpuPlan) -> list[tuple[str, int]]:
-    fixed = min(gpu.budget, plan.non_kv.bytes) if plan.non_kv else 0
+    fixed = min(gpu.budget, max(0, plan.non_kv.bytes - gpu.preloaded)) if plan.non_kv else 0
     budget = [("weights", fixed), ("kv", gpu.budget - fixed)] if plan.non_kv else [("model", gpu.budget)]
     if parts := gpu.parts:
         budget = [("weights", parts.weights), ("kv", parts.cache), ("buffers", parts.buffers)]
@@ -146,9 +146,12 @@ def _sum(plan: Plan) -> RenderableType | None:
         rows[5:] = [("-", gpu.budget, "budget", f"at {value:g}" if value else ""), ("=", gpu.room, "short", "")]
     elif plan.non_kv:
         rows.append(("-", plan.non_kv.bytes, "weights and activations", plan.non_kv.source))
+        if gpu.preloaded:
+            rows.append(("+", gpu.preloaded, "weights that are preloaded", "part of what others hold"))
+        cache = gpu.budget - plan.non_kv.bytes + gpu.preloaded
         tokens = f"{plan.kv_tokens:,} tokens" if plan.kv_tokens else ""
         context = f"the context is {plan.context:,}" if plan.context else ""
-        rows.append(("=", gpu.budget - plan.non_kv.bytes, "KV cache", "; ".join(filter(None, (tokens, context)))))
+        rows.append(("=", cache, "KV cache", "; ".join(filter(None, (tokens, context)))))
     table = Table.grid(padding=(0, 1))
     table.add_column()
     table.add_column(justify="right", no_wrap=True)

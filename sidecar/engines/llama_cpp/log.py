@@ -16,7 +16,7 @@ _RULES = (
     rule("error loading model", f"@: unable to allocate {_DEVICE}", sets("failed_in", "weights"), keep=False),
     rule("failed to allocate buffer for", "@ (?:kv|rs) cache", sets("failed_in", "kv_cache"), keep=False),
     rule("failed to allocate compute", "@", sets("failed_in", "warm_up"), keep=False),
-    rule("model loaded", r"^(?:[0-9.]+ [A-Z] )?(?:srv +\w+|main): @\s*$", reaches("ready"), keep=False),
+    rule("model loaded", r"\b(?:srv +\w+|main): @\s*$", reaches("ready"), keep=False),
     rule("server is listening on", "@", reaches("ready"), keep=False),
 )
 
