@@ -1,6 +1,8 @@
 // Talking to the daemon. Addresses are relative, so that the page also works behind a proxy's prefix.
 
 const TOKEN_KEY = "sidecar-token";
+const LONGEST_TOKEN = 8000; // bytes; the daemon drops a request with a longer header
+const REFUSALS = [400, 401, 431]; // a proxy may allow less, and answers 400 or 431
 const SILENCE_MS = 15000; // the daemon sends a status every 5 s at the least
 const ANSWER_MS = 30000;
 const FIRST_PAUSE_MS = 500;
@@ -19,6 +21,13 @@ let token = stored(() => sessionStorage.getItem(TOKEN_KEY) ?? localStorage.getIt
 
 export function hasToken() {
   return Boolean(token);
+}
+
+/** Why this text cannot be sent as a token, or null. */
+export function tokenProblem(text) {
+  if (!text) return "Enter the token.";
+  if (/\p{Cc}/u.test(text)) return "A token has no control characters.";
+  return new TextEncoder().encode(text).length > LONGEST_TOKEN ? "That is too long to be the token." : null;
 }
 
 export function setToken(value, remember = false) {
@@ -76,7 +85,7 @@ export async function follow(onStatus, onLost) {
       });
       onLost(null);
     } catch (error) {
-      if (error.status === 401) return;
+      if (error.status === 401 || (token && (tokenProblem(token) || REFUSALS.includes(error.status)))) return;
       onLost(error.status ? error.message : null);
     }
     await new Promise((resume) => setTimeout(resume, pause));

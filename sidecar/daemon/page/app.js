@@ -1,11 +1,11 @@
 // Follows the daemon's status and draws it.
 
-import { follow, hasToken, setToken } from "./api.js";
+import { follow, hasToken, setToken, tokenProblem } from "./api.js";
 import { h, update } from "./dom.js";
 import { gpusView } from "./gpus.js";
-import { dropUnused, onChange } from "./state.js";
 import { modelsView } from "./models.js";
 import { badge } from "./parts.js";
+import { afterDrawing, onChange } from "./state.js";
 import { verdictOf, verdictView } from "./verdict.js";
 
 const NAME = document.title;
@@ -30,24 +30,23 @@ function draw() {
   const { link, status } = state;
   update(
     byId("badges"),
-    status?.simulated && badge("simulated", "Simulated host", "No real GPU is behind these figures."),
+    status?.simulated && badge("simulated", "Simulated host"),
     badge(...LINKS[link]),
   );
   byId("view").dataset.link = link;
   update(
     byId("view"),
     link !== "locked" && verdictView(state),
-    status && [
-      gpusView(status),
-      modelsView(status),
+    status && [gpusView(status), modelsView(status)],
+    link !== "locked" &&
       h(
         "footer.bottom",
-        h("span", `llama-swap-sidecar ${status.version}`),
+        status && h("span", `llama-swap-sidecar ${status.version}`),
+        status?.simulated && h("span", "No real GPU is behind these figures."),
         hasToken() && h("button.link", { onClick: forgetToken }, "Forget the token"),
       ),
-    ],
   );
-  dropUnused();
+  afterDrawing();
 }
 
 function show(next) {
@@ -65,8 +64,12 @@ function askForToken() {
   return new Promise((given) => {
     form.onsubmit = (event) => {
       event.preventDefault();
-      setToken(byId("token").value.trim(), byId("remember").checked);
+      const text = byId("token").value.trim();
+      const problem = tokenProblem(text);
       byId("token").value = "";
+      byId("refusal").textContent = problem;
+      if (problem) return byId("token").focus();
+      setToken(text, byId("remember").checked);
       form.hidden = true;
       given();
     };

@@ -2,12 +2,12 @@ export const GIB = 2 ** 30;
 export const NONE = "–";
 
 const ALERT_TITLES = {
-  growth: "Memory keeps growing",
+  growth: "Memory growth",
   imbalance: "One card is fuller than the rest",
   intruder: "Another program took memory",
   low_headroom: "Little memory is left",
   orphan: "Processes were left behind",
-  stray_context: "Stray contexts",
+  stray_context: "Stray CUDA contexts",
   sleep_residue: "A sleeping model holds memory",
   degraded: "Running with less than it could have",
   launch_failed: "A launch failed",
@@ -60,15 +60,14 @@ export function sentence(text) {
   return /[.!?]$/.test(text) ? text : `${text}.`;
 }
 
-/** "GPU 0", or "GPUs 1–3, 5". */
+/** "GPU0", or "GPU1–3, GPU5". */
 export function gpuNames(indexes) {
   const runs = [];
   for (const index of [...indexes].sort((one, other) => one - other)) {
     if (runs.at(-1)?.[1] === index - 1) runs.at(-1)[1] = index;
     else runs.push([index, index]);
   }
-  const text = runs.map(([first, last]) => (first === last ? first : `${first}–${last}`)).join(", ");
-  return `${indexes.length === 1 ? "GPU" : "GPUs"}\u00a0${text}`;
+  return runs.map(([first, last]) => (first === last ? `GPU${first}` : `GPU${first}–${last}`)).join(", ");
 }
 
 export function shellWord(word) {

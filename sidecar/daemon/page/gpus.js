@@ -2,14 +2,14 @@
 
 import { h } from "./dom.js";
 import { NONE, gib, gpuNames, sentence, size, sum } from "./format.js";
-import { disclosure, icon, table } from "./parts.js";
+import { disclosure, icon, more, table } from "./parts.js";
 
 const SHARES = {
   weights: ["Weights", "The model's parameters"],
-  kv: ["KV cache", "Room for the tokens of requests"],
-  overhead: ["Overhead", "CUDA's context, NCCL's buffers and activations"],
+  kv: ["KV cache", "Holds the tokens of requests"],
+  overhead: ["Overhead", "The CUDA context, NCCL's buffers and activations"],
   model: ["Model", "A model's memory, where its parts are not known"],
-  stray: ["Strays", "Contexts of the model's own processes on a card where they do not compute"],
+  stray: ["Strays", "CUDA contexts of the model's own processes on a card where they do not compute"],
   orphan: ["Orphans", "Processes of a model that has been stopped"],
   outsider: ["Other programs", "Memory that belongs to no model"],
   idle: ["Idle", "Unused only because another card is tighter"],
@@ -85,6 +85,7 @@ function swatch(kind) {
 }
 
 function details(gpu) {
+  if (gpu.error) return h("div.gpu-details", h("p.about.muted", "What this card holds is not known."));
   const shares = gpu.shares.map((share) => [[swatch(share.kind), fullName(share)], size(share.bytes)]);
   const holders = gpu.holders.map((holder) => [
     holder.name,
@@ -95,9 +96,9 @@ function details(gpu) {
   const about = [gpu.name, size(gpu.total), gpu.unified && "shares the host's RAM", gpu.mig && "MIG", gpu.uuid];
   return h(
     "div.gpu-details",
-    table(`Shares of GPU ${gpu.index}`, ["Share", "Size"], shares),
+    table(`Memory of GPU${gpu.index}`, ["Part", "Size"], shares),
     holders.length
-      ? table(`Processes on GPU ${gpu.index}`, ["Process", "Belongs to", "PID", "Size"], holders, 2)
+      ? table(`Processes on GPU${gpu.index}`, ["Process", "Belongs to", "PID", "Size"], holders, 2)
       : h("p.muted", "No process holds memory on this card."),
     h("p.about.muted", about.filter(Boolean).join(" · ")),
   );
@@ -105,9 +106,12 @@ function details(gpu) {
 
 function legend(gpus) {
   const kinds = Object.keys(SHARES).filter((kind) => bytesOf(gpus, kind) > 0);
-  const item = (kind) =>
-    h("li", { key: kind, title: SHARES[kind][1] }, swatch(kind), SHARES[kind][0], h("b", size(bytesOf(gpus, kind))));
-  return h("ul.legend", { "aria-label": "Totals over all cards" }, kinds.map(item));
+  const total = (kind) => h("li", { key: kind }, swatch(kind), SHARES[kind][0], h("b", size(bytesOf(gpus, kind))));
+  const meaning = (kind) => [[swatch(kind), SHARES[kind][0]], SHARES[kind][1]];
+  return [
+    h("ul.legend", { "aria-label": "Totals over all cards" }, kinds.map(total)),
+    more("legend", "What these mean", () => table("Legend", ["Part", "Meaning"], kinds.map(meaning), 2)),
+  ];
 }
 
 function idleNote(gpus) {
@@ -130,7 +134,7 @@ export function gpusView({ gpus, sample_age: age }) {
   const largest = Math.max(...gpus.map((gpu) => gpu.total), 1);
   const models = new Set(gpus.flatMap((gpu) => gpu.holders.map((holder) => holder.model)).filter(Boolean));
   const row = (gpu) => [
-    h("span.gpu-name", { title: gpu.name }, icon("chevron"), `GPU ${gpu.index}`),
+    h("span.gpu-name", { title: gpu.name }, icon("chevron"), `GPU${gpu.index}`),
     bar(gpu, largest, models.size > 1),
     !gpu.error && h("span.gpu-used", gib(gpu.total - gpu.free), h("span.muted", ` / ${gib(gpu.total)} GiB`)),
   ];

@@ -1,10 +1,10 @@
-// A model's past launches, and the chosen one in detail.
+// An open model: the list of its launches, and the chosen one in detail. The first entry is the next launch.
 
 import { h } from "./dom.js";
 import { NONE, ago, count, date, duration, plural, size, sum } from "./format.js";
-import { answerOf, choose, chosen } from "./state.js";
-import { badge, loaded, more } from "./parts.js";
-import { findingsView, valuesOf } from "./plan.js";
+import { badge, cureView, factsView, loaded, more, prose, table } from "./parts.js";
+import { findingsView, planView, valuesOf } from "./plan.js";
+import { address, answerOf, choose, chosen, focusWhenDrawn, go } from "./state.js";
 import { timelineView } from "./timeline.js";
 
 const OUTCOMES = {
@@ -14,82 +14,125 @@ const OUTCOMES = {
   crashed: ["bad", "Crashed"],
   unseen: ["plain", "Ended unseen"],
 };
-const CAUSES = {
-  refused: "The engine's start check refused it.",
-  out_of_memory: "It ran out of GPU memory.",
-  kv_too_small: "The KV cache was too small for its context.",
-  memory_freed: "A neighbour let go of memory while it was measuring. A retry cures that.",
-  unbalanced: "Free memory differed too much between its cards.",
-  bad_flag: "The engine did not accept a flag.",
-  bad_model: "The model could not be loaded.",
-  port_in_use: "Its port was in use.",
-  timeout: "It was not ready in time.",
-  cuda_error: "CUDA reported an error.",
-  unknown: "The cause is not known.",
-};
 const PAGE = 8;
-const MOST_LAUNCHES = 500;
+const MOST_LAUNCHES = 499; // the daemon gives 500, and one more than is shown tells whether there are others
 const RUNNING_MS = 1000;
+const DRY_RUN_MS = 10000;
 
 function outcomeOf({ launched, seen }) {
+  if (seen.cause === "timeout") return ["warning", "Timed out"];
   if (seen.outcome) return OUTCOMES[seen.outcome];
-  if (seen.ready_after != null) return ["good", "Running"];
+  if (seen.leader_gone != null && !seen.asleep) return ["plain", "Ended"];
+  if (seen.ready_after != null) return ["good", seen.asleep ? "Asleep" : "Running"];
   return ["busy", launched == null ? "Waiting" : "Starting"];
 }
 
-function facts({ plan, seen }) {
-  const pairs = [
-    ["Ready after", seen.ready_after != null && duration(seen.ready_after)],
+function title(text, ...about) {
+  return h("h3.detail-title", { tabindex: -1 }, text, h("span.muted", about));
+}
+
+function facts({ seen }) {
+  return factsView([
+    ["Ready after", seen.ready_after > 0 && duration(seen.ready_after)],
     ["Weights per rank", seen.weights != null && size(seen.weights)],
     ["KV tokens", seen.kv_tokens != null && count(seen.kv_tokens)],
     [plural(seen.strays.length, "stray"), seen.strays.length > 0 && size(sum(seen.strays.map((stray) => stray.bytes)))],
-    ["Guard", plan && plan.changes.guard !== "off" && plan.changes.guard],
-  ];
-  return h("dl.facts", pairs.map(([name, value]) => value && h("div", h("dt", name), h("dd", value))));
+  ]);
 }
 
-function launchView(detail, planIsShown) {
-  const { id, time, plan, seen } = detail.launch;
-  const offersPlan = !planIsShown && plan?.findings.length > 0;
+/** The same diagnosis as `sidecar why` gives. */
+function endingView(ending, { seen }) {
+  if (!ending.cure) return null;
+  return h(
+    `div.ending.${ending.cause || seen.detail ? "bad" : "plain"}`,
+    h("p", prose(ending.summary)),
+    cureView(ending.cure),
+    seen.detail && h("pre", seen.detail),
+  );
+}
+
+function comparisonView(model, { launch, time, differences }) {
+  const rows = differences.map(({ part, before, after }) => [part, before || "none", after || "none"]);
+  return h(
+    "section.part",
+    { key: "differences" },
+    h(
+      "h4",
+      "Since the last good launch",
+      h("button.link", { onClick: () => go(model, launch) }, `launch ${launch}, of ${date(time)}`),
+    ),
+    rows.length
+      ? table("What differs", ["What", "Then", "This launch"], rows, 3)
+      : h("p.muted", "Nothing on record differs."),
+  );
+}
+
+function launchView(detail) {
+  const { launch, why } = detail;
+  const { id, plan, seen } = launch;
   return [
-    h("div.launch-head", h("h3", `Launch ${id}`, h("span.muted", date(time))), facts(detail.launch)),
-    seen.cause && h("div.failure", h("strong", CAUSES[seen.cause]), seen.detail && h("pre", seen.detail)),
+    h("div.launch-head", title(`Launch ${id}`, date(launch.time)), facts(launch)),
+    endingView(why.ending, launch),
     timelineView(detail),
-    offersPlan && more(`plan of ${id}`, "The plan that it got", () => findingsView(plan)),
+    why.last_good && comparisonView(launch.model, why.last_good),
+    h(
+      "section.part.plan",
+      { key: "plan" },
+      h("h4", `The plan that launch ${id} got`),
+      plan ? planView(plan, why) : findingsView(why.findings),
+    ),
     seen.lines.length > 0 && more(`log of ${id}`, "What the engine logged", () => h("pre", seen.lines.join("\n"))),
   ];
 }
 
-function choice(record, isChosen, now) {
-  const { applied } = valuesOf(record);
-  return h(
-    "button.launch",
-    { key: record.id, "aria-pressed": isChosen, onClick: () => choose(`launch of ${record.model}`, record.id) },
-    h("strong", `#${record.id}`),
-    badge(...outcomeOf(record)),
-    h("span.muted", applied !== NONE && `at ${applied} · `, ago(record.time, now)),
-  );
+/** `view` of the answer. A title is drawn with an error too, so that the focus has somewhere to go. */
+function detailView(answer, heading, view) {
+  return [answer.error && !answer.data && title(heading), loaded(answer, view)];
+}
+
+function chosenView(id, shown, records, version) {
+  if (shown === "next") {
+    const heading = "The plan, if it started now";
+    const answer = answerOf(`plan/${encodeURIComponent(id)}`, version, DRY_RUN_MS);
+    return detailView(answer, heading, (plan) => h("section.plan", title(heading), planView(plan)));
+  }
+  const record = records.find((each) => each.id === shown);
+  const maxAge = record && !record.seen.outcome ? RUNNING_MS : record === records[0] ? DRY_RUN_MS : Infinity;
+  const ofAnother = ({ model }) => [title(`Launch ${shown}`), h("p.muted", `It is a launch of ${model}.`)];
+  const view = (detail) => (detail.launch.model === id ? launchView(detail) : ofAnother(detail.launch));
+  return detailView(answerOf(`launches/${shown}`, version, maxAge), `Launch ${shown}`, view);
+}
+
+function choice(id, launch, shown, ...label) {
+  return h("button.launch", { key: launch, "aria-pressed": launch === shown, onClick: () => go(id, launch) }, label);
 }
 
 export function launchesView(id, { launch: latest, state }, status) {
-  if (!latest) return h("section.launches", h("h3", "Launches"), h("p.muted", "It has not been launched yet."));
-  const version = [latest.id, state, latest.seen.outcome, latest.seen.cause, status.alerts.length].join();
+  const version = [latest?.id, state, latest?.seen.outcome, latest?.seen.cause, status.alerts.length].join();
   const limit = chosen(`launches of ${id}`, PAGE);
-  const past = answerOf(`launches?${new URLSearchParams({ model: id, limit })}`, version).data?.launches ?? [];
-  const records = [latest, ...past.filter((record) => record.id !== latest.id)];
-  const shown = chosen(`launch of ${id}`, latest.id);
-  const isRunning = !records.find((record) => record.id === shown)?.seen.outcome;
-  const detail = answerOf(`launches/${shown}`, version, isRunning ? RUNNING_MS : Infinity);
+  const path = `launches?${new URLSearchParams({ model: id, limit: limit + 1 })}`;
+  const past = (latest && answerOf(path, version, Infinity, `launches of ${id}`).data?.launches) ?? [];
+  const records = latest ? [latest, ...past.filter((record) => record.id !== latest.id)] : [];
+  const hasEnded = state === "stopped" && latest?.seen.cause == null;
+  const shown = address().launch ?? (latest && !hasEnded ? latest.id : "next");
+  const pastChoice = (record) => {
+    const { applied } = valuesOf(record);
+    const about = h("span.muted", applied !== NONE && `at ${applied} · `, ago(record.time, status.time));
+    return choice(id, record.id, shown, h("strong", `#${record.id}`), badge(...outcomeOf(record)), about);
+  };
+  const showEarlier = () => {
+    focusWhenDrawn(`.launch:nth-of-type(${limit + 2})`);
+    choose(`launches of ${id}`, Math.min(limit * 4, MOST_LAUNCHES));
+  };
   return h(
-    "section.launches",
+    "div.model-panel",
     h(
       "div.launch-list",
-      h("h3", "Launches"),
-      records.map((record) => choice(record, record.id === shown, status.time)),
-      past.length === limit &&
-        limit < MOST_LAUNCHES &&
-        h("button.link", { onClick: () => choose(`launches of ${id}`, limit * 4) }, "Show earlier ones"),
+      { role: "group", "aria-label": "Launches" },
+      choice(id, "next", shown, h("strong", "Next launch"), h("span.muted", "a dry run")),
+      records.slice(0, limit).map(pastChoice),
+      records.length > limit && limit < MOST_LAUNCHES && h("button.link", { onClick: showEarlier }, "Show earlier ones"),
     ),
-    h("div.launch-detail", loaded(detail, (data) => launchView(data, isRunning && shown === latest.id))),
+    h("div.launch-detail", chosenView(id, shown, records, version)),
   );
 }

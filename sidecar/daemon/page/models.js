@@ -1,11 +1,11 @@
 // A row per model, which opens to its plan and its launches.
 
 import { h } from "./dom.js";
-import { NONE, ago, capitalised, count, plural, sentence } from "./format.js";
+import { ago, capitalised, count, plural, sentence } from "./format.js";
 import { launchesView } from "./launches.js";
-import { answerOf, choose, chosen } from "./state.js";
-import { badge, disclosure, icon, loaded, prose } from "./parts.js";
-import { planView, valuesOf } from "./plan.js";
+import { badge, icon, prose } from "./parts.js";
+import { valuesOf } from "./plan.js";
+import { address, choose, chosen, go } from "./state.js";
 
 const TONES = {
   ready: "good",
@@ -15,32 +15,17 @@ const TONES = {
   orphaned: "warning",
   failed: "bad",
 };
-const NOT_RUNNING = new Set(["stopped", "failed", "orphaned"]);
 const ENGINES = { vllm: "vLLM", sglang: "SGLang", "llama.cpp": "llama.cpp" };
 const COLUMNS = ["State", "Asked", "Applied", "KV tokens", "Last launch"];
 const NO_MODELS = "No models yet. They come from llama-swap's config, and from launches through `sidecar exec`.";
 const SHORT_LIST = 10;
-const DRY_RUN_MS = 10000;
-
-function planOf(id, model) {
-  if (NOT_RUNNING.has(model.state)) {
-    const answer = answerOf(`plan/${encodeURIComponent(id)}`, `${model.state} ${model.launch?.id}`, DRY_RUN_MS);
-    return [h("h3", "The plan, if it started now"), loaded(answer, planView)];
-  }
-  const none =
-    model.launch?.wrapped === false
-      ? "It was not started through `sidecar exec`, so it runs as written."
-      : "This launch has no plan on record.";
-  const plan = model.launch?.plan;
-  return [h("h3", "The plan that it got"), plan ? planView(plan) : h("p.muted", prose(none))];
-}
 
 function modelRow(id, model, now) {
-  const { asked, applied } = valuesOf(model.launch);
+  const { asked, applied, isChanged } = valuesOf(model.launch);
   const cells = [
     badge(TONES[model.state] ?? "plain", capitalised(model.state)),
     asked,
-    applied === asked || asked === NONE ? applied : h("mark", applied),
+    isChanged ? h("mark", applied) : applied,
     count(model.kv_tokens),
     model.launch ? ago(model.launch.time, now) : "never",
   ];
@@ -51,15 +36,22 @@ function modelRow(id, model, now) {
 }
 
 function modelItem(id, model, status) {
-  const panel = () => h("div.model-panel", h("section.plan", planOf(id, model)), launchesView(id, model, status));
-  const kind = model.launch ? "model" : "model.unlaunched";
-  return h("li", { key: id }, disclosure(`model ${id}`, kind, modelRow(id, model, status.time), panel));
+  const isOpen = address().model === id;
+  const onClick = ({ currentTarget: row }) => {
+    go(isOpen ? null : id);
+    row.scrollIntoView({ block: "nearest" }); // a panel above it may have closed
+  };
+  const selector = model.launch ? "button.opener.model" : "button.opener.model.unlaunched";
+  const row = h(selector, { "aria-expanded": isOpen, onClick }, modelRow(id, model, status.time));
+  return h("li", { key: id }, row, isOpen && launchesView(id, model, status));
 }
 
 export function modelsView(status) {
   const all = Object.entries(status.models);
-  const isKnown = ([id, model]) => model.launch || model.state !== "stopped" || chosen(`model ${id}`, false);
-  const short = all.length > SHORT_LIST && all.some(isKnown) ? all.filter(isKnown) : all.slice(0, SHORT_LIST);
+  const open = address().model;
+  const isUsed = ([, model]) => model.launch || model.state !== "stopped";
+  const isListed = all.length > SHORT_LIST && all.some(isUsed) ? isUsed : (_, place) => place < SHORT_LIST;
+  const short = all.filter((entry, place) => isListed(entry, place) || entry[0] === open);
   const showsAll = chosen("all models", false);
   const toggle = showsAll ? "Show fewer" : `Show ${plural(all.length - short.length, "more model")}`;
   const onClick = () => choose("all models", !showsAll);
@@ -76,6 +68,7 @@ export function modelsView(status) {
       : h("p.empty", prose(NO_MODELS)),
     short.length < all.length &&
       h("footer", h("button.link", { "aria-expanded": showsAll, onClick }, toggle)),
+    open != null && !Object.hasOwn(status.models, open) && h("p.notice", `There is no model named ${open}.`),
     !isConnected && h("p.notice", prose(`llama-swap: ${sentence(status.swap)}`)),
   );
 }

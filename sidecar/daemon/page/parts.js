@@ -18,8 +18,8 @@ export function icon(name) {
   return h(`svg.icon.${name}`, { viewBox: "0 0 24 24", "aria-hidden": true }, h("path", { d: ICONS[name] }));
 }
 
-export function badge(tone, text, title) {
-  return h(`span.badge.${tone}`, { title }, text);
+export function badge(tone, text) {
+  return h(`span.badge.${tone}`, text);
 }
 
 /** A button and, while it is open, its panel. `panel` is a function, so that a closed one asks for nothing. */
@@ -47,6 +47,24 @@ export function table(label, headings, rows, textColumns = 1) {
 /** `view` of an answer's data, or why there is none. */
 export function loaded({ data, error }, view) {
   return data ? view(data) : h("p.muted", error ? `This cannot be shown: ${sentence(error)}` : "Loading…");
+}
+
+export function cureView(cure) {
+  return cure && h("p.cure", h("strong", "What to do"), h("span", prose(cure)));
+}
+
+/** `pairs` are `[name, value]`; one with no value is left out. */
+export function factsView(pairs) {
+  return h("dl.facts", pairs.map(([name, value]) => value && h("div", { key: name }, h("dt", name), h("dd", value))));
+}
+
+/** Text with a button that copies it. The clipboard needs HTTPS or localhost, so the text is selected as well. */
+export function copyable(text) {
+  const onClick = async ({ currentTarget }) => {
+    getSelection().selectAllChildren(currentTarget.previousSibling);
+    await navigator.clipboard?.writeText(text).catch(() => {});
+  };
+  return h("span.copyable", h("code", text), h("button.link", { onClick, "aria-label": `Copy ${text}` }, "Copy"));
 }
 
 /** Messages put commands between backticks. */

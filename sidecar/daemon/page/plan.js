@@ -19,27 +19,28 @@ const LEVELS = {
 
 /** What a launch asked for and what it ran with, as text. */
 export function valuesOf(launch) {
-  const requested = launch?.plan?.utilization.requested;
+  const { requested, is_default: isDefault } = launch?.plan?.utilization ?? {};
   const applied = launch?.seen.utilization ?? launch?.plan?.changes.utilization ?? requested;
-  return { asked: String(requested ?? NONE), applied: String(applied ?? NONE) };
+  const isChanged = launch?.plan != null && applied != null && applied !== requested;
+  return { asked: isDefault ? "not set" : String(requested ?? NONE), applied: String(applied ?? NONE), isChanged };
 }
 
-export function findingsView(plan) {
+export function findingsView(findings) {
   const item = ({ level, text }) =>
     h(`li.${level}`, icon(LEVELS[level][0]), h("span.unseen", `${LEVELS[level][1]}: `), h("span", prose(text)));
-  return h("ul.findings", plan.findings.map(item));
+  return h("ul.findings", findings.map(item));
 }
 
 function sumView(plan) {
   const figure = ({ bytes, source }) => [size(bytes), bytes > 0 && h("small.muted", ` ${source}`)];
   const rows = plan.gpus.map((gpu) => [
-    [`GPU\u00a0${gpu.index}`, plan.gpus.length > 1 && gpu.index === plan.limiting_gpu && h("small.muted", " tightest")],
+    [`GPU${gpu.index}`, plan.gpus.length > 1 && gpu.index === plan.limiting_gpu && h("small.muted", " tightest")],
     size(gpu.free),
     figure(gpu.overhead),
     figure(gpu.strays),
     ...[gpu.budget, gpu.room, gpu.reserve, gpu.idle].map(size),
   ]);
-  const headings = ["Card", "Free", "− Context, NCCL", "− Strays", "− Budget", "= Room", "Reserved", "Idle"];
+  const headings = ["Card", "Free", "− CUDA context, NCCL", "− Strays", "− Budget", "= Room", "Reserved", "Idle"];
   return table("The sum for each GPU", headings, rows);
 }
 
@@ -61,7 +62,7 @@ export function planView(plan) {
   ];
   return [
     h("p.plan-facts", badge(...VERDICTS[plan.verdict]), h("span", facts.filter(Boolean).join(" · "))),
-    findingsView(plan),
+    findingsView(plan.findings),
     plan.gpus.length > 0 && more(`sum of ${plan.model}`, "The sum for each GPU", () => sumView(plan)),
     more(`command of ${plan.model}`, "The command, with changes marked", () => commandView(plan)),
   ];

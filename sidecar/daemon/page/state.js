@@ -1,4 +1,4 @@
-// What the page remembers between two drawings: the reader's choices, and the answers that open panels show.
+// What the page remembers between two drawings: its address, the reader's choices, and the answers that panels show.
 
 import { getJson } from "./api.js";
 
@@ -8,6 +8,7 @@ const choices = new Map();
 const answers = new Map();
 const inUse = new Set();
 let redraw;
+let wanted = null; // what is to get the focus once it is drawn
 
 export function onChange(listener) {
   redraw = listener;
@@ -22,13 +23,16 @@ export function choose(name, value) {
   redraw();
 }
 
-/** The latest `{ data, error }` of a route. It is asked again when `version` changes, or after `maxAgeMs`. */
-export function answerOf(path, version, maxAgeMs = Infinity) {
-  if (!answers.has(path)) answers.set(path, { time: -Infinity });
-  const answer = answers.get(path);
-  inUse.add(path);
+/**
+ * The latest `{ data, error }` of a route. It is asked again when `version` changes, or after `maxAgeMs`.
+ * Paths that share a `name` share an answer, so that the last one stays in view until the next has come.
+ */
+export function answerOf(path, version, maxAgeMs = Infinity, name = path) {
+  if (!answers.has(name)) answers.set(name, { time: -Infinity });
+  const answer = answers.get(name);
+  inUse.add(name);
   const isOld = performance.now() - answer.time >= (answer.error ? RETRY_MS : maxAgeMs);
-  if (!answer.busy && (isOld || answer.version !== version)) refresh(answer, path, version);
+  if (!answer.busy && (isOld || answer.version !== path + version)) refresh(answer, path, path + version);
   return answer;
 }
 
@@ -44,19 +48,51 @@ async function refresh(answer, path, version) {
   redraw();
 }
 
-/** Drops the answers that the last drawing did not use. */
-export function dropUnused() {
-  for (const path of answers.keys()) {
-    if (!inUse.has(path)) answers.delete(path);
+/** Drops the answers that the drawing did not use, and moves the focus if that was asked for. */
+export function afterDrawing() {
+  for (const name of answers.keys()) {
+    if (!inUse.has(name)) answers.delete(name);
   }
   inUse.clear();
+  const element = wanted && document.querySelector(wanted.selector);
+  if (!element) return;
+  element.focus({ preventScroll: true });
+  element.scrollIntoView({ block: wanted.block });
+  wanted = null;
 }
 
-/** Opens a model at one of its launches, and goes there. */
-export function showLaunch(id, launch) {
-  choose(`launch of ${id}`, launch);
-  choose(`model ${id}`, true);
-  const row = [...document.querySelectorAll(".models > li")].find((item) => item.dataset.key === id);
-  row?.querySelector("button").focus({ preventScroll: true });
-  row?.scrollIntoView();
+export function focusWhenDrawn(selector, block = "nearest") {
+  wanted = { selector, block };
 }
+
+/** The open `model`, and its chosen `launch`: a number, "next" or null. A fragment works behind any path prefix. */
+export function address() {
+  const parts = new URLSearchParams(location.hash.slice(1));
+  const launch = parts.get("launch") ?? "";
+  return { model: parts.get("model"), launch: /^\d+$/.test(launch) ? Number(launch) : launch === "next" ? launch : null };
+}
+
+/** Without a model, it closes the open one. */
+export function go(model, launch) {
+  const parts = new URLSearchParams(Object.entries({ model, launch }).filter(([, value]) => value != null));
+  const url = new URL(location);
+  url.hash = parts.toString();
+  if (url.href !== location.href) history.pushState(null, "", url);
+  wanted = null;
+  redraw();
+}
+
+export function showLaunch(model, launch) {
+  go(model, launch);
+  revealAddress();
+}
+
+function revealAddress() {
+  const { model, launch } = address();
+  wanted = null;
+  if (model != null) focusWhenDrawn(launch == null ? ".model[aria-expanded=true]" : ".detail-title", "start");
+  redraw?.();
+}
+
+addEventListener("popstate", revealAddress);
+revealAddress();

@@ -1,16 +1,18 @@
 // A launch's memory over time. The lines stretch with the page, and the labels are HTML, so nothing is measured.
 
 import { h } from "./dom.js";
-import { GIB, alertTitle, duration, gib, size } from "./format.js";
+import { GIB, alertTitle, date, duration, gib, size } from "./format.js";
+import { cureView, more, prose } from "./parts.js";
 import { choose, chosen } from "./state.js";
 
-const PHASES = { context: "Context", weights: "Weights", kv_cache: "KV cache", ready: "Ready", ended: "Ended" };
+const PHASES = { context: "CUDA context", weights: "Weights", kv_cache: "KV cache", ready: "Ready", ended: "Ended" };
 const START_WIDTH = 40; // percent: a start of a minute stays readable beside a run of a week
 const FLAG_WIDTH = 6;
 const FLAG_ROWS = 3;
 const FLAG_HEIGHT = 20; // pixels
 const VISIBLE = 0.005; // of the height
 const MOST_ALERTS = 12;
+const MOST_NAMES = 4;
 
 /** Seconds to percent of the width, with the times to label. */
 function timeScale(readyAfter, end) {
@@ -38,9 +40,9 @@ function marksOf({ launch, alerts }) {
     .map((alert, place) => ({
       kind: "raised",
       flag: String.fromCharCode("A".charCodeAt(0) + place),
-      t: Math.max(alert.opened - execTime, 0),
+      t: Math.max((alert.repeated ?? alert.opened) - execTime, 0),
       text: `Alert: ${alertTitle(alert)}`,
-      title: alert.message,
+      alert,
     }));
   return [...phases, ...raised].sort((one, other) => one.t - other.t);
 }
@@ -57,24 +59,24 @@ function flagRows(places) {
 }
 
 function plot(samples, gpus, picked, marks, scale) {
-  const total = Math.max(...gpus.map((gpu) => gpu.total));
-  const y = (bytes) => 100 - (100 * bytes) / total;
+  const { total } = gpus[picked];
+  const y = (bytes, place = picked) => (100 - (100 * bytes) / gpus[place].total).toFixed(2);
   const points = (part, place) =>
-    samples.map((sample) => `${scale.x(sample[0]).toFixed(2)},${y(sample[part][place] ?? 0).toFixed(2)}`).join("L");
+    samples.map((sample) => `${scale.x(sample[0]).toFixed(2)},${y(sample[part][place] ?? 0, place)}`).join("L");
   const area = (part) => `M${scale.x(samples[0][0])},100L${points(part, picked)}V100Z`;
   const level = (bytes, label) => h("span.level", { style: { top: `${y(bytes)}%` } }, h("span", label));
   const rows = flagRows(marks.map((mark) => scale.x(mark.t)));
   const flag = (mark, place) =>
     h(
       `span.mark.${mark.kind}`,
-      { title: mark.text, style: { left: `${scale.x(mark.t)}%`, top: `${-FLAG_HEIGHT * (rows[place] + 1) - 2}px` } },
+      { style: { left: `${scale.x(mark.t)}%`, top: `${-FLAG_HEIGHT * (rows[place] + 1) - 2}px` } },
       h(`span.flag.${mark.kind}`, mark.flag),
     );
   return h(
     "div.plot",
     {
       role: "img",
-      "aria-label": "Each GPU's memory over time. Its marks and peaks are listed below.",
+      "aria-label": "Each GPU's memory over time. Its marks are listed below.",
       style: { marginTop: `${FLAG_HEIGHT * (Math.max(...rows, 0) + 1) + 10}px` },
     },
     sizeTicks(total).map((bytes) => level(bytes, bytes / GIB)),
@@ -93,27 +95,58 @@ function plot(samples, gpus, picked, marks, scale) {
   );
 }
 
+/** The names of the other programs and models that the record shows on a card. */
+function othersOn(index, { id, plan, seen }) {
+  const own = new Set(seen.members.map((member) => member.id.pid));
+  const planned = plan?.gpus.find((gpu) => gpu.index === index)?.holders ?? [];
+  const holders = [...Object.values(seen.holders).flatMap((cards) => cards[index] ?? []), ...planned];
+  const others = holders.filter((each) => each.launch !== id && each.kind !== "unattributed" && !own.has(each.pid));
+  others.sort((one, other) => other.bytes - one.bytes);
+  return [...new Set(others.map((holder) => holder.model ?? holder.name))].slice(0, MOST_NAMES);
+}
+
+function alertsView(launch, marks) {
+  const raised = marks.filter((mark) => mark.alert);
+  const item = ({ flag, alert }) =>
+    h(
+      "li.warning",
+      { key: `${alert.key} ${alert.opened}` },
+      h("span.flag.raised", flag),
+      h(
+        "div",
+        h("p", prose(alert.message)),
+        cureView(alert.cure),
+        alert.closed && h("p.muted", `Closed ${date(alert.closed)}.`),
+      ),
+    );
+  return raised.length > 0 && more(`alerts of ${launch.id}`, "Its alerts", () => h("ul.findings", raised.map(item)));
+}
+
 export function timelineView(detail) {
-  const { launch, samples } = detail;
+  const { launch, samples, why } = detail;
   const { gpus, ready_after: readyAfter } = launch.seen;
-  if (samples.length < 2 || !gpus.length) {
-    return h("p.empty", launch.seen.outcome ? "Its memory was not recorded." : "It holds no GPU memory yet.");
-  }
-  const peaks = gpus.map((_, place) => Math.max(...samples.map(([, , used]) => used[place] ?? 0)));
-  const picked = chosen(`card of ${launch.id}`, peaks.indexOf(Math.max(...peaks)));
   const marks = marksOf(detail);
+  if (samples.length < 2 || !gpus.length) {
+    return [h("p.muted.unplotted", "No GPU memory is on record for it."), alertsView(launch, marks)];
+  }
+  const leastFree = gpus.map(({ total }, place) => total - Math.max(...samples.map(([, , used]) => used[place] ?? 0)));
+  const hasFailed = (place) => gpus[place].index === why.ending.gpu;
+  const places = [...gpus.keys()];
+  places.sort((one, other) => hasFailed(other) - hasFailed(one) || leastFree[one] - leastFree[other]);
+  const picked = chosen(`card of ${launch.id}`, places[0]);
   const scale = timeScale(readyAfter, Math.max(samples.at(-1)[0], ...marks.map((mark) => mark.t), 0.1));
-  const name = `GPU ${gpus[picked].index}`;
+  const name = `GPU${gpus[picked].index}`;
   const hasOthers = samples.some(([, own, used]) => used[picked] - own[picked] > VISIBLE * gpus[picked].total);
-  const chip = (gpu, place) =>
+  const others = othersOn(gpus[picked].index, launch).join(", ");
+  const areAlike = gpus.every(({ total }) => Math.abs(total - gpus[picked].total) < GIB / 2);
+  const chip = (place) =>
     h(
       "button.chip",
-      { "aria-pressed": place === picked, onClick: () => choose(`card of ${launch.id}`, place) },
-      h("strong", `GPU ${gpu.index}`),
-      h("span", ` ${size(peaks[place])}`),
+      { key: place, "aria-pressed": place === picked, onClick: () => choose(`card of ${launch.id}`, place) },
+      h("strong", `GPU${gpus[place].index}`),
+      h("span", ` ${size(leastFree[place])}`),
     );
-  const key = (mark) =>
-    h("li", { title: mark.title }, h(`span.flag.${mark.kind}`, mark.flag), mark.text, h("b", duration(mark.t)));
+  const key = (mark) => h("li", h(`span.flag.${mark.kind}`, mark.flag), mark.text, h("b", duration(mark.t)));
   return h(
     "figure.timeline",
     plot(samples, gpus, picked, marks, scale),
@@ -121,11 +154,14 @@ export function timelineView(detail) {
     h(
       "ul.legend",
       h("li", h("span.swatch.own"), `This launch on ${name}`),
-      hasOthers && h("li", h("span.swatch.others"), `Others on ${name}`),
-      gpus.length > 1 ? h("li", h("span.swatch.line"), "Its other cards") : h("li", "Peak", h("b", size(peaks[0]))),
+      hasOthers && h("li", h("span.swatch.others"), `Others on ${name}`, others && h("b", others)),
+      gpus.length > 1
+        ? h("li", h("span.swatch.line"), areAlike ? "Its other cards" : "Its other cards, each against its own size")
+        : h("li", "Least free", h("b", size(leastFree[0]))),
       scale.isSplit && h("li", "The start is drawn wider than the rest."),
     ),
     gpus.length > 1 &&
-      h("div.chips", { role: "group", "aria-label": "Each GPU's peak" }, h("span.muted", "Peak"), gpus.map(chip)),
+      h("div.chips", { role: "group", "aria-label": "Cards" }, h("span.muted", "Least free"), places.map(chip)),
+    alertsView(launch, marks),
   );
 }
