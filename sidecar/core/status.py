@@ -37,6 +37,8 @@ class Alert(Struct, kw_only=True):
     cure: str  # what to do
     opened: float = 0.0
     closed: float | None = None
+    count: int = 1  # how many launches in a row have raised it
+    repeated: float | None = None  # when the latest of several did
 
 
 class Share(Struct, kw_only=True):

@@ -1,29 +1,34 @@
 """Answers that take the database or a dry run. Each runs in a worker, with its own connection to the state."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from sidecar.core.clock import uptime
 from sidecar.core.errors import InputError
 from sidecar.core.plans import Plan
 from sidecar.core.readings import Reading
 from sidecar.core.records import LaunchRecord, Sample
 from sidecar.core.status import Alert
-from sidecar.daemon.configuration import Configuration
 from sidecar.daemon.shared import WatcherThread
 from sidecar.daemon.tasks import Busy, Workers
-from sidecar.state.store import Store, unless_broken
+from sidecar.diagnosis.account import account_of
+from sidecar.diagnosis.cures import Since, find_since
+from sidecar.state.store import unless_broken
 from sidecar.survey.cards import survey
 from sidecar.survey.dry_run import DryRun
 from sidecar.survey.planning import masked_plan
+from sidecar.survey.workspace import Workspace
 from sidecar.watch.watcher import Watcher
 
 T = TypeVar("T")
 
 WATCHER_SECONDS = 0.5  # it may be waiting for a locked database; the stored copy will do then
+_NOT_READ = "the GPUs have not been read yet"
 
 
 class NotFound(Exception):
@@ -34,6 +39,7 @@ class LaunchDetail(Struct):
     launch: LaunchRecord
     samples: list[Sample]
     alerts: list[Alert]
+    why: dict[str, object]  # what `sidecar why --json` gives beside the launch
 
 
 class Queries:
@@ -43,33 +49,44 @@ class Queries:
         self._planners = Workers("plan", threads=2, most_jobs=32)
 
     async def launches(self, model: str | None, limit: int) -> list[LaunchRecord]:
-        return await self._read(lambda store: store.launches(model, limit=limit))
+        return await self._with_workspace(self._readers, lambda workspace: workspace.store.launches(model, limit=limit))
 
     async def launch(self, launch: int) -> LaunchDetail:
+        followed = None
         with suppress(asyncio.TimeoutError):
-            if followed := await asyncio.wait_for(self._watcher_thread.call(_followed, launch), WATCHER_SECONDS):
-                alerts = await self._read(lambda store: unless_broken(lambda: store.alerts_of(launch)))
-                return LaunchDetail(*followed, alerts or [])
-        return await self._read(lambda store: _stored(store, launch))
+            followed = await asyncio.wait_for(self._watcher_thread.call(_followed, launch), WATCHER_SECONDS)
+        reading = self._latest_reading()
+        return await self._with_workspace(
+            self._readers, lambda workspace: _detail(workspace, launch, followed, reading)
+        )
+
+    async def since(self, record: LaunchRecord) -> Since:
+        """For the model's latest launch, which failed."""
+        reading = self._latest_reading()
+        return await self._with_workspace(self._planners, lambda workspace: find_since(workspace, record, [], reading))
 
     async def plan(self, model: str) -> Plan:
         """A dry run on the latest reading. It never probes."""
-        if self._watcher_thread.reading is None:
-            raise Busy("the GPUs have not been read yet")
-        return await self._planners.run(_plan, self._watcher_thread.configuration, self._watcher_thread.reading, model)
+        if (reading := self._watcher_thread.reading) is None:
+            raise Busy(_NOT_READ)
+        return await self._with_workspace(self._planners, lambda workspace: _plan(workspace, reading, model))
 
     def close(self) -> None:
         self._readers.close()
         self._planners.close()
 
-    async def _read(self, use: Callable[[Store], T]) -> T:
+    def _latest_reading(self) -> Reading:
+        """No request waits for NVML."""
+        return self._watcher_thread.reading or Reading(time=time.time(), uptime=uptime(), error=_NOT_READ)
+
+    async def _with_workspace(self, workers: Workers, use: Callable[[Workspace], T]) -> T:
         configuration = self._watcher_thread.configuration
 
         def job() -> T:
             with configuration.own_workspace() as workspace:
-                return use(workspace.store)
+                return use(workspace)
 
-        return await self._readers.run(job)
+        return await workers.run(job)
 
 
 def _followed(watcher: Watcher, launch: int) -> tuple[LaunchRecord, list[Sample]] | None:
@@ -77,16 +94,23 @@ def _followed(watcher: Watcher, launch: int) -> tuple[LaunchRecord, list[Sample]
     return (found[0], list(found[1])) if found else None
 
 
-def _stored(store: Store, launch: int) -> LaunchDetail:
-    if not (record := store.launch(launch)):
+def _detail(
+    workspace: Workspace, launch: int, followed: tuple[LaunchRecord, list[Sample]] | None, reading: Reading
+) -> LaunchDetail:
+    store = workspace.store
+    if followed:
+        (record, samples), alerts = followed, unless_broken(lambda: store.alerts_of(launch)) or []
+    elif stored := store.launch(launch):
+        record, samples, alerts = stored, store.timeline(launch), store.alerts_of(launch)
+    else:
         raise NotFound(f"there is no launch {launch}")
-    return LaunchDetail(record, store.timeline(launch), store.alerts_of(launch))
+    why = structs.asdict(account_of(workspace, record, reading))
+    return LaunchDetail(why.pop("launch"), samples, alerts, why)
 
 
-def _plan(configuration: Configuration, reading: Reading, model: str) -> Plan:
-    with configuration.own_workspace() as workspace:
-        try:
-            entry = workspace.swap_config().find(model)
-        except InputError as error:
-            raise NotFound(str(error)) from error
-        return masked_plan(DryRun(workspace, survey(workspace, reading), probing="cache").plan(entry.id))
+def _plan(workspace: Workspace, reading: Reading, model: str) -> Plan:
+    try:
+        entry = workspace.swap_config().find(model)
+    except InputError as error:
+        raise NotFound(str(error)) from error
+    return masked_plan(DryRun(workspace, survey(workspace, reading), probing="cache").plan(entry.id))

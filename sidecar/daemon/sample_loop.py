@@ -49,7 +49,9 @@ class Pollers:
         self._tasks = Tasks()
         self._container_threads = Workers("containers", threads=2, most_jobs=16)
 
-    def start(self, wants: Requests) -> None:
+    def start(self, wants: Requests, failed: list[LaunchRecord]) -> None:
+        for record in failed:
+            self._tasks.start(f"the cure for launch {record.id}", partial(self._cure, record))
         for poll in wants.health:
             self._tasks.start(f"the health poll of launch {poll.launch}", partial(self._health, poll))
         for poll in wants.metrics:
@@ -82,6 +84,11 @@ class Pollers:
         with suppress(Busy, NotFound, InputError, StateError):
             await self._watcher_thread.call(Watcher.fresh_plan, record.id, await self._queries.plan(record.model))
 
+    async def _cure(self, record: LaunchRecord) -> None:
+        with suppress(Busy, StateError):
+            since, detector = await self._queries.since(record), self._watcher_thread.monitor.failed_launches
+            await self._watcher_thread.call(lambda _: detector.answer(record, since))
+
     async def _get(self, url: str) -> bytes | None:
         """The start of a 200 answer's body. No redirect is followed: it might lead to a route that starts a model."""
         body = bytearray()
@@ -101,6 +108,7 @@ class Pollers:
 class _Step:
     status: Status
     wants: Requests
+    failed: list[LaunchRecord]  # whose cure is to be worked out
     alerts: list[Alert]  # those that opened or closed
     notes: list[str]
 
@@ -148,12 +156,12 @@ class SampleLoop:
         step = await self.watcher_thread.call(self._step, reading)
         self._publish(step.status)
         self.link.follow_logs(step.wants.logs)
-        self.pollers.start(step.wants)
+        self.pollers.start(step.wants, step.failed)
         for note in step.notes:
             log.info("%s", note)
         for alert in step.alerts:
             self._announce(alert)
-        return step.wants.fast
+        return step.wants.fast or bool(step.failed)
 
     def _step(self, watcher: Watcher, reading: Reading | None) -> _Step:
         monitor = self.watcher_thread.monitor
@@ -168,7 +176,8 @@ class SampleLoop:
             models=watcher.models(),
             alerts=monitor.alerts(),
         )
-        return _Step(status, watcher.take_requests(), monitor.take_changes(), watcher.take_notes())
+        failed = monitor.failed_launches.take_requests()
+        return _Step(status, watcher.take_requests(), failed, monitor.take_changes(), watcher.take_notes())
 
     def _publish(self, status: Status) -> None:
         previous = self.status_cache.status()

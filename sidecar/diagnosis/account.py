@@ -1,21 +1,31 @@
-"""All that `sidecar why` says of a launch. The text is rendered from this, so it cannot disagree with the JSON."""
+"""All that is said of a launch. `why`, `report` and the page are rendered from this, so they cannot disagree."""
 
+import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from msgspec import Struct
 
+from sidecar.core.errors import InputError
 from sidecar.core.plans import Figure, Finding, Plan
+from sidecar.core.readings import Reading
 from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.units import MIB, size_text
-from sidecar.diagnosis.ending import Ending, ending_of
+from sidecar.diagnosis.cures import find_since, was_good
+from sidecar.diagnosis.ending import Ending, ending_of, with_outcome
 from sidecar.engines.registry import engine_for
 from sidecar.planner.explain import holders_text
+from sidecar.state.store import unless_broken
+from sidecar.survey.workspace import Workspace
 
 _NOTABLE = 64 * MIB
+_MOST_LAUNCHES = 500
 _LISTS = ("plugins", "env", "flags", "cards")  # parts of the set-up of which only the differing items are shown
-_STARTED_WITHOUT = "It was started without the wrapper, so nothing was changed. `sidecar doctor` shows what is wrapped."
+_STARTED_WITHOUT = (
+    "Nothing was changed: it started while the sidecar was off, or without `sidecar exec`. `sidecar doctor` shows what "
+    "is wrapped now."
+)
 
 
 class Difference(Struct):
@@ -53,28 +63,44 @@ class Account(Struct, kw_only=True):
     launch: LaunchRecord
 
 
-def account_of(record: LaunchRecord, launches: Sequence[LaunchRecord]) -> Account:
-    """`launches` are the model's, newest first."""
+def find_launch(
+    workspace: Workspace, name: str | None, number: int | None = None
+) -> tuple[str | None, LaunchRecord | None]:
+    """The model that `name` means and its latest launch, or the launch with that number. A model's name goes first."""
+    store, model = workspace.store, None
+    if name is not None and number is None:
+        try:
+            model = workspace.recorded_model(name)
+        except InputError:
+            if not re.fullmatch("#?[0-9]{1,18}", name):
+                raise
+            number = int(name.lstrip("#"))
+    if number is None:
+        record = next(iter(store.launches(model, limit=1)), None)
+    elif not (record := store.launch(number) if 0 < number < 2**63 else None):
+        raise InputError(f"there is no launch {number} on record")
+    return (record.model, with_outcome(record, store)) if record else (model, None)
+
+
+def account_of(workspace: Workspace, record: LaunchRecord, reading: Reading | None = None) -> Account:
+    """After a failure this makes the next plan, for which it reads the GPUs unless it is given a reading."""
+    launches = unless_broken(lambda: workspace.store.launches(record.model, limit=_MOST_LAUNCHES)) or []
     earlier = [each for each in launches if each.id < record.id]
-    good = next((each for each in earlier if _was_good(each)), None)
+    good = next(filter(was_good, earlier), None)
     plan = record.plan
     return Account(
         model=record.model,
-        changes=change_texts(plan) if plan else [],
-        findings=findings_of(record),
+        changes=_change_texts(plan) if plan else [],
+        findings=_findings(record),
         evidence=list(_evidence(record, plan, earlier)) if plan else [],
-        ending=ending_of(record),
+        ending=ending_of(record, find_since(workspace, record, launches, reading)),
         last_good=Comparison(good.id, good.time, _differences(good, record)) if good else None,
         overrule=_ways_to_overrule(record.model),
         launch=record,
     )
 
 
-def _was_good(record: LaunchRecord) -> bool:
-    return record.seen.ready_after is not None and record.seen.outcome not in FAILURES
-
-
-def change_texts(plan: Plan) -> list[str]:
+def _change_texts(plan: Plan) -> list[str]:
     changes, requested = plan.changes, plan.utilization.requested
     was = f"{requested:g}" if requested else "unset"
     value = [f"memory fraction {was} -> {changes.utilization:g}"] if changes.utilization else []
@@ -82,7 +108,7 @@ def change_texts(plan: Plan) -> list[str]:
     return [*value, *guard, *(f"{name}={setting}" for name, setting in changes.env.items())]
 
 
-def findings_of(record: LaunchRecord) -> list[Finding]:
+def _findings(record: LaunchRecord) -> list[Finding]:
     if record.plan:
         return record.plan.findings
     if not record.wrapped:
@@ -105,7 +131,7 @@ def _evidence(record: LaunchRecord, plan: Plan, earlier: list[LaunchRecord]) -> 
     if lessons.strays:
         sizes = ", ".join(f"{size_text(size)} on GPU{gpu}" for gpu, size in lessons.strays.items())
         when = next((each.time for each in alike + earlier if each.seen.strays), None)
-        yield Evidence(when, f"Its stray contexts were seen to hold {sizes}.")
+        yield Evidence(when, f"Its stray CUDA contexts were seen to hold {sizes}.")
     for change, when in lessons.blame.withdrawn.items():
         yield Evidence(when, f"It started without a change with which it had failed: {change}.")
     for change in lessons.blame.suspects:
@@ -113,7 +139,7 @@ def _evidence(record: LaunchRecord, plan: Plan, earlier: list[LaunchRecord]) -> 
         yield Evidence(when, f"A launch failed with this change: {change}.")
 
     figures = (
-        ("A rank's context and NCCL", card.overhead, [each for each in alike if each.seen.gpus]),
+        ("A rank's CUDA context and NCCL", card.overhead, [each for each in alike if each.seen.gpus]),
         ("The room that load needs", plan.wanted_room, [each for each in alike if each.seen.served]),
         ("Weights and activations", plan.non_kv, [each for each in alike if each.seen.kv_bytes is not None]),
     )

@@ -6,31 +6,27 @@ from typing import Literal
 from msgspec import Struct
 
 from sidecar.core.clock import boot_id
-from sidecar.core.plans import SAME_VALUE
 from sidecar.core.records import FAILURES, Cause, LaunchRecord, Outcome
 from sidecar.core.text import printable
 from sidecar.core.units import size_text
+from sidecar.diagnosis.cures import Since, cure_of
+from sidecar.diagnosis.shortage import Shortage, shortage_of, shortage_text
+from sidecar.engines.cures import OUTSIDE_CAUSES
 from sidecar.engines.failures import CANNOT_RUN
 from sidecar.engines.registry import engine_for
 from sidecar.host.processes import is_alive
-from sidecar.planner.blame import changes_of, unexplained_failure
 from sidecar.state.signals import wake_daemon
 from sidecar.state.store import Store
 
 _OUTCOME_SECONDS = 4.0
 
-PASS_THE_VALUE_ON = "Let the script or image pass the value on: see `value_env` and `value_flag` in the settings."
 _WATCH_THE_NEXT = "Keep `sidecar serve` running, so that the next launch is watched and learned from."
-_NEXT_PLAN = "Request the model again: the next plan allows for this. If it cannot, `sidecar plan` says what would fit."
+# The reason and the cure. Those for a lack of memory depend on the engine, which words them.
 _CAUSES: dict[Cause, tuple[str, str]] = {
-    "refused": ("less memory was free than its fraction asks for", _NEXT_PLAN),
-    "out_of_memory": ("it ran out of GPU memory", _NEXT_PLAN),
-    "kv_too_small": ("the KV cache is too small for its context", "Shorten the context, or give it more memory."),
     "memory_freed": (
         "it lost a race with a neighbour, which freed memory while it was being sized",
         "Request it again; a retry cures this.",
     ),
-    "unbalanced": ("free memory differs too much between its GPUs", "Free the fuller card, or choose other GPUs."),
     "bad_flag": ("the engine rejected its arguments", "Correct the command in llama-swap's config."),
     "bad_model": ("the model could not be loaded", "Check the model's path, its files and access to them."),
     "port_in_use": ("its port is in use", "Stop what holds the port, or give the model another."),
@@ -38,7 +34,6 @@ _CAUSES: dict[Cause, tuple[str, str]] = {
 }
 _UNKNOWN = ("the cause is not known", "Read the model's log in llama-swap.")
 _NO_PROGRAM = ("its program cannot be run", "Install it, or correct its path in llama-swap's config.")
-_ON_TRIAL = "The next launch goes without the guard, overrides or a raised value, to show whether they were why."
 
 
 class Ending(Struct):
@@ -46,7 +41,12 @@ class Ending(Struct):
     text: str
     cure: str | None = None
     cause: Cause | None = None
-    gpu: int | None = None
+    gpu: int | None = None  # None where no card has a part in it
+    shortage: Shortage | None = None
+    summary: str = ""  # the text without the log's line
+
+    def __post_init__(self) -> None:
+        self.summary = self.summary or self.text
 
 
 def with_outcome(record: LaunchRecord, store: Store) -> LaunchRecord:
@@ -61,10 +61,10 @@ def with_outcome(record: LaunchRecord, store: Store) -> LaunchRecord:
     return record
 
 
-def ending_of(record: LaunchRecord) -> Ending:
+def ending_of(record: LaunchRecord, since: Since) -> Ending:
     seen = record.seen
     if seen.outcome in FAILURES:
-        return failure_of(record)
+        return _failure(record, since)
     if seen.outcome == "stopped":
         return Ending("stopped", f"{_start_text(record)} It was stopped later, with no sign of a failure.")
     if seen.cause == "timeout":
@@ -84,53 +84,34 @@ def ending_of(record: LaunchRecord) -> Ending:
     return Ending("unseen", text, f"The model's log in llama-swap has the engine's own words. {_WATCH_THE_NEXT}")
 
 
-def failure_of(record: LaunchRecord) -> Ending:
+def _failure(record: LaunchRecord, since: Since) -> Ending:
     seen = record.seen
-    why, cure = _reason_and_cure(record)
-    text = f"{'It crashed' if seen.outcome == 'crashed' else 'The start failed'} (pid {record.leader.pid}): {why}."
-    tightest = min(seen.gpus, key=lambda gpu: gpu.free_at_peak, default=None)
-    gpu = tightest.index if tightest else record.plan.limiting_gpu if record.plan else None
-    if tightest:
-        text += f" On GPU{gpu} it held up to {size_text(tightest.peak)}, with {size_text(tightest.free_at_peak)} free."
-    if seen.strays:
-        text += f" Its stray contexts held {size_text(sum(stray.bytes for stray in seen.strays))}."
-    if seen.detail:
-        text += f" The log says: {seen.detail}"
-    return Ending(seen.outcome or "unseen", printable(text), cure, seen.cause, gpu)
+    failure = engine_for(record.engine).explain_failure(record)
+    reason, advice = (failure.reason, failure.cure) if failure else _reason_and_cure(record)
+    summary = (
+        f"{'It crashed' if seen.outcome == 'crashed' else 'The start failed'} (pid {record.leader.pid}): {reason}."
+    )
+    shortage = shortage_of(record, failure) if failure else None
+    gpu = shortage.gpu if shortage else None
+    tightest = min(seen.gpus, key=lambda card: card.free_at_peak, default=None)
+    may_be_memory = failure or (seen.cause in (None, "unknown", "cuda_error") and not seen.outside_cause)
+    if shortage:
+        summary += f" {shortage_text(shortage, record)}"
+    elif tightest and tightest.peak and may_be_memory:
+        gpu = tightest.index
+        summary += (
+            f" On GPU{gpu} it held up to {size_text(tightest.peak)}, with {size_text(tightest.free_at_peak)} free."
+        )
+    text = f"{summary} The log says: {seen.detail}" if seen.detail else summary
+    cure = printable(cure_of(record, advice, failure, shortage, since))
+    return Ending(seen.outcome or "unseen", printable(text), cure, seen.cause, gpu, shortage, printable(summary))
 
 
 def _reason_and_cure(record: LaunchRecord) -> tuple[str, str]:
-    seen, plan = record.seen, record.plan
+    seen = record.seen
     if (seen.detail or "").startswith(CANNOT_RUN):
         return _NO_PROGRAM
-    why, cure = _CAUSES.get(seen.cause or "unknown", _UNKNOWN)
-    if cure == _NEXT_PLAN:
-        return why, promise_or_advice(record, cure)
-    if plan and unexplained_failure(seen) and set(changes_of(plan)) - set(plan.lessons.blame.cleared):
-        return why, f"{cure} {_ON_TRIAL}"
-    return why, cure
-
-
-def lost_its_correction(record: LaunchRecord) -> bool:
-    """The engine reports another fraction than the plan set."""
-    planned, reported = record.plan.changes.utilization if record.plan else None, record.seen.utilization
-    return planned is not None and reported is not None and abs(planned - reported) > SAME_VALUE
-
-
-def promise_or_advice(record: LaunchRecord, promise: str) -> str:
-    """`promise` says what the next plan will do. Where no plan can, this is what the user must do instead."""
-    plan = record.plan
-    if not engine_for(record.engine).may_take_value:
-        return "Free memory on its GPUs, or make it need less: the sidecar cannot size this engine."
-    if not record.wrapped:
-        return "Lower its memory fraction, or start it through `sidecar exec`, which does that."
-    if plan and plan.mode == "observe":
-        return "Set `mode: fit`, or lower the value yourself: in `observe` mode the sidecar corrects nothing."
-    if plan and (plan.verdict == "passthrough" or any(finding.code == "passthrough" for finding in plan.findings)):
-        return "Lower its memory fraction yourself: the sidecar could not set it, and `sidecar why` says why."
-    if plan and plan.verdict == "will_not_fit":
-        return "Free memory on its GPUs, or make it need less: no value fitted. `sidecar plan` says what would."
-    return PASS_THE_VALUE_ON if lost_its_correction(record) else promise
+    return OUTSIDE_CAUSES[seen.outside_cause] if seen.outside_cause else _CAUSES.get(seen.cause or "unknown", _UNKNOWN)
 
 
 def _running_pid(record: LaunchRecord) -> int | None:

@@ -8,6 +8,7 @@ from msgspec import Struct
 from sidecar.core.readings import Holder
 from sidecar.core.records import LaunchRecord
 from sidecar.core.units import MIB
+from sidecar.diagnosis.shortage import is_own
 
 NOTABLE = 128 * MIB  # less than any context, more than ranks differ by chance
 STEPS = {"before_load": "before the load", "after_weights": "after the weights", "after_kv_cache": "after the KV cache"}
@@ -33,7 +34,7 @@ def moments_of(record: LaunchRecord) -> dict[str, Cards]:
 
 
 def owner_of(holder: Holder, gpu: int, record: LaunchRecord | None) -> Owner:
-    if record is None or holder.launch != record.id:
+    if record is None or not is_own(holder, record):
         return "outsider"
     return "stray" if any((stray.gpu, stray.pid) == (gpu, holder.pid) for stray in record.seen.strays) else "rank"
 

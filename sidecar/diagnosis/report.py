@@ -21,8 +21,7 @@ from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import mask_argv, mask_text, secret_values
 from sidecar.core.text import listed, printable
 from sidecar.core.units import MIB, size_text
-from sidecar.diagnosis.account import change_texts, findings_of
-from sidecar.diagnosis.ending import ending_of, with_outcome
+from sidecar.diagnosis.account import Account, account_of
 from sidecar.diagnosis.imbalance import AT_LAUNCH, NOTABLE, STEPS, Cards, Excess, excesses, moments_of, owner_of
 from sidecar.host.isolated import read_topology
 from sidecar.probe.cache import cached_probe
@@ -30,11 +29,12 @@ from sidecar.survey.cards import survey
 from sidecar.survey.dry_run import resolve_entry
 from sidecar.survey.fingerprint import setup_of
 from sidecar.survey.workspace import Workspace
+from sidecar.watch.footprint import AT_FAILURE
 
 _ANY_HOME = r"(?:/var|/usr|/export|/mnt/[a-z])?/(?:home|Users)/[^/\s:;,'\"]+|/root"
 _NOW = "now"
 _WIDTH = 110
-_OWNERS = {"outsider": "an outsider", "stray": "another process's stray context", "rank": "the rank itself"}
+_OWNERS = {"outsider": "an outsider", "stray": "another process's stray CUDA context", "rank": "the rank itself"}
 _WATCH_ONE = "Launch it with `sidecar serve` running, and make this report again."
 
 
@@ -82,6 +82,7 @@ def _longer_than_any_run(text: str, least: int) -> str:
 class Sources(Struct, kw_only=True):
     model: str
     record: LaunchRecord | None
+    account: Account | None
     snapshot: Snapshot  # today's
     topology: str | None
     secrets: list[str]
@@ -93,14 +94,14 @@ class Sources(Struct, kw_only=True):
     probe: ProbeResult | None = None
 
 
-def gather(workspace: Workspace, model: str) -> Sources:
+def gather(workspace: Workspace, model: str, record: LaunchRecord | None) -> Sources:
     """Starts no probe and no container."""
     store, settings, snapshot = workspace.store, workspace.settings, survey(workspace).snapshot
-    record = next((with_outcome(each, store) for each in store.launches(model, limit=1)), None)
     inherited = record.surroundings.env if record and record.surroundings else {}
     sources = Sources(
         model=model,
         record=record,
+        account=account_of(workspace, record) if record else None,
         snapshot=snapshot,
         topology=read_topology() if len(snapshot.gpus) > 1 else None,
         secrets=list(filter(None, (settings.swap_api_key, settings.token))),
@@ -122,16 +123,18 @@ def gather(workspace: Workspace, model: str) -> Sources:
 def report_text(sources: Sources) -> str:
     page, record = Markdown(sources.secrets, sources.homes), sources.record
     page.add(f"## GPU memory of {page.code(sources.model)}")
-    if record:
-        page.add(f"Launch {record.id} of {date_text(record.time)}.")
-        _prose(page, [ending_of(record).text])
+    if account := sources.account:
+        page.add(f"Launch {account.launch.id} of {date_text(account.launch.time)}.")
+        ending = account.ending
+        _prose(page, [ending.text, *([f"What to do: {ending.cure}"] if ending.cure else [])])
     else:
         page.add("No launch of this model is on record, so this shows its config and the host as they are now.")
     moments = moments_of(record) if record else _moment_now(sources)
     _verdict(page, moments, record)
     for section in (_versions, _topology, _command, _probe):
         section(page, sources)
-    _memory(page, moments, record)
+    at_failure = record.seen.holders.get(AT_FAILURE) if record else None
+    _memory(page, moments | ({"at the failure": at_failure} if at_failure else {}), record)
     _log_lines(page, record)
     return str(page)
 
@@ -160,7 +163,7 @@ def _verdict(page: Markdown, moments: dict[str, Cards], record: LaunchRecord | N
     elif any(holder.bytes is None for holders in last.values() for holder in holders):
         page.add("Not known: this driver gives no memory by process.")
     elif is_whole and len(last) == 1:
-        page.add("**No imbalance**: it runs on one GPU, where no outsider or stray context holds much.")
+        page.add("**No imbalance**: it runs on one GPU, where no outsider or stray CUDA context holds much.")
     elif is_whole:
         page.add(f"**No imbalance**: after the KV cache, no kind of holder differs by {size_text(NOTABLE)} a card.")
     else:
@@ -239,10 +242,9 @@ def _command(page: Markdown, sources: Sources) -> None:
     page.block([shlex.join(map(page.masked, record.argv if record else sources.argv))])
     if env := (record.setup if record else sources.setup).get("env"):
         page.add(f"Variables that may affect memory: {page.code(env)}")
-    if record:
-        changes = change_texts(record.plan) if record.plan else []
-        page.add(f"The sidecar changed: {', '.join(map(page.code, changes)) or 'nothing'}. Its reasons:")
-        _prose(page, [finding.text for finding in findings_of(record)])
+    if account := sources.account:
+        page.add(f"The sidecar changed: {', '.join(map(page.code, account.changes)) or 'nothing'}. Its reasons:")
+        _prose(page, [finding.text for finding in account.findings])
 
 
 def _probe(page: Markdown, sources: Sources) -> None:
@@ -264,7 +266,7 @@ def _probe(page: Markdown, sources: Sources) -> None:
         )
         for rank in probe.ranks
     ]
-    page.table(("Rank", "GPU", "Context", "After NCCL init", "After all-reduce", "Total", "On other GPUs"), rows)
+    page.table(("Rank", "GPU", "CUDA context", "After NCCL init", "After all-reduce", "Total", "On other GPUs"), rows)
     if probe.nccl:
         broken = " The all-reduce fails with P2P; these figures are without it." if probe.p2p_broken else ""
         page.add(f"NCCL {page.code(probe.nccl)}, transport {page.code(probe.transport or 'unknown')}.{broken}")
@@ -283,7 +285,7 @@ def _memory(page: Markdown, moments: dict[str, Cards], record: LaunchRecord | No
         page.add(f"No reading is on record for: {', '.join(missing)}.")
     if record and record.seen.gpus:
         peaks = ", ".join(f"GPU{gpu.index} {_mebibytes(gpu.peak)}" for gpu in record.seen.gpus)
-        page.add(f"The most that it was seen to hold, in MiB and without stray contexts: {peaks}.")
+        page.add(f"The most that it was seen to hold, in MiB and without stray CUDA contexts: {peaks}.")
     if record and record.seen.disturbed:
         page.add("Other programs' memory moved during this start.")
 

@@ -18,6 +18,8 @@ INTRUSION_SECONDS = 15.0  # an engine takes a while to exit, and the program tha
 STEADY_SECONDS = 6.0
 STEADY_WITHIN = 32 * MIB
 WAKING_RISE = 512 * MIB
+AT_FAILURE = "at_failure"  # in `Seen.holders`
+BEFORE_AN_ERROR = 3.0  # seconds; an engine takes a moment to log what it met
 MOST_POINTS = 400  # of a timeline
 SMALLEST_MOVE = 4 * MIB
 
@@ -172,6 +174,47 @@ class Footprint:
 
 def _pids(held: Mapping[int, list[Holder]]) -> set[int | None]:
     return {holder.pid for holders in held.values() for holder in holders}
+
+
+class LastReadings:
+    """The launch's cards around its last error, or else its end. A failure falls between two readings."""
+
+    def __init__(self, record: LaunchRecord) -> None:
+        self._record = record
+        self._recent: list[Frame] = []
+        self._around_error: list[Frame] = []
+        self._has_ended = self._awaits_reading = False
+
+    def add(self, frame: Frame, *, has_gone: bool) -> None:
+        if self._awaits_reading:
+            self._around_error.append(frame)
+        if not self._has_ended:  # the first reading after the end may be the only one that shows an intruder
+            lately = [each for each in self._recent[:-1] if frame.now - each.now <= BEFORE_AN_ERROR]
+            self._recent = [*lately, *self._recent[-1:], frame]
+        self._has_ended, self._awaits_reading = has_gone, False
+
+    def note_error(self) -> None:
+        last = self._recent[-1].now if self._recent else 0.0
+        self._around_error = [each for each in self._recent if last - each.now <= BEFORE_AN_ERROR or self._has_ended]
+        self._awaits_reading = not self._has_ended
+
+    def keep_holders(self, *, at_error: bool) -> None:
+        """Each side is taken where it held the most: the launch's memory goes as it fails, and an intruder's may."""
+        record, frames = self._record, (at_error and self._around_error) or self._recent
+        cards = {}
+        for index in record.gpus or [gpu.index for gpu in record.seen.gpus]:
+            readings = [frame.gpus[index].holders for frame in reversed(frames) if index in frame.gpus]
+            if not readings:
+                continue
+            ours = {member.id.pid for member in record.seen.members}
+            own = [[each for each in held if each.launch == record.id or each.pid in ours] for held in readings]
+            others = [[each for each in held if each not in mine] for held, mine in zip(readings, own, strict=True)]
+            # Memory that no process accounts for is often the launch's own, on its way out.
+            fullest = max(others, key=lambda held: (size_of([each for each in held if each.pid]), -size_of(held)))
+            holders = sorted([*max(own, key=size_of), *fullest], key=lambda each: -(each.bytes or 0))
+            cards[index] = holders[:MOST_HOLDERS]
+        if cards:
+            record.seen.holders[AT_FAILURE] = cards
 
 
 class SleepState:

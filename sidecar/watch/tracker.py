@@ -11,7 +11,7 @@ from sidecar.engines.log_facts import FAILURE_FACTS
 from sidecar.engines.metrics import EngineReport
 from sidecar.engines.registry import engine_for
 from sidecar.swap.config import Entry
-from sidecar.watch.footprint import Footprint, SleepState, Timeline
+from sidecar.watch.footprint import Footprint, LastReadings, SleepState, Timeline
 from sidecar.watch.frame import Frame, size_of
 from sidecar.watch.logs import LaunchLog, LogFile, secrets_of
 from sidecar.watch.outcome import EndSigns, SwapView, judge
@@ -70,6 +70,7 @@ class LaunchTracker:
         self.jumped = float("-inf")  # when it changed by so much that the engine may have gone to sleep or woken
         self.error_at: float | None = None
         self._system = system
+        self._last_readings = LastReadings(record)
         self._was_watched = self.leader_alive
         self._is_timed = self._has_answered = self._log_asleep = self._stop_came_first = False
         self._is_kept_for_waking, self._was_judged_before = False, record.seen.outcome is not None
@@ -203,6 +204,8 @@ class LaunchTracker:
         may_change = seen.cause in (None, "unknown", "timeout") and not self._was_judged_before
         if seen.outcome is None or (may_change and waited <= LATE_LINES_SECONDS):
             self._judge(may_wait=waited < LAST_LINES_SECONDS)
+        if seen.outcome in FAILURES and not self._was_judged_before:
+            self._last_readings.keep_holders(at_error=seen.detail is not None)
         if self._all_gone >= 0 and seen.outcome and seen.ended is None:
             seen.ended = wall_time - (self.now - self._all_gone)
 
@@ -212,6 +215,8 @@ class LaunchTracker:
         pids = {holder.pid for holders in held.values() for holder in holders}
         self.members.update((processes[pid] for pid in pids if pid in processes), leader_alive=self.leader_alive)
         has_gone = self.has_gone
+        if self._was_watched:
+            self._last_readings.add(frame, has_gone=has_gone)
         hanging = self.log.facts.cause == "out_of_memory" and self.now - (self.error_at or self.now) > HANG_SECONDS
         self.footprint.measure(
             frame, previous, self.members.roles, ending=has_gone or self.is_stopping, hanging=hanging
@@ -271,6 +276,7 @@ class LaunchTracker:
     def _note_error(self) -> None:
         if (error := self.log.facts.detail) and error != self._error:
             self._error, self.error_at, self._stop_came_first = error, self.now, self.swap.stop_asked is not None
+            self._last_readings.note_error()
 
     def _note_snapshots(self) -> None:
         gpus = self.record.gpus or []

@@ -3,8 +3,10 @@
 import argparse
 import sys
 
+from sidecar.cli.commands.why import add_launch_arguments
 from sidecar.cli.output import console, json_bytes, print_json, warn
 from sidecar.core.text import printable
+from sidecar.diagnosis.account import find_launch
 from sidecar.diagnosis.report import gather, report_text
 from sidecar.state.signals import wake_daemon
 from sidecar.survey.cards import survey
@@ -12,17 +14,19 @@ from sidecar.survey.workspace import open_workspace
 
 
 def report_add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a model's ID or alias")
+    add_launch_arguments(parser, required=True)
 
 
 def report_run(arguments: argparse.Namespace) -> int:
     workspace = open_workspace(arguments.config, arguments.swap_config)
-    sources = gather(workspace, workspace.recorded_model(arguments.model))
+    model, record = find_launch(workspace, arguments.model, arguments.launch)
+    sources = gather(workspace, model or arguments.model, record)
     sys.stdout.buffer.write(report_text(sources).encode())
     return 0
 
 
-forget_add_arguments = report_add_arguments
+def forget_add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a model's ID or alias")
 
 
 def forget_run(arguments: argparse.Namespace) -> int:

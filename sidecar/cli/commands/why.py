@@ -1,4 +1,4 @@
-"""`sidecar why`: explains the last launch from the records alone."""
+"""`sidecar why`: explains a launch."""
 
 import argparse
 import os
@@ -14,8 +14,7 @@ from sidecar.cli.plan_view import LEVELS
 from sidecar.core.clock import date_text
 from sidecar.core.paths import SYSTEM_STATE
 from sidecar.core.text import printable, storable
-from sidecar.diagnosis.account import Account, Comparison, account_of
-from sidecar.diagnosis.ending import with_outcome
+from sidecar.diagnosis.account import Account, Comparison, account_of, find_launch
 from sidecar.state.signals import is_enabled
 from sidecar.survey.workspace import open_workspace
 
@@ -37,14 +36,14 @@ def show_account(console: Console, account: Account) -> None:
     launch = f", launch {record.id} of {date_text(record.time)}: "
     console.print(Text.assemble((printable(account.model), "bold"), launch, (outcome, f"bold {colour}")))
 
+    _section(console, "How it is going" if ending.outcome == "running" else "How it ended", [[ending.text]])
+    if ending.cure:
+        _section(console, "What to do", [[ending.cure]])
     findings = [(Text(*LEVELS[each.level]), each.text) for each in account.findings]
     _section(console, f"What was changed: {', '.join(account.changes) or 'nothing'}", findings)
     if account.evidence:
         dated = [(Text(date_text(each.time) if each.time else "", "dim"), each.text) for each in account.evidence]
         _section(console, "Evidence", dated)
-    _section(console, "How it is going" if ending.outcome == "running" else "How it ended", [[ending.text]])
-    if ending.cure:
-        _section(console, "What to do", [[ending.cure]])
     _show_comparison(console, account.last_good)
     _section(console, "To overrule the sidecar", [(each.how, Text(each.effect, "dim")) for each in account.overrule])
 
@@ -72,17 +71,23 @@ def _section(console: Console, title: str, rows: Iterable[Row]) -> None:
     console.print(Padding(table, (0, 0, 0, 2), expand=False))
 
 
+def add_launch_arguments(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    which = parser.add_mutually_exclusive_group(required=required)
+    latest = "" if required else "; the latest launch if left out"
+    which.add_argument("model", metavar="MODEL", nargs="?", help=f"an ID or alias, or a launch's number{latest}")
+    which.add_argument("--launch", metavar="N", type=int, help="a launch's number, where a model has that name")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", nargs="?", help="an ID or alias; the latest launch if left out")
+    add_launch_arguments(parser, required=False)
     parser.add_argument("--json", action="store_true", help="print JSON, with the launch's whole record")
 
 
 def run(arguments: argparse.Namespace) -> int:
     workspace = open_workspace(arguments.config, arguments.swap_config)
-    store = workspace.store
-    model = None if arguments.model is None else workspace.recorded_model(arguments.model)
-    if latest := store.launches(model, limit=1):
-        account = account_of(with_outcome(latest[0], store), store.launches(latest[0].model))
+    model, record = find_launch(workspace, arguments.model, arguments.launch)
+    if record:
+        account = account_of(workspace, record)
         if arguments.json:
             print_json(account)
         else:

@@ -5,15 +5,20 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from sidecar.core.plans import Plan
+from sidecar.core.readings import ProcessId
 from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.secrets import mask_text
 from sidecar.core.status import Alert
 from sidecar.core.text import printable
 from sidecar.diagnosis.alerts.detector import Debounced, DetectorInput, key_of, launch_alert
-from sidecar.diagnosis.ending import PASS_THE_VALUE_ON, failure_of, lost_its_correction
+from sidecar.diagnosis.cures import PASS_THE_VALUE_ON, Since, lost_its_correction
+from sidecar.diagnosis.ending import ending_of
+from sidecar.watch.status import copy_of
 from sidecar.watch.tracker import LaunchTracker
 
 FAILURE_SECONDS = 3600.0
+DRY_RUN_PATIENCE = 3.0  # the alert waits this long for its cure, since the webhook gets it only once
+DRY_RUN_SECONDS = (3.0, 60.0)  # between two dry runs
 WORTH_A_RELOAD = 1.10
 STILL_WORTH_A_RELOAD = 1.05
 DRIVER_SECONDS = 10.0  # longer than one slow answer or a restart of the sampler
@@ -21,22 +26,59 @@ DRIVER_SECONDS = 10.0  # longer than one slow answer or a restart of the sampler
 _LOST = "Look for Xid errors in the kernel's log (dmesg), and check power and cooling. It usually takes a reboot."
 
 
-def failed_launches(inputs: DetectorInput) -> Iterator[Alert]:
-    """One alert for a model, however often its clients retry."""
-    now = inputs.frame.reading.time
-    for model, record in inputs.latest.items():
-        seen, key = record.seen, f"launch_failed:{model}"
-        if seen.outcome in FAILURES:
-            failed = record.time + (seen.leader_gone or record.began) - record.began
-            if now - failed < FAILURE_SECONDS:
-                failure, pid = failure_of(record), record.leader.pid
-                text, size = failure.text[0].lower() + failure.text[1:], seen.failed_allocation
-                alert = launch_alert(
-                    record, "launch_failed", text, failure.cure or "", gpu=failure.gpu, pid=pid, size=size
-                )
-                yield structs.replace(alert, key=key)
-        elif seen.outcome is None and seen.ready_after is None and key in inputs.open:
-            yield inputs.open[key]  # a retry is under way
+class FailedLaunches:
+    """One alert for a model, however often its clients retry. Its cure rests on a dry run, which the daemon makes."""
+
+    def __init__(self) -> None:
+        self._requests: list[LaunchRecord] = []
+        self._first_seen: dict[ProcessId, float] = {}
+        self._asked: dict[ProcessId, float] = {}
+        self._answers: dict[ProcessId, Since] = {}
+
+    def take_requests(self) -> list[LaunchRecord]:
+        """Each is to be answered with `answer`."""
+        requests, self._requests = self._requests, []
+        return requests
+
+    def answer(self, record: LaunchRecord, since: Since) -> None:
+        self._answers[record.leader] = since
+
+    def __call__(self, inputs: DetectorInput) -> Iterator[Alert]:
+        now, failed = inputs.frame.now, []
+        for model, record in inputs.latest.items():
+            seen, known = record.seen, inputs.open.get(f"launch_failed:{model}")
+            ended = record.time + (seen.leader_gone or record.began) - record.began
+            is_retrying = seen.outcome is None and seen.ready_after is None
+            if seen.outcome in FAILURES and inputs.frame.reading.time - ended < FAILURE_SECONDS:
+                failed.append(record.leader)
+                self._ask(record, now)
+                if record.leader in self._answers or now - self._first_seen[record.leader] >= DRY_RUN_PATIENCE:
+                    yield self._alert(record, known, ended)
+                elif known:
+                    yield known
+            elif is_retrying and known:
+                yield known
+        for table in (self._first_seen, self._asked, self._answers):
+            for leader in table.keys() - failed:
+                del table[leader]
+
+    def _ask(self, record: LaunchRecord, now: float) -> None:
+        """Holders come and go most right after a failure, so the interval grows with its age."""
+        age = now - self._first_seen.setdefault(record.leader, now)
+        least, most = DRY_RUN_SECONDS
+        if now - self._asked.get(record.leader, float("-inf")) >= min(max(age / 4, least), most):
+            self._asked[record.leader] = now
+            self._requests.append(copy_of(record))
+
+    def _alert(self, record: LaunchRecord, known: Alert | None, ended: float) -> Alert:
+        ending, pid = ending_of(record, self._answers.get(record.leader, Since())), record.leader.pid
+        text = ending.summary if ending.shortage else ending.text  # otherwise the log's line is most of what is known
+        size = record.seen.failed_allocation
+        problem = text[0].lower() + text[1:]
+        alert = launch_alert(record, "launch_failed", problem, ending.cure or "", gpu=ending.gpu, pid=pid, size=size)
+        count = known.count + (known.pid != pid) if known else 1
+        key = f"launch_failed:{record.model}"
+        return structs.replace(alert, key=key, count=count, repeated=ended if count > 1 else None)
 
 
 def degradations(inputs: DetectorInput) -> Iterator[Alert]:
@@ -58,7 +100,7 @@ def _lost_correction(record: LaunchRecord) -> Iterator[Alert]:
         yield launch_alert(
             record,
             "degraded",
-            f"the plan set the memory fraction to {plan.changes.utilization:g}, but the engine (pid "
+            f"the plan set the value to {plan.changes.utilization:g}, but the engine (pid "
             f"{record.leader.pid}) runs with {reported:g}. The correction did not arrive.",
             PASS_THE_VALUE_ON,
             part="correction",

@@ -1,5 +1,6 @@
 """Alerts about memory that no serving rank uses: other programs, orphans, stray contexts and sleeping engines."""
 
+import shlex
 from collections.abc import Iterator
 
 from msgspec import structs
@@ -7,10 +8,9 @@ from msgspec import structs
 from sidecar.core.readings import Holder, ProcessId
 from sidecar.core.records import LaunchRecord, Stray
 from sidecar.core.status import Alert
-from sidecar.core.text import listed, printable
+from sidecar.core.text import listed
 from sidecar.core.units import MIB, size_text
 from sidecar.diagnosis.alerts.detector import DetectorInput, key_of, launch_alert, process_text
-from sidecar.diagnosis.ending import promise_or_advice
 from sidecar.watch.frame import Frame
 
 INTRUDER = 64 * MIB
@@ -115,21 +115,17 @@ def stray_contexts(inputs: DetectorInput) -> Iterator[Alert]:
 def _stray_alert(record: LaunchRecord, part: str, strays: list[Stray]) -> Alert:
     first, size = strays[0], sum(stray.bytes for stray in strays)
     named = listed([f"{process_text(stray)} {size_text(stray.bytes)}" for stray in strays])
+    see_the_plan = f"`sidecar plan {shlex.quote(record.model)}` shows what a reload would do about it."
     if first.late:
         problem = f"{process_text(first)} now holds {size_text(size)} on GPU{first.gpu}, where it does not compute."
-        room = promise_or_advice(record, "The next plan leaves room for it.")
-        cure = f"A reload gives the memory back until it happens again. {room}"
+        cure = f"A reload gives the memory back until it happens again. {see_the_plan}"
     else:
         problem = f"{size_text(size)} on GPU{first.gpu} is held by its processes that do not compute there: {named}."
-        promise = (
-            f"Reload the model: the next plan removes them if the guard can, or else leaves room. `sidecar plan "
-            f"{printable(record.model)}` says which."
-        )
-        cure = f"{promise_or_advice(record, promise)} A plugin that uses CUDA as it loads is the usual cause."
+        cure = f"Remove what uses CUDA as the engine loads, usually a plugin, or reload the model. {see_the_plan}"
         if record.plan and any(gpu.index == first.gpu and gpu.strays.bytes >= size / 2 for gpu in record.plan.gpus):
             cure = (
                 "The plan left room for them, which can cost KV cache on every card. Remove what uses CUDA as the "
-                f"engine loads, usually a plugin; `sidecar why {printable(record.model)}` says what the guard did."
+                f"engine loads, usually a plugin; `sidecar why {shlex.quote(record.model)}` says what the guard did."
             )
     return launch_alert(record, "stray_context", problem, cure, part=part, gpu=first.gpu, pid=first.pid, size=size)
 

@@ -22,6 +22,7 @@ class AlertMonitor:
 
     def __init__(self, store: Store) -> None:
         self.config_errors = faults.ConfigErrors()
+        self.failed_launches = faults.FailedLaunches()
         # These need a card's figures. While a card cannot be read, its alerts of these kinds stay as they are.
         self._memory_detectors: dict[AlertKind, Detector] = {
             "growth": usage.Growth(),
@@ -34,7 +35,7 @@ class AlertMonitor:
         }
         self._other_detectors: dict[AlertKind, Detector] = {
             "degraded": faults.degradations,
-            "launch_failed": faults.failed_launches,
+            "launch_failed": self.failed_launches,
             "gpu_lost": faults.LostGpus(),
             "config_invalid": self.config_errors,
         }
@@ -58,6 +59,8 @@ class AlertMonitor:
             self._open[key] = structs.replace(alert, opened=known.opened if known else reading.time)
             if not known:
                 self._changed(self._open[key])
+            elif known.count != alert.count:
+                self._unsaved.append(self._open[key])
         if (self._unsaved or not self._restored) and reading.uptime >= self._retry_at and not self.flush():
             self._retry_at = reading.uptime + RETRY_SECONDS
 

@@ -6,10 +6,10 @@ from itertools import pairwise
 from statistics import median
 
 from sidecar.core.readings import HeldGpu, ProcessId
+from sidecar.core.records import LaunchRecord
 from sidecar.core.status import Alert
 from sidecar.core.units import GIB, MIB, size_text
 from sidecar.diagnosis.alerts.detector import DetectorInput, key_of, launch_alert, process_text
-from sidecar.diagnosis.ending import promise_or_advice
 from sidecar.watch.frame import size_of
 from sidecar.watch.tracker import LaunchTracker
 
@@ -26,6 +26,7 @@ TICK_SECONDS = 10
 URGENT_SPANS = ((1, GIB), (2, GIB), (3, GIB), (4, 128 * MIB))  # ticks, and the least rise over all spans
 URGENT_MINUTES = SPANS * QUICK_SPAN
 URGENT_FADING = 0.8
+PAUSE_TICKS = 2
 
 IMBALANCE = 512 * MIB
 
@@ -70,6 +71,16 @@ class Trend:
     def rate(self) -> float | None:
         """Bytes a minute while the rise is steady."""
         return self._urgent_rate or self._usual_rate
+
+    @property
+    def is_known(self) -> bool:
+        """False for a while after the daemon has started."""
+        return len(self._ticks.values) > PAUSE_TICKS
+
+    @property
+    def has_paused(self) -> bool:
+        ticks = self._ticks.values
+        return self.is_known and ticks[-1] - ticks[-1 - PAUSE_TICKS] < QUICK_RISE / 2
 
     @property
     def is_level(self) -> bool:
@@ -160,7 +171,26 @@ class Growth:
                     size=size_of(held[gpu]),
                 )
             elif (known := inputs.open.get(key_of("growth", record))) and not all(t.is_level for t in trends.values()):
-                yield known
+                yield _after_growth(record, known, trends, inputs)
+
+
+def _after_growth(record: LaunchRecord, known: Alert, trends: dict[int, Trend], inputs: DetectorInput) -> Alert:
+    """The alert stays open for a while, since a leak may pause, but its forecast no longer holds."""
+    gpu = known.gpu
+    if gpu is None or gpu not in trends or not trends[gpu].is_known:
+        return known
+    held = inputs.frame.held_by(record.id)[gpu]
+    since = "has levelled off" if trends[gpu].has_paused else "now grows unevenly"
+    return launch_alert(
+        record,
+        "growth",
+        f"memory on GPU{gpu} grew steadily, and {since}; {process_text(held[0])} holds {size_text(held[0].bytes)}, and "
+        f"{size_text(inputs.frame.gpus[gpu].free)} is free.",
+        "Reload the model if the growth returns, or to get the memory back.",
+        gpu=gpu,
+        pid=held[0].pid,
+        size=size_of(held),
+    )
 
 
 def _duration_text(minutes: float) -> str:
@@ -188,8 +218,7 @@ def imbalances(inputs: DetectorInput) -> Iterator[Alert]:
                     "imbalance",
                     f"{process_text(held[gpu][0])} on GPU{gpu} has grown by {size_text(lead)} more than the other "
                     "ranks since the model was ready.",
-                    "The fullest card runs out first. Reload the model if it goes on. "
-                    + promise_or_advice(record, "The next plan allows for it."),
+                    "The fullest card runs out first. Reload the model if it goes on.",
                     part=gpu,
                     gpu=gpu,
                     pid=held[gpu][0].pid,
@@ -221,7 +250,7 @@ def low_headroom(inputs: DetectorInput) -> Iterator[Alert]:
             "low_headroom",
             f"only {size_text(card.free)} is free on GPU{card.index}, so a heavy request may run it out of memory. "
             f"{process_text(own)} holds {size_text(own.bytes)}{beside}.",
-            "Move other programs off the card, or reload the model with a lower memory fraction or a smaller batch.",
+            "Move other programs off the card, or reload the model with a lower value or a smaller batch.",
             gpu=card.index,
             pid=own.pid,
             size=card.free,

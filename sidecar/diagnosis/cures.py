@@ -1,0 +1,146 @@
+"""What to do about a failed launch. The next plan is promised only once it has been made, and seen to help."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec import Struct
+
+from sidecar.core.errors import InputError
+from sidecar.core.plans import SAME_VALUE, Plan
+from sidecar.core.readings import Reading
+from sidecar.core.records import FAILURES, LaunchRecord
+from sidecar.core.secrets import mask_argv
+from sidecar.core.text import listed
+from sidecar.diagnosis.shortage import Shortage, holder_name, holders_to_move
+from sidecar.engines.cures import Failure
+from sidecar.engines.registry import engine_for
+from sidecar.state.signals import is_enabled
+from sidecar.survey.cards import survey
+from sidecar.survey.dry_run import DryRun
+from sidecar.survey.planning import masked_plan
+from sidecar.survey.workspace import Workspace
+
+PASS_THE_VALUE_ON = "Let the script or image pass the value on: see `value_env` and `value_flag` in the settings."
+
+
+class Since(Struct, kw_only=True):
+    """What is known of the time after a failure. An empty one promises nothing."""
+
+    good: LaunchRecord | None = None  # the model's first later launch that worked
+    plan: Plan | None = None  # what the sidecar would do now, were it allowed to
+    obstacle: str | None = None  # what the user must do to allow it
+    pids: set[int] | None = None  # those that hold GPU memory now
+
+
+def was_good(record: LaunchRecord) -> bool:
+    return record.seen.ready_after is not None and record.seen.outcome not in FAILURES
+
+
+def find_since(
+    workspace: Workspace, record: LaunchRecord, launches: Sequence[LaunchRecord], reading: Reading | None = None
+) -> Since:
+    """`launches` are the model's, newest first. Reads the GPUs unless it is given a reading, and never probes."""
+    if record.seen.outcome not in FAILURES:
+        return Since()
+    later = [each for each in reversed(launches) if each.id > record.id > 0]
+    if later:
+        return Since(good=next(filter(was_good, later), None))
+    since, occupancy = Since(), survey(workspace, reading)
+    snapshot = occupancy.snapshot
+    if not snapshot.error and not any(gpu.error for gpu in snapshot.gpus):
+        since.pids = {holder.pid for gpu in snapshot.gpus for holder in gpu.holders if holder.pid}
+    with suppress(InputError):  # its entry cannot be found, so nothing is promised
+        plan = DryRun(workspace, occupancy, probing="cache").plan(record.model)
+        if plan.mode == "observe":
+            plan = DryRun(workspace, occupancy, mode="fit", probing="cache").plan(record.model)
+            since.obstacle = "Set `mode: fit`"
+        elif not is_enabled(workspace.state_dir):
+            since.obstacle = "Run `sidecar on`"
+        elif not record.wrapped:
+            since.obstacle = "Start it through `sidecar exec`"
+        since.plan = masked_plan(plan)
+    return since
+
+
+def cure_of(record: LaunchRecord, advice: str, failure: Failure | None, card: Shortage | None, since: Since) -> str:
+    """`advice` is what the user can do about this cause. `failure` and `card` are for a lack of memory."""
+    plan = since.plan
+    if since.good:
+        changes = _differences(record, since.good.plan) if since.good.plan else ""
+        worked = f"Launch {since.good.id} has started since{f', with {changes}' if changes else ''}."
+        return f"{worked} If this happens again: {_continued(advice)}"
+    if plan and plan.original_argv != mask_argv(record.argv):
+        return f"Its command has changed since, so request it again. If it fails again: {_continued(advice)}"
+    if failure is None:
+        dropped = [name for name in plan.omitted if name not in record.plan.omitted] if plan and record.plan else []
+        on_trial = f" The next launch goes without {listed(list(map(_change_name, dropped)))}, to see if that was why."
+        return advice + (on_trial if dropped and not since.obstacle else "")
+    if lost_its_correction(record):
+        return f"The engine did not get the planned value. {PASS_THE_VALUE_ON}"
+    if plan and failure.value_may_help and _helps(record, plan):
+        changes = _differences(record, plan)
+        if since.obstacle:
+            return f"{since.obstacle}, and it will be launched with {changes}. Or {_continued(advice)}"
+        return f"Request the model again: the next plan allows for this, with {changes}."
+    return _with_holders(record, advice, card, since) if card else advice
+
+
+def _with_holders(record: LaunchRecord, advice: str, card: Shortage, since: Since) -> str:
+    """Others' memory does not change a KV cache that is sized by the value as written."""
+    plan = record.plan
+    is_squeezed = plan and (plan.changes.utilization or engine_for(record.engine).takes_what_is_free(plan.regime))
+    if record.seen.cause == "kv_too_small" and not is_squeezed:
+        return advice
+    if record.seen.failed_in == "wake" or not (holders := holders_to_move(card)):
+        return advice
+    names = listed(list(dict.fromkeys(map(holder_name, holders))))
+    if since.pids is not None and all(each.pid and each.pid not in since.pids for each in holders):
+        return (
+            f"Request the model again, since {names} no longer holds that memory. To keep this from happening again, "
+            f"keep {names} off GPU{card.gpu}, or set `reserve` for that card."
+        )
+    return f"Stop {names}, or move it off GPU{card.gpu}. If it must stay: {_continued(advice)}"
+
+
+def _helps(record: LaunchRecord, plan: Plan) -> bool:
+    """Whether the plan changes the launch in the direction that this failure calls for."""
+    if plan.verdict != "corrected" or not _differences(record, plan):
+        return False
+    before, after = _value_of(record) or 1.0, plan.utilization.planned or 1.0
+    if record.seen.cause == "kv_too_small":
+        holds_context = (plan.max_context or 0) >= (plan.context or 1)
+        return after > before and holds_context and not record.seen.fitting_sequences
+    return after < before - SAME_VALUE or bool(plan.returned and plan.changes.guard != _guard_of(record))
+
+
+def _differences(record: LaunchRecord, plan: Plan) -> str:
+    """What the plan does that this launch went without."""
+    before, after = _value_of(record), plan.utilization.planned
+    parts = []
+    if after and abs(after - (before or 0)) > SAME_VALUE:
+        parts.append(f"the value {after:g}" + (f" in place of {before:g}" if before else ""))
+    if plan.changes.guard not in ("off", _guard_of(record)):
+        parts.append("the guard")
+    return " and ".join(parts)
+
+
+def _value_of(record: LaunchRecord) -> float | None:
+    return record.seen.utilization or (record.plan.utilization.planned if record.plan else None)
+
+
+def _guard_of(record: LaunchRecord) -> str:
+    return record.plan.changes.guard if record.plan else "off"
+
+
+def _change_name(change: str) -> str:
+    return {"guard": "the guard", "raise": "the higher value"}.get(change, change)
+
+
+def _continued(sentences: str) -> str:
+    return sentences[0].lower() + sentences[1:]
+
+
+def lost_its_correction(record: LaunchRecord) -> bool:
+    """The engine reports another value than the plan set."""
+    planned, reported = record.plan.changes.utilization if record.plan else None, record.seen.utilization
+    return planned is not None and reported is not None and abs(planned - reported) > SAME_VALUE
