@@ -82,6 +82,8 @@ def cure_of(record: LaunchRecord, advice: str, failure: Failure | None, card: Sh
         if since.obstacle:
             return f"{since.obstacle}, and it will be launched with {changes}. Or {_continued(advice)}"
         return f"Request the model again: the next plan allows for this, with {changes}."
+    if failure.value_may_help and record.plan and record.plan.mode == "observe" and not plan:
+        advice += " In `observe` mode the sidecar corrects nothing."
     return _with_holders(record, advice, card, since) if card else advice
 
 

@@ -43,8 +43,9 @@ def shortage_of(record: LaunchRecord, failure: Failure) -> Shortage | None:
         card = max(named or cards, key=lambda each: size_of(each.holders) + _strays_on(each.gpu, record))
     else:
         card = min(named or cards, key=lambda each: each.free)
-    if card.at_failure and record.seen.failed_free is not None:
-        card.free = record.seen.failed_free
+    logged = record.seen.reported_free.get(card.gpu) if record.seen.cause == "refused" else record.seen.failed_free
+    if card.at_failure and logged is not None:
+        card.free = logged
     card.short = failure.short or _short_by_readings(record, card)
     return card
 
@@ -59,14 +60,18 @@ def _at_failure(record: LaunchRecord) -> list[Shortage]:
         others = [holder for holder in held if not is_own(holder, record)]
         before = {holder.pid: holder.bytes or 0 for holder in planned.holders} if planned else None
         gains = [(each, (each.bytes or 0) - before.get(each.pid, 0)) for each in others] if before is not None else []
+        own = size_of(held) - size_of(others)
+        if record.seen.cause == "out_of_memory":  # its memory may have begun to go before its error was read
+            peak = sum(each.peak for each in record.seen.gpus if each.index == gpu) + _strays_on(gpu, record)
+            own = max(own, min(peak, total - size_of(others)))
         cards.append(
             Shortage(
                 gpu=gpu,
                 at_failure=True,
                 holders=others,
                 newcomers=[holder for holder, gain in gains if holder.pid and gain >= _WORTH_MOVING],
-                own=size_of(held) - size_of(others) or None,
-                free=max(total - size_of(held), 0),
+                own=own or None,
+                free=max(total - size_of(others) - own, 0),
             )
         )
     return cards
@@ -136,6 +141,8 @@ def holder_name(holder: Holder) -> str:
 
 def _short_text(card: Shortage, record: LaunchRecord) -> str:
     asked = record.seen.failed_allocation if record.seen.cause == "out_of_memory" else None
+    if card.short and record.seen.cause == "kv_too_small":
+        return f"Its KV cache was at least {size_text(card.short)} short."
     if card.short:
         return f"It was at least {size_text(card.short)} short" + (
             f": it asked for {size_text(asked)}." if asked else "."

@@ -74,7 +74,7 @@ def test_it_tells_an_outsider_from_stray_contexts(site):
     watched_start(site)
     text = report(site)
     strays, outsider = section(text, "Verdict").strip().splitlines()
-    assert "GPU0 holds 990 MiB extra: another process's stray context.** First seen before the load" in strays
+    assert "GPU0 holds 990 MiB extra: another process's stray CUDA context.** First seen before the load" in strays
     assert "VLLM::EngineCore" in strays
     assert "GPU1 holds 1.46 GiB extra: an outsider.** It was there before the engine started" in outsider
 
@@ -96,7 +96,9 @@ def test_an_even_start_and_what_came_later(site):
     url = watched_start(site)
     assert "**No imbalance**" in section(report(site), "Verdict")
     request(f"{url}/sim/stray?rank=1&device=0&mib=800")
-    wait_for(lambda: "800 MiB extra: another process's stray context.** First seen after it was ready" in report(site))
+    wait_for(
+        lambda: "800 MiB extra: another process's stray CUDA context.** First seen after it was ready" in report(site)
+    )
     request(f"{url}/sim/grow?rank=1&mib=600")
     wait_for(lambda: "GPU1 holds 600 MiB extra: the rank itself.** First seen at its peak" in report(site))
 
@@ -117,7 +119,10 @@ def test_an_even_start_and_what_came_later(site):
         (Seen(holders={"after_weights": ranks(5000, 2400), "after_kv_cache": ranks(9000, 9020)}), "No imbalance"),
         (Seen(holders={"after_kv_cache": ranks(9000)}), "it runs on one GPU"),
         (Seen(holders={"after_weights": ranks(5000, 2400)}, watched_start=True), "not seen to finish"),
-        (Seen(strays=[Stray(0, 7, "core", "engine_core", 330 * MIB)]), "stray context.** First seen during the start"),
+        (
+            Seen(strays=[Stray(0, 7, "core", "engine_core", 330 * MIB)]),
+            "stray CUDA context.** First seen during the start",
+        ),
         (Seen(holders={"after_kv_cache": {0: [Holder(pid=7, name="w", bytes=None)]}}), "no memory by process"),
         (Seen(outcome="failed_start", cause="bad_flag"), "before it was seen to hold any GPU memory"),
         (Seen(ready_after=0.0), "watched, but not from the start"),

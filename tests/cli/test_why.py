@@ -17,15 +17,15 @@ from tests.support.http import complete, request
 from tests.support.processes import run_sidecar, wait_for
 
 
-def why(*arguments):
+def why(*arguments, env=None):
     """As one line, since the view wraps."""
-    done = run_sidecar("why", *arguments)
+    done = run_sidecar("why", *arguments, env=env)
     assert (done.returncode, done.stderr) == (0, "")
     return " ".join(done.stdout.split())
 
 
-def account(*arguments):
-    return json.loads(run_sidecar("why", "--json", *arguments).stdout)
+def account(*arguments, env=None):
+    return json.loads(run_sidecar("why", "--json", *arguments, env=env).stdout)
 
 
 def differences(answer):
@@ -60,7 +60,7 @@ def test_a_good_launch_a_refused_one_and_its_correction(site):
     site.write_settings(mode="observe")
     assert complete(swap.url)[0] >= 500
     daemon.until(lambda: account()["ending"]["cause"] == "refused", "the refusal on record")
-    refused = account()
+    refused = account(env=site.env)
     assert "Free memory on device" in refused["ending"]["text"]
     assert "mode: fit" in refused["ending"]["cure"]
     assert refused["last_good"]["launch"] == first["launch"]["id"]
@@ -80,7 +80,7 @@ def test_a_good_launch_a_refused_one_and_its_correction(site):
     assert f"KV tokens {first['launch']['seen']['kv_tokens']:,} -> {served['kv_tokens']:,}" in text
     strays = next(each for each in corrected["evidence"] if "were seen to hold" in each["text"])
     assert strays["time"] == refused["launch"]["time"]
-    assert f"{date_text(strays['time'])} Its stray contexts were seen to hold" in text
+    assert f"{date_text(strays['time'])} Its stray CUDA contexts were seen to hold" in text
     last_part = text.partition("To overrule the sidecar")[2]
     assert all(way in last_part for way in ("mode: observe", "guard: off", "sidecar forget m", "sidecar off"))
 
@@ -91,7 +91,7 @@ def test_a_guard_that_broke_the_start_is_put_on_trial(site, tmp_path):
     daemon = site.serve()
     site.launch("m", output=site.enter((tmp_path / "log").open("wb"))).wait()
     daemon.until(lambda: account()["ending"]["outcome"] == "failed_start", "the failure on record")
-    failed = account()
+    failed = account(env=site.env)
     assert failed["changes"] == ["guard pin"]
     assert "The next launch goes without the guard" in failed["ending"]["cure"]
 
@@ -147,7 +147,11 @@ def test_it_takes_the_latest_launch_and_needs_no_config(site):
         ({"seen": Seen(outcome="cancelled")}, "cancelled", "no error was seen"),
         ({"launched": None}, "cancelled", "while the wrapper waited"),
         ({"seen": Seen(ready_after=40.0)}, "unseen", "ready after 40 s. It has ended since, and nobody watched"),
-        ({"seen": Seen(outcome="crashed", cause="out_of_memory"), "wrapped": False}, "crashed", "Lower its memory"),
+        (
+            {"seen": Seen(outcome="crashed", cause="out_of_memory"), "wrapped": False},
+            "crashed",
+            "Free memory on its GPUs",
+        ),
         ({"seen": Seen(outcome="failed_start", cause="bad_flag", detail="no --x")}, "failed_start", "says: no --x"),
     ],
 )
@@ -179,3 +183,47 @@ def test_without_a_set_up_on_record_it_compares_the_commands():
     put_on_record(argv=["llama-server", "-c", "4096", "-b", "8192"], seen=Seen(ready_after=2.0))
     put_on_record(argv=["llama-server", "-c", "8192", "-b", "8192"])
     assert differences(account()) == {"command": ("-c 4096", "-c 8192")}
+
+
+def test_why_and_report_take_a_launchs_number(site):
+    put_on_record("m", Seen(outcome="failed_start", cause="port_in_use"))
+    put_on_record("m", Seen(outcome="stopped", ready_after=3.0))
+    put_on_record("2")
+    assert why("1").startswith("m, launch 1")
+    assert "Launch 2 has started since. If this happens again: stop what holds the port" in why("1")
+    assert why("2").startswith("2, launch 3")
+    assert why("--launch", "2").startswith("m, launch 2")
+    report = " ".join(run_sidecar("report", "1").stdout.split())
+    ending = account("1")["ending"]
+    assert f"{ending['text']} What to do: {ending['cure']}" in report
+    for command in ("why", "report"):
+        done = run_sidecar(command, "99")
+        assert (done.returncode, "there is no launch 99 on record" in done.stderr) == (2, True)
+
+
+def test_the_next_plan_is_promised_only_while_it_would_help(site):
+    site.write_settings(mode="observe", probe=False)
+    site.add_model("m", value=0.95, SIM_STEP_SECONDS=0.5)
+    trainer = site.host.hold(0, 3000, name="trainer")
+    site.serve()
+    site.start_alone("m")
+    alert = site.alert("launch_failed")
+
+    def cure():
+        return account(env=site.env)["ending"]["cure"]
+
+    assert alert["cure"] == cure()
+    assert cure().startswith("Set `mode: fit`, and it will be launched with the value 0.8")
+    assert f"trainer (pid {trainer.pid}) held 2.93 GiB" in alert["message"]
+    site.write_settings(probe=False)
+    planned = json.loads(run_sidecar("plan", "m", "--json", env=site.env).stdout)["changes"]["utilization"]
+    assert f"the next plan allows for this, with the value {planned} in place of 0.95" in cure()
+    run_sidecar("off")
+    assert cure().startswith("Run `sidecar on`")
+    run_sidecar("on")
+    trainer.grow(20_000)
+    assert cure().startswith("Stop trainer, or move it off GPU0.")
+    site.models["m"]["cmd"] += " --enforce-eager"
+    site.write_config()
+    assert cure().startswith("Its command has changed since")
+    assert "sidecar why" not in why(env=site.env)

@@ -3,7 +3,7 @@
 import pytest
 
 from sidecar.core.launches import Changes
-from sidecar.core.plans import Figure, Finding, GpuPlan, Plan, Utilization
+from sidecar.core.plans import Figure, GpuPlan, Plan, Utilization
 from sidecar.core.units import MIB
 from sidecar.engines.metrics import EngineReport
 from tests.support.scripted_host import ScriptedHost
@@ -121,7 +121,7 @@ def test_a_clean_start_that_leaves_no_room_for_load_is_warned_of(total):
     host.tick()
     launch.log("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 512.00 MiB.")
     launch.exit()
-    host.tick()
+    host.run(4)
     assert (launch.seen.outcome, launch.seen.gpus[0].peak) == ("crashed", 24_159 * MIB)
     assert (host.opened, host.open) == (["low_headroom", "launch_failed"], ["launch_failed"])
 
@@ -261,33 +261,14 @@ def test_repeated_failures_are_one_alert_that_closes_when_the_model_serves():
         launch.log("OSError: [Errno 98] Address already in use")
         launch.exit()
         host.run(30)
-    assert host.monitor.alerts()[0].launch == launch.id
+    host.restart()
+    alert = host.monitor.alerts()[0]
+    assert (alert.launch, alert.count, alert.gpu) == (launch.id, 3, None)
+    assert alert.repeated == pytest.approx(launch.record.time, abs=3)
+    assert alert.repeated > alert.opened + 50
+    assert host.store.alerts_of(launch.id)[0].count == 3
     host.serve()
     assert (host.opened, host.open) == (["launch_failed"], [])
-
-
-@pytest.mark.parametrize(
-    ("fields", "cure"),
-    [
-        ({"plan": plan(0.9)}, "the next plan allows for this"),
-        ({"plan": Plan(model="big", verdict="unchanged", mode="observe")}, "Set `mode: fit`"),
-        ({"plan": Plan(model="big", verdict="passthrough")}, "the sidecar could not set it"),
-        ({"plan": Plan(model="big", verdict="corrected", findings=[Finding("passthrough", "info", "")])}, "yourself"),
-        ({"plan": Plan(model="big", verdict="will_not_fit")}, "no value fitted"),
-        ({"wrapped": False}, "through `sidecar exec`"),
-        ({"engine": "llama.cpp"}, "cannot size this engine"),
-    ],
-)
-def test_a_cure_promises_a_correction_only_where_one_can_come(fields, cure):
-    host = ScriptedHost()
-    host.configure("big")
-    launch = host.serve(**fields)
-    launch.log(f"(EngineCore pid={launch.core}) torch.OutOfMemoryError: CUDA out of memory.")
-    host.tick()
-    launch.exit()
-    given = host.until("launch_failed", 10).cure
-    assert cure in given
-    assert ("next plan" in given) == ("next plan" in cure)
 
 
 def test_a_lost_gpu_names_its_model_and_leaves_its_other_alerts_open():

@@ -11,6 +11,7 @@ from sidecar.core.records import LaunchRecord
 from sidecar.core.settings import Settings
 from sidecar.core.units import MIB
 from sidecar.diagnosis.alerts.monitor import AlertMonitor
+from sidecar.diagnosis.cures import Since
 from sidecar.state.store import Store
 from sidecar.swap.config import Entry, SwapConfig
 from sidecar.watch.processes import System
@@ -62,6 +63,7 @@ class ScriptedHost:
         self.lost, self.error = set(), None
         self.config = self.states = None
         self.changes = []
+        self.since = Since()  # what a dry run after a failure finds
         self._pids = count(100)
         self.init = self.spawn("systemd", parent=None)
         self.swap = self.spawn("llama-swap", self.init)
@@ -132,6 +134,8 @@ class ScriptedHost:
         self.monitor.update(self.watcher.observe(self.reading()))
         self.requests = self.watcher.take_requests()
         self.changes += self.monitor.take_changes()
+        for record in self.monitor.failed_launches.take_requests():
+            self.monitor.failed_launches.answer(record, self.since)
 
     def run(self, seconds, step=2.0, each=None):
         for _ in range(round(seconds / step)):

@@ -3,6 +3,8 @@
 import pytest
 
 from sidecar.core.units import GIB, MIB
+from sidecar.diagnosis.cures import Since
+from sidecar.diagnosis.ending import ending_of
 from tests.support.scripted_host import replay
 
 
@@ -62,7 +64,15 @@ def test_a_failure_is_reported_with_its_cause(name, outcome, cause):
     assert (seen.outcome, seen.cause) == (outcome, cause)
     assert bool(seen.failed_allocation) == (cause == "out_of_memory")
     assert host.open == ["launch_failed"]
-    assert seen.detail in host.monitor.alerts()[0].message
+    ending = ending_of(host.store.launch(launch.id), Since())
+    assert seen.detail in ending.text
+    assert ending.summary[1:] in host.monitor.alerts()[0].message
+    if card := ending.shortage:
+        assert card.short > 0
+        held = sum(holder.bytes for holder in card.holders)
+        assert held + card.own + card.free == pytest.approx(seen.gpus[0].total, abs=1024 * MIB)
+        assert (held > 11_000 * MIB) == name.startswith(("foreign", "kvbytes"))
+    assert bool(card) == (cause != "memory_freed")
     assert host.watcher.models()["m"].state == "failed"
 
 
