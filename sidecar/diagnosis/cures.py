@@ -1,5 +1,6 @@
 """What to do about a failed launch. The next plan is promised only once it has been made, and seen to help."""
 
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -82,7 +83,11 @@ def cure_of(record: LaunchRecord, advice: str, failure: Failure | None, card: Sh
         if since.obstacle:
             return f"{since.obstacle}, and it will be launched with {changes}. Or {_continued(advice)}"
         return f"Request the model again: the next plan allows for this, with {changes}."
-    if failure.value_may_help and record.plan and record.plan.mode == "observe" and not plan:
+    latest, needs_less = plan or record.plan, record.seen.cause != "kv_too_small" and record.seen.ready_after is None
+    if failure.value_may_help and needs_less and latest and latest.verdict == "will_not_fit":
+        command = f"`sidecar plan {shlex.quote(record.model)}`"
+        advice = f"Free memory on its GPUs, or make it need less: no value fits. {command} says what would."
+    elif failure.value_may_help and latest and latest.mode == "observe":
         advice += " In `observe` mode the sidecar corrects nothing."
     return _with_holders(record, advice, card, since) if card else advice
 

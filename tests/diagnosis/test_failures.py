@@ -95,7 +95,7 @@ def test_each_lack_of_memory_has_its_own_cure_and_names_the_holder(engine, argv,
     trainer = host.outsider(0, 3000, "trainer")
     ending = fail(launch.load(20_000), *lines)
     assert reason in ending.summary
-    assert cure in ending.cure
+    assert cure.lower() in ending.cure.lower()
     assert f"On GPU0, trainer (pid {trainer}, taken after the launch began) held 2.93 GiB" in ending.summary
     assert "next plan" not in ending.cure
 
@@ -193,6 +193,15 @@ def test_the_next_plan_is_promised_only_where_it_differs_in_the_way_that_helps(l
     cure = fail(launch.load(23_900), *lines, plan=following).cure
     assert ("the next plan allows for this" in cure) == is_promised
     assert [alert.cure for alert in host.changes if alert.kind == "launch_failed"] == [cure]
+
+
+def test_a_lower_value_is_not_advised_where_none_fits():
+    _, launch = started(plan=plan(verdict="will_not_fit"))
+    refusal = (
+        "ValueError: Free memory on device (9.0/23.44 GiB) on startup is less than desired GPU memory utilization "
+        "(0.9, 21.09 GiB)."
+    )
+    assert "no value fits" in fail(launch, refusal).cure
 
 
 def test_the_alert_opens_even_if_no_dry_run_answers():

@@ -91,3 +91,15 @@ def test_a_warm_up_on_a_tight_card_is_no_leak(warm_up, delay):
     began = host.now
     host.run(1200, each=lambda: launch.hold(21_400 + warm_up(host.now - began)))
     assert host.changes == []
+
+
+def test_a_leak_that_stops_is_said_to_have_levelled_off():
+    host = ScriptedHost()
+    launch = host.serve(mib=18_000)
+    assert "will last" in host.until("growth", 200, each=lambda: launch.grow(50)).message
+    host.run(60)
+    for _ in range(7):
+        message = host.until("growth", 2).message
+        assert "has levelled off" in message
+        assert "will last" not in message
+        host.run(60)

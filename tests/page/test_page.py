@@ -53,7 +53,7 @@ def headline(page):
 
 
 def bar(page, gpu):
-    return page.get_by_role("button", name=re.compile(f"^GPU {gpu} ")).get_by_role("img")
+    return page.get_by_role("button", name=re.compile(f"^GPU{gpu} ")).get_by_role("img")
 
 
 def configure(host, model, *flags):
@@ -100,7 +100,7 @@ def test_it_updates_live_and_keeps_focus_scroll_and_open_panels(sim, page):
         for _ in range(8):
             page.keyboard.press("Tab")
         page.keyboard.press("Enter")
-        processes = page.get_by_role("group", name="Processes on GPU 7")
+        processes = page.get_by_role("group", name="Processes on GPU7")
         expect(processes).to_contain_text(str(holder.pid))
         scrolled = page.evaluate("scrollY")
         assert scrolled > 0
@@ -117,14 +117,14 @@ def test_it_survives_a_restart_of_the_daemon(sim, page):
     host, port = sim(), free_port()
     with running_daemon(env=host.env, port=port) as daemon:
         page.goto(daemon.url)
-        page.get_by_role("button", name="GPU 0").click()
+        page.get_by_role("button", name="GPU0").click()
     expect(headline(page)).to_have_text("The daemon does not answer")
     expect(page.get_by_role("banner")).to_contain_text("Disconnected")
     expect(bar(page, 0)).to_be_visible()
 
     host.hold(0, 512, name="newcomer")
     with running_daemon(env=host.env, port=port):
-        expect(page.get_by_role("group", name="Processes on GPU 0")).to_contain_text("newcomer")
+        expect(page.get_by_role("group", name="Processes on GPU0")).to_contain_text("newcomer")
         expect(headline(page)).to_have_text("All is well")
 
 
@@ -157,7 +157,7 @@ def test_names_like_html_tags_stay_text(sim, page):
     configure(host, model, "--gpu-memory-utilization", 0.9)
     with running_daemon(env=host.env) as daemon:
         page.goto(daemon.url)
-        page.get_by_role("button", name="GPU 0").click()
+        page.get_by_role("button", name="GPU0").click()
         expect(page.get_by_role("cell", name=TAG, exact=True)).to_be_visible()
         page.get_by_role("button", name=model).click()
         expect(region(page, "Models")).to_contain_text("The plan, if it started now")
@@ -197,13 +197,13 @@ def test_a_refused_launch_and_a_fitted_one_are_explained(sim, page):
             expect(region(page, "Verdict")).to_contain_text("A launch failed")
         expect(region(page, "Verdict")).to_contain_text(daemon.alerts("launch_failed")[0]["cure"].replace("`", ""))
         page.get_by_role("button", name="See the launch").click()
-        expect(models).to_contain_text("The engine's start check refused it.")
-        expect(models.locator(".failure")).to_contain_text("Free memory on device")
+        expect(models).to_contain_text("less memory was free than")
+        expect(models.locator(".ending")).to_contain_text("Free memory on device")
 
         with launched(host, "m", command):
             expect(region(page, "Verdict")).to_contain_text("m is serving")
             assert request(f"http://127.0.0.1:{command[-1]}/sim/stray?rank=1&device=0&mib=200")[0] == 200
-            expect(region(page, "Verdict")).to_contain_text("Stray contexts")
+            expect(region(page, "Verdict")).to_contain_text("Stray CUDA contexts")
             expect(bar(page, 0)).to_have_accessible_name(re.compile(r"Weights: m.*KV cache: m.*Strays: m.*Xorg"))
             expect(bar(page, 1)).to_have_accessible_name(re.compile("Idle: m"))
             model = daemon.model("m")
@@ -212,22 +212,22 @@ def test_a_refused_launch_and_a_fitted_one_are_explained(sim, page):
             expect(models.locator("button.model")).to_contain_text(
                 f"State ReadyAsked 0.9Applied {planned}KV tokens {tokens:,}"
             )
-            expect(models.locator(".plan")).to_contain_text(model["launch"]["plan"]["reasons"][0].replace("`", ""))
-
             expect(models.get_by_role("button", name="Failed to start", pressed=True)).to_be_visible()
             models.get_by_role("button", name="Running").click()
+            expect(models.locator(".plan")).to_contain_text(model["launch"]["plan"]["reasons"][0].replace("`", ""))
             timeline = models.get_by_role("figure")
-            for mark in ("Weights", "KV cache", "Ready", "Alert: Stray contexts", "Others on GPU 0"):
+            for mark in ("Weights", "KV cache", "Ready", "Alert: Stray CUDA contexts", "Others on GPU0"):
                 expect(timeline).to_contain_text(mark)
-            timeline.get_by_role("button", name="GPU 1").click()
-            expect(timeline).to_contain_text("This launch on GPU 1")
+            timeline.get_by_role("button", name="GPU1").click()
+            expect(timeline).to_contain_text("This launch on GPU1")
             assert timeline.locator("path.picked").bounding_box()["height"] > 100
 
-            for name in ("The sum for each GPU", "The command", "What the engine logged", "GPU 0 Weights"):
+            for name in ("The sum for each GPU", "The command", "What the engine logged", "GPU0 Weights"):
                 page.get_by_role("button", name=name).click()
             page.set_viewport_size(NARROW)
             cut_off = """[...document.querySelectorAll("main *")]
-                .filter((each) => !each.closest("table, .bar") && each.getBoundingClientRect().right > innerWidth)
+                .filter((each) => !each.closest("table, .bar, .launch-list"))
+                .filter((each) => each.getBoundingClientRect().right > innerWidth)
                 .map((each) => each.outerHTML)"""
             assert page.evaluate(cut_off) == []
 

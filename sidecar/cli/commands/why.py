@@ -36,14 +36,14 @@ def show_account(console: Console, account: Account) -> None:
     launch = f", launch {record.id} of {date_text(record.time)}: "
     console.print(Text.assemble((printable(account.model), "bold"), launch, (outcome, f"bold {colour}")))
 
-    _section(console, "How it is going" if ending.outcome == "running" else "How it ended", [[ending.text]])
-    if ending.cure:
-        _section(console, "What to do", [[ending.cure]])
     findings = [(Text(*LEVELS[each.level]), each.text) for each in account.findings]
     _section(console, f"What was changed: {', '.join(account.changes) or 'nothing'}", findings)
     if account.evidence:
         dated = [(Text(date_text(each.time) if each.time else "", "dim"), each.text) for each in account.evidence]
         _section(console, "Evidence", dated)
+    _section(console, "How it is going" if ending.outcome == "running" else "How it ended", [[ending.text]])
+    if ending.cure:
+        _section(console, "What to do", [[ending.cure]])
     _show_comparison(console, account.last_good)
     _section(console, "To overrule the sidecar", [(each.how, Text(each.effect, "dim")) for each in account.overrule])
 
