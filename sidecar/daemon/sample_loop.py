@@ -6,7 +6,7 @@ import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import aiohttp
 
@@ -37,6 +37,11 @@ FAST_INTERVAL = 0.1
 SHORTEST_GAP = 0.02  # however often the wrapper wakes the daemon
 ANSWER_SECONDS = 5.0
 LARGEST_ANSWER = 4 * 2**20
+
+
+@lru_cache
+def _warn_once(problem: str) -> None:
+    log.warning("Looking for a container: %s.", problem)
 
 
 class Pollers:
@@ -76,9 +81,8 @@ class Pollers:
 
     async def _containers(self, record: LaunchRecord) -> None:
         with suppress(Busy):
-            await self._watcher_thread.call(
-                Watcher.found_containers, record.id, await self._container_threads.run(find_containers, record)
-            )
+            found = await self._container_threads.run(find_containers, record, _warn_once)
+            await self._watcher_thread.call(Watcher.found_containers, record.id, found)
 
     async def _plan(self, record: LaunchRecord) -> None:
         with suppress(Busy, NotFound, InputError, StateError):

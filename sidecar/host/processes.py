@@ -16,6 +16,7 @@ _DEEPEST_ANCESTRY = 32
 _CONTAINER_ID_LENGTH = 64
 _KERNEL_NAME_LENGTH = 15
 _CHUNK = 16384
+_MONITOR = b"conmon"
 _FIRST_NAMESPACE = "pid:[4026531836]"  # the kernel's PROC_PID_INIT_INO
 _PID_LIMIT = 2**22
 
@@ -83,7 +84,12 @@ class ProcessReader:
             while parent and len(ancestors) < _DEEPEST_ANCESTRY and (above := stat(parent)):
                 ancestors.append(above.id)
                 parent = above.parent
-            container = self._containers[identity] if identity in self._containers else _container(pid)
+            if identity in self._containers:
+                container = self._containers[identity]
+            else:  # where Podman may make no cgroup, a container's processes are still below its monitor
+                lineage = filter(None, (stat(each.pid) for each in (identity, *ancestors)))
+                monitor = next((each.id.pid for each in lineage if each.name == _MONITOR), None)
+                container = _container(pid) or (monitor_option(monitor, "-c") if monitor else None)
             processes[pid] = Process(identity, _full_name(pid, found.name), found.group, tuple(ancestors), container)
         self._containers = {process.id: process.container for process in processes.values()}
         return processes
@@ -109,6 +115,13 @@ def _container(pid: int) -> str | None:
         if len(word) == _CONTAINER_ID_LENGTH and not word.strip("0123456789abcdef"):
             return word
     return None
+
+
+def monitor_option(pid: int, option: str) -> str | None:
+    """Podman's monitor of a container has the container's ID after `-c`, and its name after `-n`."""
+    argv = command_line(pid)
+    is_monitor = argv and os.fsencode(os.path.basename(argv[0])) == _MONITOR
+    return argv[argv.index(option) + 1] if is_monitor and option in argv[:-1] else None
 
 
 def innermost_pid(pid: int) -> int:

@@ -112,6 +112,16 @@ def test_a_container_is_found_by_its_name(call, engine):
     assert find_containers(record_of(call(f"run --name qwen {IMAGE} m"), Changes())) == ["b" * 64]
 
 
+def test_an_answer_that_cannot_be_read_is_reported(call, engine):
+    running(engine, "a", 1011, "qwen")
+    record, problems = record_of(call(f"run --name qwen {IMAGE} m"), Changes()), []
+    engine.containers[0]["Config"]["Entrypoint"] = "vllm serve"  # as Podman 4 gives it
+    assert (find_containers(record, problems.append), problems) == (["a" * 64], [])
+    engine.containers[0]["Config"]["Cmd"] = "m"
+    assert find_containers(record, problems.append) == []
+    assert "cannot be read: Expected `array | null`, got `str`" in problems[0]
+
+
 def test_a_container_is_found_by_the_label_but_an_earlier_launchs_is_not(call, engine):
     launch, changes = call(f"run --gpus all {IMAGE} m"), Changes(utilization=0.8)
     labels = created(engine, launch, changes)["Labels"]

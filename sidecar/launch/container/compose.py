@@ -30,6 +30,11 @@ _VERB_VALUES = {
         -v --volume -w --workdir
     """),
 }
+_CONFIG_REMEDY = "run its command with `config` in place of `up` or `run` to see why"
+_PODMAN_REMEDY = (
+    "podman-compose cannot print a project as JSON, so start the engine with `podman run`, "
+    "or with docker-compose and DOCKER_HOST set to Podman's socket"
+)
 _TRIAL_VALUE = 0.123456
 _MOST_TRIALS = 4
 
@@ -165,7 +170,7 @@ class ComposeShape(ContainerShape):
         if launch.engine == "unknown":
             launch.engine = engine_of_name(self.service or "")
         if not self.project and launch.gpus != []:
-            launch.remedy = "run its command with `config` in place of `up` or `run` to see why"
+            launch.remedy = _PODMAN_REMEDY if self.client.is_podman else _CONFIG_REMEDY
         if self.spec.problem or self.written or not engine_for(launch.engine).value_flag or launch.gpus == []:
             return launch
         if not (launch.args.problem or launch.args.multi_host):
