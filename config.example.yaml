@@ -33,6 +33,8 @@ probe_timeout: 30
 # swap_url: http://127.0.0.1:8080
 # Its key. The default is the first of apiKeys in its config.
 # swap_api_key: change-me
+# Its certificate, or that of its authority, to trust beside the system's. The default is its -tls-cert-file.
+# swap_certificate: /etc/llama-swap/cert.pem
 
 # The daemon's address. Any address but loopback needs a token.
 listen: 127.0.0.1:9477

@@ -13,8 +13,6 @@ from sidecar.daemon.access import parse_address
 ANSWER_SECONDS = 5.0
 LARGEST_ANSWER = 64 * 2**20
 
-_REACHED_AT = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
-
 
 class NoDaemon(Exception):
     """Nothing answers at the address, or not as the daemon does."""
@@ -22,8 +20,7 @@ class NoDaemon(Exception):
 
 def local_url(listen: str) -> str:
     """Where this host reaches a daemon that listens on `listen`."""
-    address = parse_address(listen)
-    return address._replace(host=_REACHED_AT.get(address.host, address.host)).url
+    return parse_address(listen).local_url
 
 
 def fetch_status(url: str, token: str | None) -> Status:

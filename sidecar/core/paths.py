@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 APP = "llama-swap-sidecar"
 SYSTEM_STATE = f"/var/lib/{APP}"
+SYSTEM_UNIT = f"/etc/systemd/system/{APP}.service"
 
 
 def home() -> str:
@@ -18,6 +19,14 @@ def home() -> str:
         return pwd.getpwuid(os.geteuid()).pw_dir
     except KeyError:
         return os.path.expanduser("~")
+
+
+def user_name(uid: int) -> str:
+    """As `sudo -u` takes it."""
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"'#{uid}'"
 
 
 def state_dir() -> str:

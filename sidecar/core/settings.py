@@ -46,6 +46,7 @@ class Settings(Struct, kw_only=True):
     derived_config: File | None = None
     swap_url: Url | None = None
     swap_api_key: str | None = None
+    swap_certificate: File | None = None
     listen: Address = "127.0.0.1:9477"
     token: str | None = None
     webhook: Url | None = None

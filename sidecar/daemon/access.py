@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 from sidecar.core.errors import InputError
 from sidecar.core.settings import Settings
 
+_REACHED_AT = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+
 
 class Address(NamedTuple):
     host: str  # empty for all interfaces
@@ -18,6 +20,11 @@ class Address(NamedTuple):
     def url(self) -> str:
         host = self.host or "0.0.0.0"
         return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+    @property
+    def local_url(self) -> str:
+        """Where this host reaches it."""
+        return self._replace(host=_REACHED_AT.get(self.host, self.host)).url
 
 
 def parse_address(text: str) -> Address:

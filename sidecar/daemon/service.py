@@ -175,7 +175,9 @@ class Service:
             await web.TCPSite(self._runner, self._address.host or None, self._address.port).start()
         except (OSError, ValueError) as error:
             raise InputError(f"cannot listen on {self._address.url}: {error}") from error
-        log.info("Listening on %s", self._address._replace(port=self._runner.addresses[0][1]).url)
+        address = self._address._replace(port=self._runner.addresses[0][1])
+        self._folder.url = address.local_url
+        log.info("Listening on %s", address.url)
 
     def _woken(self) -> None:
         self._sample_loop.reread_records()

@@ -25,6 +25,7 @@ PRUNE_WAKEUPS = 50  # or sooner, when launches come fast; each wakes the daemon 
 class StateFolder:
     def __init__(self, path: str, on_wakeup: Callable[[], None]) -> None:
         self.path = path
+        self.url: str | None = None  # where the daemon answers, for `sidecar doctor`
         self._on_wakeup = on_wakeup
         self._lock: int | None = None
         self._fifo: int | None = None
@@ -76,7 +77,7 @@ class StateFolder:
         """Why the database cannot be written, if so. Prunes it when given `keep_days`. Blocks."""
         try:
             with closing(Store(self.path)) as store:
-                store.remember("daemon", os.getpid())
+                store.remember(signals.DAEMON_URL, self.url)
                 if keep_days is not None:
                     store.prune(keep_days)
         except database.StateError as error:

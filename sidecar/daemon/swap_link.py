@@ -10,7 +10,7 @@ import aiohttp
 
 from sidecar.daemon.shared import WatcherThread
 from sidecar.daemon.tasks import Backoff, InterruptibleSleep, Tasks, Workers
-from sidecar.survey.swap_lookup import running_swap
+from sidecar.survey.swap_lookup import certificate_for, running_swap
 from sidecar.swap.api import SwapClient, SwapError
 from sidecar.watch.watcher import Watcher
 
@@ -84,7 +84,8 @@ class SwapLink:
             if running:
                 self._on_new_process(running.pid)
         if url := self._given_url or configuration.settings.swap_url or (running.url if running else None):
-            return SwapClient(self._session, url, configuration.swap_key)
+            certificate = certificate_for(url, configuration.settings, running)
+            return SwapClient(self._session, url, configuration.swap_key, certificate)
         if configuration.source is None:
             raise SwapError("found no llama-swap and no config of it; name the config with --swap-config")
         raise SwapError("found no running llama-swap that uses this config; if there is one, set `swap_url`")

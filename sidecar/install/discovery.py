@@ -4,22 +4,18 @@ import grp
 import os
 import pwd
 import re
+import time
 from contextlib import suppress
 
+from sidecar.core.clock import uptime
 from sidecar.core.errors import InputError
 from sidecar.core.invocation import is_llama_swap
+from sidecar.core.paths import user_name
 from sidecar.host import process_table
+from sidecar.host.processes import identify
 from sidecar.install.systemd import Manager, Unit, split_words
 from sidecar.survey.swap_lookup import RunningSwap
 from sidecar.swap.source import ConfigSource, origin_of, original, read_flags, source_from_arguments
-
-
-def user_name(uid: int) -> str:
-    """As `sudo -u` takes it."""
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return f"'#{uid}'"
 
 
 def other_runner(source: ConfigSource, uid: int) -> str | None:
@@ -34,6 +30,11 @@ def other_runner(source: ConfigSource, uid: int) -> str | None:
             owners.add(process_table.owner(pid))
     known = {owner for owner in owners if owner is not None}
     return user_name(min(known)) if known and uid not in known else None
+
+
+def is_newer_than_process(path: str, pid: int, by: float = 0.0) -> bool:
+    process = identify(pid)
+    return process is not None and os.path.getmtime(path) > time.time() - (uptime() - process.start) + by
 
 
 def refuse_to_take_over(derived: str) -> None:
@@ -66,7 +67,7 @@ def find_unit(managers: list[Manager], name: str | None, source: ConfigSource | 
 
 def _is_alias(unit: Unit) -> bool:
     target = os.path.basename(os.path.realpath(unit.path))
-    return target != unit.name and unit.manager.read(target) is not None
+    return target != unit.name and not target.endswith("@.service") and unit.manager.read(target) is not None
 
 
 def account_of(unit: Unit) -> pwd.struct_passwd:
@@ -92,33 +93,59 @@ def _account(user: str) -> pwd.struct_passwd:
 
 def group_of(unit: Unit) -> grp.struct_group | None:
     """None if the unit names none."""
-    if not (group := _with_instance(unit.value("Group"), unit)):
-        return None
+    return _group(name) if (name := _with_instance(unit.value("Group"), unit)) else None
+
+
+def supplementary_groups_of(unit: Unit) -> list[grp.struct_group]:
+    return [_group(_with_instance(name, unit)) for name in unit.words("SupplementaryGroups")]
+
+
+def _group(name: str) -> grp.struct_group:
     try:
-        return grp.getgrgid(int(group)) if group.isdecimal() else grp.getgrnam(group)
+        return grp.getgrgid(int(name)) if name.isdecimal() else grp.getgrnam(name)
     except KeyError:
-        raise InputError(f"llama-swap's group, {group}, does not exist on this host") from None
+        raise InputError(f"llama-swap's group, {name}, does not exist on this host") from None
 
 
 def _with_instance(text: str, unit: Unit) -> str:
     return text.replace("%i", unit.name.removesuffix(".service").partition("@")[2])
 
 
+def _specifiers(unit: Unit) -> dict[str, str]:
+    """In a system unit they name root, whatever User= says."""
+    owner = pwd.getpwuid(os.geteuid() if unit.manager.for_user else 0)
+    home, name = owner.pw_dir, unit.name.removesuffix(".service")
+    prefix, _, instance = name.partition("@")
+    known = {"%": "%", "h": home, "u": owner.pw_name, "U": str(owner.pw_uid), "n": unit.name, "N": name, "p": prefix}
+    known |= {"i": instance, "I": instance.replace("-", "/").replace("\\x2d", "-")}
+    if not unit.manager.for_user:
+        return known | {"E": "/etc", "S": "/var/lib", "C": "/var/cache", "t": "/run"}
+    folders = {"E": f"{home}/.config", "S": f"{home}/.local/state", "C": f"{home}/.cache"}
+    return known | folders | {"t": f"/run/user/{owner.pw_uid}"}
+
+
 def _with_specifiers(text: str, unit: Unit) -> str:
-    if "%" not in text:
-        return text
-    # In a system unit these name root, whatever User= says.
-    manager = pwd.getpwuid(os.geteuid() if unit.manager.for_user else 0)
-    folders = (f"{manager.pw_dir}/.config", f"{manager.pw_dir}/.local/state") if unit.manager.for_user else ()
-    settings, state = folders or ("/etc", "/var/lib")
-    known = {"%": "%", "h": manager.pw_dir, "u": manager.pw_name, "E": settings, "S": state}
-    return re.sub(r"%(.)", lambda found: known.get(found[1], found[0]), _with_instance(text, unit))
+    return re.sub(r"%(.)", lambda found: _specifiers(unit).get(found[1], found[0]), text)
+
+
+def _given_by_systemd(unit: Unit) -> dict[str, str]:
+    """The variables that a unit has without setting them."""
+    env = dict(unit.manager.environment)
+    if unit.manager.for_user or unit.value("User"):
+        with suppress(InputError):
+            account = account_of(unit)
+            env |= {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
+    for kind, specifier in (("Configuration", "%E"), ("State", "%S"), ("Cache", "%C"), ("Runtime", "%t")):
+        if names := unit.words(f"{kind}Directory"):
+            folders = (_with_specifiers(f"{specifier}/{name.partition(':')[0]}", unit) for name in names)
+            env[f"{kind.upper()}_DIRECTORY"] = ":".join(folders)
+    return env
 
 
 def environment_of(unit: Unit) -> dict[str, str]:
-    """What the unit sets, as far as this user may read it."""
-    items = [word for line in unit.settings.get("Environment", []) for word in split_words(line)]
-    env = {name: _with_specifiers(value, unit) for name, _, value in (item.partition("=") for item in items)}
+    """As far as this user may read it."""
+    items = (item.partition("=") for item in unit.words("Environment"))
+    env = _given_by_systemd(unit) | {name: _with_specifiers(value, unit) for name, _, value in items}
     for written in unit.settings.get("EnvironmentFile", []):
         path = os.path.join(unit.manager.root, _with_specifiers(written.removeprefix("-"), unit).lstrip("/"))
         with suppress(OSError), open(path, encoding="utf-8", errors="surrogateescape") as file:

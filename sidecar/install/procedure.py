@@ -6,14 +6,16 @@ import shlex
 import subprocess
 import sys
 import sysconfig
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from sidecar.core import paths
 from sidecar.core.errors import InputError
-from sidecar.core.paths import SYSTEM_STATE, write_if_changed
+from sidecar.core.invocation import is_llama_swap
+from sidecar.core.paths import SYSTEM_STATE, user_name, write_if_changed
 from sidecar.host.process_table import command_line
 from sidecar.install.derived import DERIVED_NAME
 from sidecar.install.discovery import (
@@ -22,9 +24,10 @@ from sidecar.install.discovery import (
     environment_of,
     find_unit,
     group_of,
+    is_newer_than_process,
     other_runner,
     source_of,
-    user_name,
+    supplementary_groups_of,
 )
 from sidecar.install.systemd import SERVICE, Manager, Unit, run_systemctl
 from sidecar.install.units import Site, drop_in_text, service_text
@@ -32,9 +35,10 @@ from sidecar.state.signals import set_enabled
 from sidecar.survey.swap_lookup import RunningSwap, running_swap
 from sidecar.survey.workspace import Workspace
 from sidecar.swap.config import load_config
-from sidecar.swap.source import ConfigSource, read_flags
+from sidecar.swap.source import ConfigSource, read_flags, source_from_arguments
 
 _RENDER_SECONDS = 120
+_START_SECONDS = 60  # the drop-in gives up rendering well before
 _RESTARTS = "this stops the loaded models"
 
 
@@ -83,8 +87,10 @@ class Procedure:
         command = manager.command(*arguments)
 
         def take() -> None:
+            began = time.time()
             if problem := run_systemctl(command):
-                raise StepError(problem)
+                said = manager.log_since(arguments[-1], began).strip()
+                raise StepError(f"{problem}\n{arguments[-1]} said:\n{said}" if said else problem)
 
         if manager.is_running():
             self.steps.append(Step(f"Run {shlex.join(command)}{effect and f' ({effect})'}", take))
@@ -107,9 +113,13 @@ def plan_install(workspace: Workspace, managers: list[Manager], unit_name: str |
         site = _site(workspace, source, None, None)
     else:
         site = _site(workspace, source, account.pw_name, group.gr_name if group else None)
+    if unit and not manager.for_user:
+        groups = [each.gr_name for each in supplementary_groups_of(unit)]
+        site = replace(site, supplementary_groups=groups, capabilities=unit.words("AmbientCapabilities"))
     env = environment_of(unit) if unit else {}
-    load_config(source, env | ((swap and swap.env) or {}))  # a broken one is reported before anything changes
     procedure = Procedure(needs_root=has_systemd and manager.root == "/" and not manager.for_user)
+    if os.geteuid() == 0 or not procedure.needs_root:  # else this user may not be able to read it
+        load_config(source, env | ((swap and swap.env) or {}))  # a broken one is reported before anything changes
     if manager.root == "/" or os.environ.get("SIDECAR_STATE_DIR"):  # else the state would land outside the root
         summary = f"Render {site.derived} from {source}, which is not changed"
         procedure.steps.append(
@@ -150,6 +160,8 @@ def _by_hand(site: Site, swap: RunningSwap | None, user: str, has_systemd: bool)
 
 def _source(workspace: Workspace, unit: Unit | None, is_named: bool) -> ConfigSource:
     in_unit = source_of(unit) if unit else None
+    if in_unit and is_named and not os.path.exists(in_unit.file or in_unit.folder or ""):
+        in_unit = None  # its path may come from a variable that only systemd knows
     if unit and in_unit and is_named and (named := workspace.source) and named.resolved() != in_unit.resolved():
         raise InputError(f"{unit.name} loads {in_unit}, not {named}; name that config, or another unit with --unit")
     if not (source := in_unit or workspace.source):
@@ -187,7 +199,7 @@ def _render(site: Site, env: dict[str, str], account: pwd.struct_passwd, group: 
             cwd="/",
             user=account.pw_uid if is_other else None,
             group=group if is_other else None,
-            extra_groups=os.getgrouplist(account.pw_name, group) if is_other else None,
+            extra_groups=[*os.getgrouplist(account.pw_name, group), *site.supplementary_groups] if is_other else None,
             capture_output=True,
             text=True,
             errors="replace",
@@ -208,12 +220,40 @@ def _add_units(procedure: Procedure, manager: Manager, site: Site, unit: Unit | 
     procedure.systemctl(manager, "daemon-reload")
     procedure.systemctl(manager, "enable", SERVICE)
     procedure.systemctl(manager, "restart", SERVICE)
-    if unit and is_new:
+    pid = manager.main_pid(unit.name) if unit else None
+    if unit and (is_new or (pid and not _runs_as_installed(pid, unit, site))):
         procedure.systemctl(manager, "try-restart", unit.name, effect=_RESTARTS)
-    elif unit:
-        procedure.closing.append(f"{unit.name} has its drop-in already, and was not restarted.")
+        if pid:
+            summary = f"Check that {unit.name} runs on {site.derived}"
+            procedure.steps.append(Step(summary, partial(_check_start, unit, site, time.time())))
+    elif pid and unit:
+        procedure.closing.append(f"{unit.name} runs on the derived config already, and was not restarted.")
+    if unit and not pid and manager.root == "/":
+        procedure.closing.append(f"llama-swap is not running: {shlex.join(manager.command('start', unit.name))}")
     if manager.for_user:
         procedure.closing.append("User units start at boot only after `loginctl enable-linger`.")
+
+
+def _loaded_file(pid: int) -> str | None:
+    """None until the process has become llama-swap."""
+    argv = command_line(pid)
+    source = source_from_arguments(argv, "/") if argv and is_llama_swap(argv[0]) else None
+    return (source.file or "") if source else None
+
+
+def _runs_as_installed(pid: int, unit: Unit, site: Site) -> bool:
+    """An earlier install may have stopped halfway, or a start may have fallen back to the user's config."""
+    return _loaded_file(pid) == site.derived and not is_newer_than_process(unit.manager.drop_in_path(unit.name), pid)
+
+
+def _check_start(unit: Unit, site: Site, since: float) -> None:
+    deadline, loaded = time.monotonic() + _START_SECONDS, None
+    while loaded is None and time.monotonic() < deadline and (pid := unit.manager.main_pid(unit.name)):
+        time.sleep(0.2)
+        loaded = _loaded_file(pid)
+    if loaded != site.derived:
+        problem = "did not start" if loaded is None else "started on its own config, so nothing is corrected"
+        raise StepError(f"{unit.name} {problem}. It said:\n{unit.manager.log_since(unit.name, since).strip()}")
 
 
 def _start(swap: RunningSwap | None, derived: str) -> str:

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from sidecar.core.errors import InputError
 from sidecar.core.paths import APP, home
@@ -14,6 +15,7 @@ SERVICE = f"{APP}.service"
 DROP_IN = f"zz-{APP}.conf"  # drop-ins apply in the order of their names, and this one must follow override.conf
 
 _SYSTEMCTL_SECONDS = 180
+_QUERY_SECONDS = 10
 _SYSTEM_FOLDERS = ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib")
 
 
@@ -38,6 +40,23 @@ class Manager:
     def command(self, *arguments: str) -> list[str]:
         return ["systemctl", *(["--user"] if self.for_user else []), *arguments]
 
+    def _ask(self, *arguments: str) -> str:
+        return _output(self.command(*arguments)) if self.root == "/" and self.is_running() else ""
+
+    def main_pid(self, unit: str) -> int | None:
+        return int(self._ask("show", "--value", "--property=MainPID", unit).strip() or 0) or None
+
+    @cached_property
+    def environment(self) -> dict[str, str]:
+        """What the manager gives to each of its units."""
+        pairs = (line.partition("=") for line in self._ask("show-environment").splitlines())
+        return {name: " ".join(split_words(value.removeprefix("$"))) for name, _, value in pairs}
+
+    def log_since(self, unit: str, time: float) -> str:
+        """The last lines that the unit's own processes wrote."""
+        match = f"_SYSTEMD_{'USER_' * self.for_user}UNIT={unit}"
+        return _output(["journalctl", "--quiet", "--output=cat", "--lines=8", f"--since=@{time:.3f}", match])
+
     def service_path(self) -> str:
         return os.path.join(self.folders()[0], SERVICE)
 
@@ -50,7 +69,11 @@ class Manager:
         return {unit: self.drop_in_path(unit) for unit in units if os.path.exists(self.drop_in_path(unit))}
 
     def service_names(self) -> list[str]:
-        names = {name for folder in self.folders() for name in _names(folder)}
+        """A template's instances have no files: those are named that are enabled, have a drop-in, or are loaded."""
+        names = set(self._ask("list-units", "--all", "--plain", "--no-legend", "*@*.service").split())
+        for folder in self.folders():
+            for name in _names(folder):
+                names.update(_names(f"{folder}/{name}") if name.endswith(".wants") else [name.removesuffix(".d")])
         return sorted(name for name in names if name.endswith(".service") and not name.endswith("@.service"))
 
     def read(self, name: str) -> "Unit | None":
@@ -78,6 +101,10 @@ class Unit:
 
     def value(self, key: str) -> str:
         return (self.settings.get(key) or [""])[-1]
+
+    def words(self, key: str) -> list[str]:
+        """Of a setting that is a list, and may be given several times."""
+        return [word for line in self.settings.get(key, []) for word in split_words(line)]
 
     def is_on(self, key: str) -> bool:
         return self.value(key).lower() not in ("", "no", "false", "off", "0")
@@ -138,6 +165,13 @@ def _as_bytes(char: str) -> str:
 def command_line(words: Sequence[str]) -> str:
     """The words of an Exec setting, in whose arguments systemd would expand `$`."""
     return " ".join([quote(words[0]), *(quote(word.replace("$", "$$")) for word in words[1:])])
+
+
+def _output(command: Sequence[str]) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_QUERY_SECONDS).stdout
+    except (subprocess.TimeoutExpired, OSError):
+        return ""
 
 
 def run_systemctl(command: Sequence[str]) -> str | None:

@@ -5,6 +5,7 @@ import stat
 from contextlib import suppress
 
 OFF_FILE = "off"
+DAEMON_URL = "daemon_url"  # a key of the cache
 WAKEUP_FIFO = "bell"
 
 

@@ -2,16 +2,26 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 
 from msgspec import Struct
 
 from sidecar.core.invocation import is_llama_swap
-from sidecar.core.paths import home
+from sidecar.core.paths import SYSTEM_UNIT, home
 from sidecar.core.settings import Settings
 from sidecar.host import processes
-from sidecar.swap.source import ConfigSource, original, source_at, source_from_arguments, url_from_arguments
+from sidecar.swap.source import (
+    Certificate,
+    ConfigSource,
+    original,
+    read_flags,
+    source_at,
+    source_from_arguments,
+    url_from_arguments,
+)
 
 _FIRST_LOGIN_UID = 1000
+_LOOPBACK_URLS = ("https://127.0.0.1:", "https://localhost:", "https://[::1]:")
 
 
 class RunningSwap(Struct):
@@ -20,10 +30,13 @@ class RunningSwap(Struct):
     url: str
     cwd: str | None  # None for another user's process, like `env`
     env: dict[str, str] | None
+    certificate: str | None = None  # the file of `-tls-cert-file`
 
 
 def _swap(pid: int, argv: list[str], cwd: str | None, env: dict[str, str] | None) -> RunningSwap:
-    return RunningSwap(pid, source_from_arguments(argv, cwd), url_from_arguments(argv), cwd, env)
+    given = {name: value for name, value, _ in read_flags(argv)}.get("tls-cert-file")
+    certificate = os.path.join(cwd or "/", given) if given else None
+    return RunningSwap(pid, source_from_arguments(argv, cwd), url_from_arguments(argv), cwd, env, certificate)
 
 
 def parent_swap() -> RunningSwap | None:
@@ -56,13 +69,22 @@ def running_swap(source: ConfigSource | None) -> RunningSwap | None:
     return next((swap for swap in swaps if swap.source and original(swap.source).resolved() == wanted), None)
 
 
+def certificate_for(url: str, settings: Settings, swap: RunningSwap | None) -> Certificate | None:
+    """The one in the settings, else the one that llama-swap was given."""
+    path = settings.swap_certificate
+    if not path and swap and swap.certificate and os.access(swap.certificate, os.R_OK):
+        path = swap.certificate
+    is_local = (swap and url == swap.url) or url.startswith(_LOOPBACK_URLS)
+    return Certificate(path, any_name=bool(is_local)) if path and url.startswith("https:") else None
+
+
 def usual_config_paths() -> list[str]:
     folders = (os.path.join(home(), ".config", "llama-swap"), os.path.join(home(), "llama-swap"), "/etc/llama-swap")
     return [os.path.join(folder, name) for folder in folders for name in ("config.yaml", "config.yml")]
 
 
 def locate_config(given: str | None, settings: Settings) -> ConfigSource | None:
-    """`--swap-config`, else `SIDECAR_SWAP_CONFIG`, the settings, the running llama-swap's, or a usual place."""
+    """`--swap-config`, else `SIDECAR_SWAP_CONFIG`, the settings, llama-swap's, a usual place or the unit's."""
     if chosen := given or os.environ.get("SIDECAR_SWAP_CONFIG"):
         return original(source_at(chosen))
     if settings.swap_config and not settings.swap_config_dir:
@@ -73,4 +95,17 @@ def locate_config(given: str | None, settings: Settings) -> ConfigSource | None:
     swap = parent_swap() or running_swap(None)
     if swap and swap.source and os.path.exists(swap.source.file or swap.source.folder or ""):
         return original(swap.source)
-    return next((original(ConfigSource(path)) for path in usual_config_paths() if os.path.isfile(path)), None)
+    usual = next((original(ConfigSource(path)) for path in usual_config_paths() if os.path.isfile(path)), None)
+    return usual or _config_of_system_service()
+
+
+def _config_of_system_service() -> ConfigSource | None:
+    """Other users cannot follow its llama-swap to the source, since the derived config is private."""
+    import shlex
+
+    with suppress(OSError, ValueError), open(SYSTEM_UNIT, encoding="utf-8") as unit:
+        for line in unit:
+            if line.startswith("ExecStart="):
+                words = shlex.split(line.replace("%%", "%").replace("$$", "$"))
+                return source_at(words[words.index("--swap-config") + 1])
+    return None

@@ -10,7 +10,7 @@ import msgspec
 
 from sidecar.core.errors import InputError
 from sidecar.core.launches import Command
-from sidecar.core.paths import state_dir
+from sidecar.core.paths import SYSTEM_STATE, SYSTEM_UNIT, state_dir, user_name
 from sidecar.core.readings import SNAPSHOT_FORMAT, Snapshot
 from sidecar.core.records import Surroundings
 from sidecar.core.settings import Settings, find_settings
@@ -80,7 +80,7 @@ class Workspace:
         return self._swap_config
 
     def warnings(self) -> list[str]:
-        """About both config files."""
+        """About both config files, and the state."""
         config = self.swap_config()
         unknown = [
             f"{self.settings_path}: models.{model}: llama-swap's config has no model with this ID"
@@ -88,7 +88,14 @@ class Workspace:
             for model in self.settings.models
             if model not in config.models
         ]
-        return config.warnings + unknown
+        return config.warnings + unknown + self._hidden_records()
+
+    def _hidden_records(self) -> list[str]:
+        has_service = os.path.exists(SYSTEM_UNIT) and os.path.isdir(SYSTEM_STATE)
+        if not has_service or self.state_dir == SYSTEM_STATE or os.environ.get("SIDECAR_STATE_DIR"):
+            return []
+        user = user_name(os.stat(SYSTEM_STATE).st_uid)
+        return [f"the system service's records are {user}'s, and are not used here; run this with `sudo -u {user}`"]
 
     def recorded_model(self, name: str) -> str:
         """The ID under which a model's launches are on record, even if the config no longer has it."""

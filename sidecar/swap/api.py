@@ -1,6 +1,7 @@
 """llama-swap's HTTP API. Only routes that can neither start nor stop a model are called."""
 
 import asyncio
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from urllib.parse import quote
@@ -10,6 +11,7 @@ import msgspec
 from yarl import URL
 
 from sidecar.core.secrets import mask_text
+from sidecar.swap.source import Certificate
 
 _ANSWER_SECONDS = 10.0
 _LARGEST_MESSAGE = 16 * 1024 * 1024
@@ -21,6 +23,10 @@ class SwapError(Exception):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(mask_text(message))
         self.status = status
+
+
+class UntrustedError(SwapError):
+    """Its certificate was not accepted."""
 
 
 class RunningModel(msgspec.Struct):
@@ -48,7 +54,10 @@ class _ModelState(msgspec.Struct):
 class SwapClient:
     """Streams end when llama-swap reloads or stops; the caller connects again."""
 
-    def __init__(self, session: aiohttp.ClientSession, url: str, key: str | None = None) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, key: str | None = None, certificate: Certificate | None = None
+    ) -> None:
+        self._certificate = certificate
         self._session, self._url = session, url.rstrip("/")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
 
@@ -84,6 +93,18 @@ class SwapClient:
         if len(buffer) > _LARGEST_MESSAGE:
             raise SwapError(f"llama-swap at {self._url} sent a message that is too large")
 
+    def _tls(self) -> ssl.SSLContext | bool:
+        if not self._certificate:
+            return True
+        context = ssl.create_default_context()
+        try:
+            context.load_verify_locations(self._certificate.path)
+        except OSError as error:
+            raise UntrustedError(f"cannot read a certificate from {self._certificate.path}: {error.strerror}") from None
+        context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN  # the file need not hold the authority above it
+        context.check_hostname = not self._certificate.any_name
+        return context
+
     @asynccontextmanager
     async def _get(self, path: str, total: float | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
         # A redirect is not followed: an ID such as ../../upstream/m would lead to a route that starts a model.
@@ -91,12 +112,15 @@ class SwapClient:
         try:
             url = URL(self._url + path, encoded=True)
             async with self._session.get(
-                url, headers=self._headers, timeout=timeout, allow_redirects=False
+                url, headers=self._headers, timeout=timeout, allow_redirects=False, ssl=self._tls()
             ) as response:
                 if response.status != 200:
                     hint = "; set swap_api_key to one of its apiKeys" if response.status == 401 else ""
                     raise SwapError(f"llama-swap at {self._url} answered {response.status}{hint}", response.status)
                 yield response
+        except aiohttp.ClientConnectorCertificateError as error:
+            cause = getattr(error.certificate_error, "verify_message", "it cannot be verified")
+            raise UntrustedError(f"the certificate of llama-swap at {self._url} is not trusted: {cause}") from None
         except msgspec.DecodeError:
             raise SwapError(f"{self._url} does not answer as llama-swap does") from None
         except asyncio.TimeoutError:

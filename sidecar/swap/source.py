@@ -44,6 +44,13 @@ class ConfigSource(Struct, frozen=True):
         return ConfigSource(*(path and os.path.realpath(path) for path in (self.file, self.folder)))
 
 
+class Certificate(Struct, frozen=True):
+    """A file of certificates to trust for llama-swap, beside the system's."""
+
+    path: str
+    any_name: bool  # on this host it is reached by an address, which certificates seldom name
+
+
 def source_at(path: str) -> ConfigSource:
     """From `--swap-config`: a file, a folder, or FILE:FOLDER."""
     file, both, folder = path.partition(os.pathsep)

@@ -79,7 +79,9 @@ def test_a_whole_set_up_passes_until_the_config_is_edited(site):
     daemon.until(lambda: Examination(site).says("timeout", "ok"), "the start on record")
     found = Examination(site)
     assert [check for check in found.checks if check["status"] != "ok"] == []
-    assert {"pids", "entries", "derived", "launcher", "wrapper", "daemon"} < {check["name"] for check in found.checks}
+    assert {"pids", "entries", "derived", "launcher", "wrapper", "daemon", "launch"} < {
+        each["name"] for each in found.checks
+    }
     assert "plain-words" not in found.output
 
     site.add_model("new")
@@ -222,7 +224,29 @@ def test_off_and_a_launch_that_went_past_the_wrapper(site):
     sidecar(site, "on")
     found = Examination(site)
     assert not found.says("switch", "note")
-    assert "no record of the launch: m" in found.says("wrapper", "note")
+    assert "no record of the launch: m" in found.says("launch", "failed")
+
+
+def test_a_daemon_that_cannot_do_what_this_login_can(site):
+    site.add_model("m")
+    sidecar(site, "render")
+    site.run_swap(site.derived)
+    site.serve("--swap-url", f"http://127.0.0.1:{free_port()}", env={"SIDECAR_NVML_MODULE": "missing"})
+    found = Examination(site)
+    assert found.failed == {"daemon"}
+    assert "cannot read the GPUs" in found.says("daemon", "failed")
+    assert "does not follow llama-swap: cannot reach" in found.says("daemon", "failed")
+
+
+def test_a_daemon_that_disowns_the_launch(site):
+    site.add_model("m")
+    sidecar(site, "render")
+    swap = site.run_swap(site.derived)
+    assert complete(swap.url)[0] == 200
+    site.serve(env={"SIDECAR_BOOT_ID": "0" * 32})
+    found = Examination(site)
+    assert found.failed == {"launch"}
+    assert "m" in found.says("launch", "failed").replace(",", "").replace(".", "").split()
 
 
 def test_wrappers_written_by_hand(site):

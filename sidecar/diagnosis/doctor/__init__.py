@@ -6,9 +6,11 @@ from contextlib import closing
 
 from sidecar.diagnosis.doctor.configs import check_entries, check_settings, check_swap_config, check_timeout
 from sidecar.diagnosis.doctor.derived import check_derived
+from sidecar.diagnosis.doctor.outcome import check_outcome
 from sidecar.diagnosis.doctor.running import check_driver, check_pids, check_swap
 from sidecar.diagnosis.doctor.setup import Check, Setup, sentence
 from sidecar.diagnosis.doctor.state import check_daemon, check_state, check_wrapper
+from sidecar.diagnosis.doctor.units import check_units
 
 _CHECKS = {
     "driver": check_driver,
@@ -21,7 +23,9 @@ _CHECKS = {
     "derived": check_derived,
     "state": check_state,
     "wrapper": check_wrapper,  # after llama-swap has said what is running
+    "units": check_units,
     "daemon": check_daemon,
+    "launch": check_outcome,
 }
 _UNFORESEEN = "Put right what this names, or what failed above. If it stays, report it as a fault of the sidecar."
 
@@ -36,7 +40,10 @@ def examine(config: str | None, swap_config: str | None, swap_url: str | None) -
 def _results(setup: Setup) -> Iterator[Check]:
     for name, check in _CHECKS.items():
         try:
-            yield from check(setup)
+            for result in check(setup):
+                if result.status == "failed":
+                    setup.failed.add(result.name)
+                yield result
         except Exception as error:  # one broken thing must not hide the other checks
             cause = sentence(str(error) or type(error).__name__)
             yield Check(name, "failed", f"This could not be checked: {cause}", _UNFORESEEN)

@@ -38,12 +38,23 @@ def check_swap_config(setup: Setup) -> Iterator[Check]:
     try:
         count = len(workspace.swap_config().models)
     except InputError as error:
+        if _only_the_service_reads(setup):
+            text = f"This login cannot read {workspace.source}, but the daemon has loaded it."
+            yield Check("swap_config", "note", text, "To check it here too, join the group that may read it.")
+            return
         fix = "Correct the file, or name another with --swap-config FILE. Its entries cannot be checked until then."
         yield Check("swap_config", "failed", sentence(error), fix)
         return
     yield Check("swap_config", "ok", f"{workspace.source} is valid, with {count} model{'s' * (count != 1)}.")
     for warning in workspace.warnings():
         yield Check("swap_config", "note", sentence(warning))
+
+
+def _only_the_service_reads(setup: Setup) -> bool:
+    source, status = setup.workspace.source, setup.status
+    paths = [path for path in (source.file, source.folder) if path] if source else []
+    is_barred = any(not os.access(path, os.R_OK) for path in paths)
+    return bool(is_barred and status and status.models and all(each.kind != "config_invalid" for each in status.alerts))
 
 
 def check_entries(setup: Setup) -> Iterator[Check]:

@@ -4,23 +4,24 @@ import os
 import re
 import shlex
 import sys
-import time
 from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
-from sidecar.core.clock import date_text, uptime
+from sidecar.core.clock import date_text
 from sidecar.core.paths import writable_by_others
 from sidecar.diagnosis.doctor.running import reload_text
 from sidecar.diagnosis.doctor.setup import Check, Setup, launcher_in
 from sidecar.host.process_table import command_line
-from sidecar.host.processes import identify
 from sidecar.install.derived import STATIC_NOTE, derived_path
+from sidecar.install.discovery import is_newer_than_process
 from sidecar.install.launcher import launcher_text, package_folders
 from sidecar.survey.swap_lookup import RunningSwap
 from sidecar.swap.deriving import Derivation, Prefix
 from sidecar.swap.source import read_flags
 from sidecar.swap.wrapping import unwrap
+
+_RENDER_SLACK = 1.0
 
 
 def check_derived(setup: Setup) -> Iterator[Check]:
@@ -88,8 +89,7 @@ def _body(text: str) -> str:
 
 
 def _in_use(setup: Setup, swap: RunningSwap, path: str) -> Check:
-    process = identify(swap.pid)
-    is_newer = process is not None and os.path.getmtime(path) > time.time() - (uptime() - process.start) + 1
+    is_newer = is_newer_than_process(path, swap.pid, by=_RENDER_SLACK)
     flags = {name: value for name, value, _ in read_flags(command_line(swap.pid))}
     if is_newer and flags.get("watch-config", "false") in ("false", "0"):
         text = f"It changed after llama-swap (pid {swap.pid}) started on it, without -watch-config."

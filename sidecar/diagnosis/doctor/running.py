@@ -8,7 +8,9 @@ import aiohttp
 
 from sidecar.core.text import listed
 from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, sentence
-from sidecar.swap.api import SwapClient, SwapError
+from sidecar.survey.swap_lookup import certificate_for
+from sidecar.swap.api import SwapClient, SwapError, UntrustedError
+from sidecar.swap.source import Certificate
 
 _ANSWER_SECONDS = 10.0
 _DRIVER_FIX = (
@@ -65,9 +67,16 @@ def check_swap(setup: Setup) -> Iterator[Check]:
         return
     key = workspace.settings.swap_api_key or next(iter(setup.config.api_keys if setup.config else ()), None)
     try:
-        setup.states = asyncio.run(_first_states(url, key))
+        setup.states = asyncio.run(_first_states(url, key, certificate_for(url, workspace.settings, swap)))
     except SwapError as error:
-        if error.status == 401:
+        is_keyless = error.status == 401 and not workspace.settings.swap_api_key
+        if is_keyless and setup.status and setup.status.swap == "connected":
+            setup.states = {name: model.state for name, model in setup.status.models.items()}
+            yield Check("swap_api", "ok", f"llama-swap answers at {url}, and accepts the key that the daemon has.")
+        elif isinstance(error, UntrustedError):
+            fix = "Set `swap_certificate` in the settings to its certificate, and renew that if it has expired."
+            yield Check("swap_api", "failed", sentence(error), fix)
+        elif error.status == 401:
             text = f"llama-swap at {url} {'refuses the key' if key else 'needs a key, and none is known'}."
             yield Check("swap_api", "failed", text, "Set `swap_api_key` in the settings to one of its `apiKeys`.")
         else:
@@ -85,10 +94,11 @@ def reload_text(setup: Setup) -> str:
     return f"Reload llama-swap{f' (kill -HUP {swap.pid})' if swap else ''}, which stops the loaded models."
 
 
-async def _first_states(url: str, key: str | None) -> dict[str, str]:
+async def _first_states(url: str, key: str | None, certificate: Certificate | None) -> dict[str, str]:
     async with aiohttp.ClientSession() as session:
+        client = SwapClient(session, url, key, certificate)
         try:
-            states = await asyncio.wait_for(anext(SwapClient(session, url, key).states(), None), _ANSWER_SECONDS)
+            states = await asyncio.wait_for(anext(client.states(), None), _ANSWER_SECONDS)
         except asyncio.TimeoutError:
             raise SwapError(f"llama-swap at {url} did not answer in time") from None
     if states is None:

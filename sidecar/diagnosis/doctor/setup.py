@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 from urllib.parse import quote
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct, json
 
 from sidecar.core.clock import boot_id
 from sidecar.core.errors import InputError
@@ -15,12 +15,14 @@ from sidecar.core.readings import Reading
 from sidecar.core.secrets import mask_text
 from sidecar.core.settings import Settings, find_settings
 from sidecar.core.settings_file import load_settings
+from sidecar.core.status import Status
 from sidecar.host.isolated import read_host_safely
 from sidecar.host.processes import identify
 from sidecar.install.derived import derived_path
-from sidecar.state import database
+from sidecar.state import database, signals
 from sidecar.state.store import Store, unless_broken
 from sidecar.survey.cards import READING_SECONDS
+from sidecar.survey.local_http import get
 from sidecar.survey.workspace import Workspace
 from sidecar.swap.config import Entry, SwapConfig, load_config
 from sidecar.swap.source import ConfigSource, origin_of, original
@@ -80,6 +82,24 @@ class Setup:
         self.store = self.workspace.store = Store(scratch)
         self.swap_url = swap_url or settings.swap_url
         self.states: dict[str, str] | None = None  # of its models, once llama-swap has answered
+        self.failed: set[str] = set()  # the checks so far, so that a later one does not repeat their fault
+
+    @cached_property
+    def has_daemon(self) -> bool:
+        return signals.wake_daemon(self.state_dir)  # this only has it read the records again
+
+    @cached_property
+    def status(self) -> Status | None:
+        return self.ask_daemon()
+
+    def ask_daemon(self) -> Status | None:
+        """At the address that the daemon of this state folder has put on record."""
+        url = unless_broken(lambda: self.store.cached(signals.DAEMON_URL, str)) if self.has_daemon else None
+        token = (self.workspace.settings.token or os.environ.get("SIDECAR_TOKEN") or "").strip()
+        answer = get(f"{url}/status", f"Authorization: Bearer {token}\r\n" if token else "") if url else None
+        with suppress(DecodeError):
+            return json.decode(answer[1], type=Status) if answer and answer[0] == 200 else None
+        return None
 
     @cached_property
     def reading(self) -> Reading:

@@ -8,16 +8,17 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-from sidecar.core.paths import APP, SYSTEM_STATE, writable_by_others
+from sidecar.core.paths import APP, SYSTEM_STATE, user_name, writable_by_others
 from sidecar.core.text import listed
 from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, launcher_in
-from sidecar.host import process_table, processes
-from sidecar.install.discovery import other_runner, user_name
+from sidecar.diagnosis.doctor.units import installed_managers
+from sidecar.host import process_table
+from sidecar.install.discovery import other_runner
+from sidecar.install.systemd import SERVICE
 from sidecar.state import database, signals
 from sidecar.survey.fingerprint import entry_env
 from sidecar.swap.config import Entry
 from sidecar.swap.source import original, source_at
-from sidecar.swap.wrapping import unwrap
 
 _VARIABLE = "SIDECAR_STATE_DIR"
 
@@ -73,11 +74,7 @@ def check_wrapper(setup: Setup) -> Iterator[Check]:
     for folder, names in others.items():
         text = f"The wrapper keeps its state in {folder}, not in {setup.state_dir}, for: {listed(names)}."
         yield Check("wrapper", "failed", text, f"Give llama-swap, the daemon and your shell the same {_VARIABLE}.")
-    if not others and (unrecorded := _unrecorded(setup)):
-        text = f"Running, but the wrapper has no record of the launch: {listed(unrecorded)}."
-        fix = "llama-swap may have an older config, or the sidecar was off or broken then; the model's log says which."
-        yield Check("wrapper", "note", text, fix)
-    elif folders and not others and None not in folders:
+    if folders and not others and None not in folders:
         yield Check("wrapper", "ok", "The wrapper uses this state folder.")
 
 
@@ -102,15 +99,6 @@ def _wrapper_folder(setup: Setup, entry: Entry) -> str | None:
     return None
 
 
-def _unrecorded(setup: Setup) -> list[str]:
-    if not signals.is_enabled(setup.state_dir) or setup.state_problem:
-        return []
-    recorded = {each.model for each in setup.store.open_launches() if each.wrapped and processes.is_alive(each.leader)}
-    ready = (model for model, state in (setup.states or {}).items() if state == "ready")
-    named = (model for model in ready if model in setup.wrapped and unwrap(setup.wrapped[model].argv).model)
-    return [model for model in named if model not in recorded]
-
-
 def check_daemon(setup: Setup) -> Iterator[Check]:
     fifo = os.path.join(setup.state_dir, signals.WAKEUP_FIFO)
     if os.path.exists(fifo) and not Path(fifo).is_fifo():
@@ -118,7 +106,7 @@ def check_daemon(setup: Setup) -> Iterator[Check]:
         yield Check("daemon", "failed", text, "Delete it; the daemon makes it again.")
         return
     daemons = dict(_daemons(setup))
-    if signals.wake_daemon(setup.state_dir):  # this only has it read the records again
+    if setup.has_daemon:
         yield Check("daemon", "ok", "A daemon listens in this state folder.")
         swap = setup.workspace.swap
         for pid, folder in daemons.items():
@@ -134,7 +122,11 @@ def check_daemon(setup: Setup) -> Iterator[Check]:
         else:
             text = f"A daemon (pid {pid}) keeps its state in {folder}, not in {setup.state_dir}."
             yield Check("daemon", "failed", text, f"Run it as llama-swap's user, with the same {_VARIABLE}.")
-    if not daemons:
+    if not daemons and (manager := next(iter(installed_managers(setup)), None)):
+        log = f"journalctl {'--user ' * manager.for_user}-u {SERVICE}"
+        text = f"{SERVICE} is installed, but no daemon runs, so launches are not watched or learned from."
+        yield Check("daemon", "failed", text, f"Put right what `{log}` says, and run `sidecar install` again.")
+    elif not daemons:
         text = "No daemon listens in this state folder, so launches are not watched or learned from."
         yield Check("daemon", "note", text, "Run `sidecar install`, or keep `sidecar serve` running.")
 
