@@ -1,5 +1,6 @@
 """These tests boot real systemd in the folder that SIDECAR_TEST_GUEST names. `.ci/make-guest` builds one."""
 
+import fcntl
 import os
 import shutil
 
@@ -15,11 +16,13 @@ def guest(tmp_path_factory):
     if not root or os.geteuid() != 0 or not shutil.which("systemd-nspawn"):
         pytest.skip("needs root, systemd-nspawn, and SIDECAR_TEST_GUEST naming a folder that .ci/make-guest built")
     guest = Guest(root, tmp_path_factory.mktemp("guest") / "boot.log")
-    try:
-        guest.prepare()
-        yield guest
-    finally:
-        guest.shut_down()
+    with open("/run/sidecar-test-guest.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # two guests would share one cgroup
+        try:
+            guest.prepare()
+            yield guest
+        finally:
+            guest.shut_down()
 
 
 @pytest.fixture
