@@ -22,6 +22,9 @@ Shortage = Literal[
     "known_context",
 ]
 
+AFTER_A_FAILED_WAKE = (
+    "Stop the engine itself, so that the next request starts it afresh: a second wake may fail, or leave it broken."
+)
 _MAKE_ROOM = "Free memory on its GPUs, or make it need less."
 # The reason, the cure for an engine that words none of its own, and whether another value may help.
 _SHORTAGES: dict[Shortage, tuple[str, str, bool]] = {
@@ -37,7 +40,7 @@ _SHORTAGES: dict[Shortage, tuple[str, str, bool]] = {
     "any_stage": ("it ran out of GPU memory", _MAKE_ROOM, True),
     "wake": (
         "it ran out of GPU memory as it woke",
-        "Stop the engine, so that the next request starts it afresh: a second wake may fail or leave it broken.",
+        AFTER_A_FAILED_WAKE,
         False,
     ),
     "fixed_cache": (

@@ -113,4 +113,6 @@ def _could_get_more(tracker: LaunchTracker) -> bool:
     plan = tracker.record.plan
     if not plan or plan.mode == "observe" or tracker.entry is None:
         return False
+    if tracker.engine.takes_what_is_free(plan.regime):
+        return True
     return plan.changes.utilization is not None or plan.mode == "max" or tracker.record.seen.disturbed

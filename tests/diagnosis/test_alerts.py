@@ -305,3 +305,37 @@ def test_a_broken_config_is_open_until_it_is_sound():
     host.monitor.config_errors.report("config.yaml", None)
     host.tick()
     assert (host.opened, host.open) == (["config_invalid"], [])
+
+
+def test_an_engine_that_sized_itself_beside_a_tenant_is_degraded_once_that_has_gone():
+    def self_sized(tokens, source="learned"):
+        sized = plan(None, corrected=False)
+        sized.regime, sized.kv_tokens, sized.non_kv = "D", tokens, Figure(9000 * MIB, source)
+        return sized
+
+    host = ScriptedHost()
+    host.configure("big")
+    launch = host.launch(plan=self_sized(168_176))
+    launch.log("GPU KV cache size: 168,176 tokens")
+    launch.contexts().load(17_000).ready()
+    asked = []
+    host.run(70, each=lambda: asked.extend(host.requests.plans))
+    assert asked
+    for same in (self_sized(170_000), self_sized(217_328, "estimated")):
+        host.watcher.fresh_plan(launch.id, same)
+        host.tick()
+    assert host.changes == []
+    host.watcher.fresh_plan(launch.id, self_sized(217_328))
+    assert "about 217,328 tokens instead of 168,176" in host.until("degraded", 2).message
+
+
+def test_a_wake_that_failed_calls_for_a_restart():
+    host = ScriptedHost()
+    host.configure("big")
+    launch = host.serve()
+    launch.log("Warning: wake up failed (but continuing): /wake_up returned unexpected status 500: 500 Server Error")
+    alert = host.until("degraded", 2)
+    assert "failed to wake" in alert.message
+    assert alert.cure.startswith("Stop the engine itself")
+    launch.stop()
+    assert host.open == []

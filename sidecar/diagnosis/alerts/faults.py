@@ -13,6 +13,7 @@ from sidecar.core.text import printable
 from sidecar.diagnosis.alerts.detector import Debounced, DetectorInput, key_of, launch_alert
 from sidecar.diagnosis.cures import PASS_THE_VALUE_ON, Since, lost_its_correction
 from sidecar.diagnosis.ending import ending_of
+from sidecar.engines.cures import AFTER_A_FAILED_WAKE
 from sidecar.watch.status import copy_of
 from sidecar.watch.tracker import LaunchTracker
 
@@ -24,6 +25,7 @@ WORTH_A_RELOAD = 1.10
 STILL_WORTH_A_RELOAD = 1.05
 DRIVER_SECONDS = 10.0  # longer than one slow answer or a restart of the sampler
 
+_RELOAD = "Unload the model in llama-swap when it is idle; the next request starts it with more."
 _LOST = "Look for Xid errors in the kernel's log (dmesg), and check power and cooling. It usually takes a reboot."
 
 
@@ -86,14 +88,23 @@ class FailedLaunches:
 def degradations(inputs: DetectorInput) -> Iterator[Alert]:
     for tracker in inputs.trackers:
         record = tracker.record
+        yield from _failed_wake(tracker)
         if not tracker.is_up or (record.wakes and not record.seen.gpus):  # a wake starts no engine
             continue
         yield from _lost_correction(record)
         known = inputs.open.get(key_of("degraded", record, "reload"))
-        if tracker.fresh_plan:
-            yield from _gain_of_reload(tracker, tracker.fresh_plan, STILL_WORTH_A_RELOAD if known else WORTH_A_RELOAD)
+        if fresh := tracker.fresh_plan:
+            gain = _gain_of_free_memory if tracker.engine.takes_what_is_free(fresh.regime) else _gain_of_reload
+            yield from gain(tracker, fresh, STILL_WORTH_A_RELOAD if known else WORTH_A_RELOAD)
         elif known:
             yield known
+
+
+def _failed_wake(tracker: LaunchTracker) -> Iterator[Alert]:
+    """llama-swap shows the model as ready all the same, since the engine still passes its health check."""
+    if tracker.log.facts.failed_in == "wake" and tracker.leader_alive:
+        text = "its engine failed to wake, most likely for lack of GPU memory, and keeps what it had taken back."
+        yield launch_alert(tracker.record, "degraded", text, AFTER_A_FAILED_WAKE, part="wake")
 
 
 def _lost_correction(record: LaunchRecord) -> Iterator[Alert]:
@@ -141,12 +152,26 @@ def _gain_of_reload(tracker: LaunchTracker, fresh: Plan, factor: float) -> Itera
         record,
         "degraded",
         f"{text}. The engine (pid {record.leader.pid}) runs at {running:g}{where}; a plan now gives {offered:g}.",
-        "Unload the model in llama-swap when it is idle; the next request starts it with more.",
+        _RELOAD,
         part="reload",
         gpu=gpu,
         pid=record.leader.pid,
         size=max(more, 0),
     )
+
+
+def _gain_of_free_memory(tracker: LaunchTracker, fresh: Plan, factor: float) -> Iterator[Alert]:
+    """For an engine that took what was free, the value says nothing. Only learned sizes are close enough to compare."""
+    record, had, offered = tracker.record, tracker.record.seen.kv_tokens, fresh.kv_tokens
+    is_learned = fresh.non_kv is not None and fresh.non_kv.source == "learned"
+    if had and offered and is_learned and offered >= had * factor and fresh.verdict != "will_not_fit":
+        text = (
+            f"a reload would now give {offered / had - 1:.0%} more KV cache, about {offered:,} tokens instead of "
+            f"{had:,}. The engine (pid {record.leader.pid}) was sized for what was free when it started."
+        )
+        gpu = record.plan.limiting_gpu if record.plan else None
+        more = int((record.seen.kv_bytes or 0) * (offered / had - 1)) or None
+        yield launch_alert(record, "degraded", text, _RELOAD, part="reload", gpu=gpu, pid=record.leader.pid, size=more)
 
 
 class LostGpus:
