@@ -15,8 +15,8 @@ from sidecar.launch.devices import place, place_as_set, rule_out_gpus, stays_on_
 from sidecar.launch.options import has_option, last_value, read_options, values_of
 from sidecar.launch.prefixes import InnerCommand, UvCall, shebang
 from sidecar.launch.programs import read_small_file
+from sidecar.launch.guard import GuardFiles
 from sidecar.launch.shape import (
-    GuardFiles,
     Rewritten,
     Shape,
     block_guard,

@@ -10,6 +10,7 @@ from functools import partial
 
 from msgspec import structs
 
+from sidecar.core.guard import GuardReport
 from sidecar.core.launches import Changes, Engine, EngineArgs, Launch, Launcher
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
@@ -17,10 +18,10 @@ from sidecar.engines.registry import ENGINES, engine_for, engine_of_name, find_e
 from sidecar.launch.devices import NAME_THE_GPUS, hides_every_card, place, place_as_set, rule_out_gpus, use_no_gpu
 from sidecar.launch.options import has_option, name_set, read_options, whole_number
 from sidecar.launch.prefixes import InnerCommand
-from sidecar.launch.programs import SHELLS
-from sidecar.launch.shape import GuardFiles, Rewritten, Shape, block, local_url
+from sidecar.launch.programs import SHELLS, read_small_file
+from sidecar.launch.guard import WRAP_INSIDE, GuardFiles, ScriptText, guard_env, take_report
+from sidecar.launch.shape import Rewritten, Shape, block, local_url
 from sidecar.state.store import Store
-from sidecar.swap.wrapping import unwrap
 
 WITHOUT_GPU = name_set("ssh autossh kubectl socat nc ncat sleep tail cat true echo curl caddy nginx haproxy")
 # These ask a service to start the engine, which then has that service's environment and not the command's.
@@ -28,6 +29,8 @@ DELEGATING = name_set("docker podman nerdctl systemctl systemd-run supervisorctl
 SCRIPT_ENDINGS = (".sh", ".bash", ".zsh", ".py", ".ps1", ".bat", ".cmd")
 _TP_FLAGS = ("--tp", "-tp", "--tp-size", "--tensor-parallel", "--tensor-parallel-size")
 _FRACTION_FLAGS = [flag for each in ENGINES if each.value_flag for flag in (each.value_flag, *each.value_abbreviations)]
+_SEVERAL_HOSTS = "it may run over several hosts, and only this one's memory can be seen"
+_MOST_SCRIPTS, _LONGEST_SCRIPT = 4, 65536
 _LONGEST_ENGINE_CALL = 8  # words, from the interpreter to the engine's first argument
 
 
@@ -132,13 +135,28 @@ def open_by_settings(launch: Launch, settings: ModelSettings, words: Sequence[st
     elif not settings.value_env and is_shell_string(words):
         block(launch, "a flag cannot be added to a shell string", "use `value_env` in place of `value_flag`")
     elif launch.args.multi_host:
-        block(launch, "it may run over several hosts, and only this one's memory can be seen")
+        block(launch, _SEVERAL_HOSTS)
     elif launch.args.utilization is None and launch.launcher != "script":
         # Its own default may be far below the engine's. Only a script's is learned from a watched launch.
         name = settings.value_env or settings.value_flag
         block(launch, "the value that it uses by itself is not known", f"give {name} that value in the command")
     else:
         launch.takes_value = True
+
+
+def open_to_guard(launch: Launch, settings: ModelSettings, script: ScriptText, report: GuardReport | None) -> None:
+    """The guard needs to know nothing of a hidden engine to rescue it. A cap needs a report or a description."""
+    launch.takes_guard, launch.guard_only = True, not launch.takes_value
+    launch.command_stamp, launch.guard_doubt = script.stamp(), script.doubt()
+    if not launch.guard_only or settings.guard == "off":
+        return
+    if report:
+        take_report(launch, report)
+    if (report or settings.model_path) and engine_for(launch.engine).has_guard:
+        if launch.args.problem or launch.args.multi_host:
+            launch.obstacle = launch.args.problem or _SEVERAL_HOSTS
+        else:
+            launch.takes_value, launch.obstacle, launch.remedy = True, None, None
 
 
 def count_ranks_by_gpus(launch: Launch) -> None:
@@ -161,40 +179,71 @@ class ScriptShape(Shape):
             use_no_gpu(launch, "it uses no GPU of this host")
             return launch
         launch.url = local_url(args.host, args.port)
-        remedy = "put `sidecar exec --` before the engine's own command, or set the model's `value_env` or `value_flag`"
-        open_by_settings(launch, settings, inner.tail, remedy)
-        if unwrap(loose_words(inner.tail)).wrapped:
-            launch.obstacle = None
-            block(launch, "the `sidecar exec` inside it makes the changes")
+        open_by_settings(launch, settings, inner.tail, f"{WRAP_INSIDE}, or set the model's `value_env` or `value_flag`")
         if settings.value_env and (not inner.takes_env or inner.name in DELEGATING):
             culprit = inner.name if inner.takes_env else "sudo"
             block(
                 launch, f"{culprit} does not pass {settings.value_env} on", "use `value_flag` in place of `value_env`"
             )
+        script = self._script_text()
+        if script.has_wrapper() and not launch.takes_value:
+            launch.obstacle = None
+            block(launch, "the `sidecar exec` inside it makes the changes")
+        elif self._may_hide_guarded_engine(launch, script):
+            self._open_to_guard(launch, script)
         rule_out_gpus(launch, settings, hides_every_card(inner.env) and not self._delegates())
         return launch
 
     def resolve(self, gpus: Sequence[Gpu], store: Store, may_run: bool) -> Launch:
         launch, inner = self.describe(), self.inner
+        takes_guard = launch.takes_guard
         if self.settings.gpus:
             place_as_set(launch, gpus, self.settings.gpus)
-        elif len(gpus) <= 1 or ("CUDA_VISIBLE_DEVICES" in inner.env and not self._delegates()):
+        elif len(gpus) <= 1 or launch.report or ("CUDA_VISIBLE_DEVICES" in inner.env and not self._delegates()):
             place(launch, gpus, ranks_known=launch.args.tp is not None)
         elif launch.gpus is None:
             block(launch, "the command does not show which GPUs it uses", NAME_THE_GPUS)
+        launch.takes_guard = takes_guard and launch.gpus != []  # a rescue works on whichever cards it gets
         if engine_for(launch.engine).value_flag:
             count_ranks_by_gpus(launch)
-            launch.installation = self.installation(launch.engine, None)
+            launch.installation = self.installation(launch.engine, None, launch.report and launch.report.version)
             launch.size = self.size_on_host(launch, gpus)
         self.add_demand(launch, gpus, store, inner.env, partial(os.path.join, inner.cwd))
         return launch
 
     def rewrite(self, launch: Launch, changes: Changes, guard: GuardFiles | None) -> Rewritten:
         inner, settings, value = self.inner, self.settings, str(changes.utilization)
+        env = guard_env(launch, changes, guard.folder) if guard else {}
+        if changes.utilization is None:
+            return self.deliver(inner.words, env)
         if settings.value_env:
-            return self.deliver(inner.words, {settings.value_env: value})
+            return self.deliver(inner.words, env | {settings.value_env: value})
         arguments = with_flag_value(inner.words[inner.start :], settings.value_flag or "", value)
-        return self.deliver(inner.words[: inner.start] + arguments, {})
+        return self.deliver(inner.words[: inner.start] + arguments, env)
+
+    def _script_text(self) -> ScriptText:
+        """With the scripts that the command itself names. Those that they call are not followed."""
+        inner, words = self.inner, loose_words(self.inner.tail)
+        named = [word for word in words if word.endswith(SCRIPT_ENDINGS)]
+        first = [inner.program() or "", *(words[1:2] if inner.name in SHELLS else ())]
+        paths = dict.fromkeys(os.path.normpath(os.path.join(inner.cwd, path)) for path in [*first, *named])
+        contents = (read_small_file(path, _LONGEST_SCRIPT) for path in list(paths)[:_MOST_SCRIPTS])
+        return ScriptText(inner.tail, [content for content in contents if content and b"\0" not in content])
+
+    def _may_hide_guarded_engine(self, launch: Launch, script: ScriptText) -> bool:
+        named = [each for each in ENGINES if script.mentions(each.name_parts)] if launch.engine == "unknown" else []
+        return any(each.may_have_guard for each in named or [engine_for(launch.engine)])
+
+    def _open_to_guard(self, launch: Launch, script: ScriptText) -> None:
+        inner = self.inner
+        if not inner.takes_env or inner.name in DELEGATING:
+            obstacle: str | None = f"{inner.name if inner.takes_env else 'sudo'} does not pass the guard's variables on"
+        else:
+            obstacle = script.obstacle()
+        if not obstacle:
+            open_to_guard(launch, self.settings, script, self.report)
+        elif launch.obstacle:
+            launch.obstacle += f"; {obstacle}"
 
     def _delegates(self) -> bool:
         """Whether the command's own CUDA_VISIBLE_DEVICES says nothing about the engine's."""

@@ -7,39 +7,16 @@ from typing import TypeVar
 from msgspec import Struct, structs
 
 from sidecar.core.demand import EngineFiles
-from sidecar.core.errors import InputError
-from sidecar.core.launches import GUARD_PLUGIN, Changes, Engine, EngineArgs, GuardLevel, Installation, Launch, ModelSize
+from sidecar.core.guard import GuardReport
+from sidecar.core.launches import Changes, Engine, EngineArgs, Installation, Launch, ModelSize
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.registry import engine_for
+from sidecar.launch.guard import GuardFiles, guard_env
 from sidecar.launch.prefixes import InnerCommand
 from sidecar.state.store import Store, unless_broken
 
 T = TypeVar("T")
-
-
-class GuardFiles(Struct, frozen=True):
-    folder: str
-    host_folder: str | None  # the same folder as the container engine's host names it, if that is known
-
-
-def guard_env(level: GuardLevel, folder: str, env: Mapping[str, str]) -> dict[str, str]:
-    """Overrides for an engine whose environment is `env`."""
-    if level == "off":
-        return {}
-    if ":" in folder:
-        raise InputError(f"the guard's folder {folder} has a colon in its path, which PYTHONPATH cannot hold")
-    # Plugins load in the order of sys.path, and the guard must be first.
-    own_path = env.get("PYTHONPATH", "")
-    overrides = {}
-    if own_path.split(":")[0] != folder:
-        overrides["PYTHONPATH"] = f"{folder}:{own_path}" if own_path else folder
-    allowed = env.get("VLLM_PLUGINS")
-    if allowed is not None and GUARD_PLUGIN not in allowed.split(","):
-        overrides["VLLM_PLUGINS"] = f"{allowed},{GUARD_PLUGIN}" if allowed else GUARD_PLUGIN
-    if "SIDECAR_GUARD" not in env:
-        overrides["SIDECAR_GUARD"] = level
-    return overrides
 
 
 class Rewritten(Struct, frozen=True):
@@ -66,6 +43,7 @@ class Shape:
     def __init__(self, inner: InnerCommand, settings: ModelSettings) -> None:
         self.inner = inner
         self.settings = settings
+        self.report: GuardReport | None = None  # of an engine that the command hides
 
     def describe(self) -> Launch:
         raise NotImplementedError
@@ -129,9 +107,19 @@ def block(launch: Launch, obstacle: str, remedy: str | None = None) -> None:
 
 
 def block_guard(launch: Launch, obstacle: str, remedy: str | None = None) -> None:
-    if launch.takes_guard and not launch.obstacle:
+    if launch.guard_only and launch.takes_value:
+        block(launch, obstacle, remedy)
+    elif launch.takes_guard and not launch.obstacle:
         launch.obstacle, launch.remedy = obstacle, remedy
     launch.takes_guard = False
+
+
+def block_flag(launch: Launch, settings: ModelSettings, obstacle: str, remedy: str | None = None) -> None:
+    """No value can be written into a command that was read in full. The guard, if it arrives, can still lower it."""
+    if launch.takes_value and launch.takes_guard and settings.guard != "off":
+        launch.guard_only = True
+    else:
+        block(launch, obstacle, remedy)
 
 
 def is_in_pci_order(launch: Launch, cards: Sequence[Gpu]) -> bool:
@@ -159,8 +147,7 @@ def open_to_changes(launch: Launch) -> None:
 
 
 def engine_overrides(launch: Launch, changes: Changes, guard_folder: str | None) -> dict[str, str]:
-    guard = guard_env(changes.guard, guard_folder, launch.env) if guard_folder else {}
-    return changes.env | guard
+    return changes.env | (guard_env(launch, changes, guard_folder) if guard_folder else {})
 
 
 def engine_port(engine: Engine, args: EngineArgs) -> int | None:

@@ -3,6 +3,9 @@
 import os
 from collections.abc import Sequence
 
+from msgspec import structs
+
+from sidecar.core.guard import GuardReport
 from sidecar.core.launches import Changes, Command, Launch
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
@@ -12,7 +15,8 @@ from sidecar.launch.native import NativeShape
 from sidecar.launch.options import read_options
 from sidecar.launch.prefixes import InnerCommand, shebang, strip_prefixes
 from sidecar.launch.programs import SHELLS
-from sidecar.launch.shape import GuardFiles, Rewritten, Shape
+from sidecar.launch.guard import GuardFiles
+from sidecar.launch.shape import Rewritten, Shape
 from sidecar.state.store import Store
 
 _CLIENTS = ("docker", "podman", "podman-remote", "docker-compose", "podman-compose")
@@ -78,23 +82,25 @@ def describe(command: Command, settings: ModelSettings) -> Launch:
 
 
 def resolve(
-    command: Command, settings: ModelSettings, gpus: Sequence[Gpu], store: Store, *, may_run: bool = True
+    command: Command, settings: ModelSettings, gpus: Sequence[Gpu], store: Store, *, may_run: bool = True, report: GuardReport | None = None
 ) -> Launch:
     """All that `describe` gives, with the cards, the installation and the model's size.
 
-    Only with `may_run` is a container started, to read an image that is not in the cache.
+    Only with `may_run` is a container started, to read an image that is not in the cache. `report` describes an engine
+    that only the guard can reach.
     """
     shape = _shape_of(command, settings)
+    shape.report = report
     return _behind_vllm_wrapper(shape.inner, shape.resolve(gpus, store, may_run))
 
 
 def _deliverable(launch: Launch, changes: Changes, guard: GuardFiles | None) -> Changes:
     """The part of `changes` that reaches the engine. A variable that the user set is never replaced."""
     has_files = guard is not None and (launch.container is None or _can_be_mounted(guard.host_folder))
-    return Changes(
-        utilization=changes.utilization if launch.takes_value else None,
+    return structs.replace(
+        changes if launch.takes_guard and has_files else Changes(),
+        utilization=changes.utilization if launch.takes_value and not launch.guard_only else None,
         env={name: value for name, value in changes.env.items() if launch.takes_env and name not in launch.env},
-        guard=changes.guard if launch.takes_guard and has_files else "off",
     )
 
 
@@ -105,7 +111,10 @@ def _can_be_mounted(folder: str | None) -> bool:
 def rewrite(
     command: Command, settings: ModelSettings, launch: Launch, changes: Changes, guard: GuardFiles | None
 ) -> Rewritten:
-    """`launch` is what `resolve` gave for this command. With nothing to deliver, the command stays as it is."""
+    """`launch` is what `resolve` gave for this command. With nothing to deliver, the command stays as it is.
+
+    Raises GuardUnusable where a trial shows that the guard cannot be added.
+    """
     changes = _deliverable(launch, changes, guard)
     if changes == Changes():
         return Rewritten(list(command.argv), {})

@@ -25,6 +25,7 @@ from sidecar.core.text import storable
 from sidecar.core.units import size_text
 from sidecar.host.gpus import read_host
 from sidecar.host.processes import is_alive, read_process
+from sidecar.launch.guard import without_guard
 from sidecar.launch.shapes import describe
 from sidecar.occupancy.holders import Occupancy, find_occupancy, without_holders
 from sidecar.preflight.child import Allow, Say, Send, Start, Step, Unchanged
@@ -93,7 +94,7 @@ class Preparation:
         if record.container or is_wake(record) or not unwrap(given.argv).wrapped:  # else the inner wrapper says it
             for line in _log_lines(record.plan or plan, self._recorder.problem):
                 self._say(line)
-        self._send(Start(program, plan.argv, plan.env))
+        self._send(Start(program, plan.argv, self._outer_guard_undone | plan.env))
 
     def give_up(self, cause: str) -> None:
         """After a fault: puts the launch on record as it will now run."""
@@ -134,6 +135,11 @@ class Preparation:
     @cached_property
     def _settings(self) -> Settings:
         return _cached_settings(find_settings(self._given.options.get("--config")), self._store)
+
+    @cached_property
+    def _outer_guard_undone(self) -> dict[str, str]:
+        """A wrapper inside a script knows more than the one around it, whose cap and rescue must not linger."""
+        return without_guard(self._given.env, self._state_dir)
 
     @cached_property
     def _swap(self) -> ParentSwap:
@@ -210,11 +216,12 @@ class Preparation:
     def _plan(self, record: LaunchRecord, mode: Mode | None) -> Plan:
         given = self._given
         host = find_occupancy(self._read(), []).snapshot
-        command = Command(argv=given.argv, env=given.env, cwd=os.getcwd(), swap_path=self._search_path)
+        env = given.env | self._outer_guard_undone
+        command = Command(argv=given.argv, env=env, cwd=os.getcwd(), swap_path=self._search_path)
         resolved = resolve_command(record.model, command, self._settings, mode, host, self._store, may_run=True)
         launch = resolved.launch
         _copy_to_record(launch, record)
-        record.planned_by = self._wrapper.id if launch.takes_value else None
+        record.planned_by = self._wrapper.id if launch.takes_value and not launch.guard_only else None
         self._recorder.save(record)
 
         occupancy, probe = self._settled(record, resolved, is_on_gpus=launch.gpus != [] and bool(host.gpus))
@@ -273,6 +280,7 @@ class Preparation:
 def _copy_to_record(launch: Launch, record: LaunchRecord) -> None:
     record.engine, record.launcher, record.gpus = launch.engine, launch.launcher, launch.gpus
     record.container, record.sleep_mode = launch.container, launch.args.sleep_mode
+    record.command_stamp = launch.command_stamp if launch.guard_only else None
     if not record.wakes:  # a wrapper behind vllm-wrapper cannot see that its engine will be put to sleep
         record.url, record.wakes = launch.url, launch.wakes
 

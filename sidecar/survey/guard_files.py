@@ -9,7 +9,8 @@ from sidecar import __version__
 from sidecar.core.launches import GUARD_PLUGIN, Launch
 from sidecar.core.paths import locked_folder, writable_by_others, write_if_changed
 from sidecar.core.settings import Settings
-from sidecar.launch.shape import GuardFiles
+from sidecar.launch.guard import GuardFiles
+from sidecar.launch.shape import Shape
 
 _METADATA = f"{GUARD_PLUGIN}-{__version__}.dist-info"
 _ENTRY_POINTS = f"[vllm.general_plugins]\n{GUARD_PLUGIN} = {GUARD_PLUGIN}:register\n"
@@ -54,7 +55,7 @@ def guard_files_for(launch: Launch, settings: Settings, state_dir: str, *, insta
         host_folder = os.path.join(settings.host_state_dir, os.path.relpath(folder, state_dir))
     elif launch.container and any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv"))):
         raise OSError("the sidecar runs in a container, so mounting it takes the `host_state_dir` setting")
-    return GuardFiles(install_guard(state_dir) if install else folder, host_folder)
+    return GuardFiles(install_guard(state_dir) if install else folder, host_folder, may_write=install)
 
 
 def _refuse_if_shared(folder: str) -> None:

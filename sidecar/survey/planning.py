@@ -44,20 +44,24 @@ class Assembler:
         inputs = gather_inputs(resolved, snapshot, self._store, probe)
         if resolved.settings.mode == "max" and self._neighbours:
             inputs.beside = self._neighbours.room_beside(resolved, snapshot)
-        plan, guard = make_plan(inputs), None
-        if plan.changes.guard != "off":
+        try:
+            return self._with_command(make_plan(inputs), resolved, for_launch), inputs
+        except OSError as error:
+            inputs.guard_obstacle = str(error)
+            return self._with_command(make_plan(inputs), resolved, for_launch), inputs
+
+    def _with_command(self, plan: Plan, resolved: ResolvedCommand, for_launch: bool) -> Plan:
+        """Raises OSError if the plan has the guard, and that cannot be put in place or added to the command."""
+        guard = None
+        if plan.changes.loads_guard:
             from sidecar.survey.guard_files import guard_files_for
 
-            try:
-                guard = guard_files_for(resolved.launch, self._settings, self._state_dir, install=for_launch)
-            except OSError as error:
-                inputs.guard_obstacle = str(error)
-                plan = make_plan(inputs)
+            guard = guard_files_for(resolved.launch, self._settings, self._state_dir, install=for_launch)
         plan.original_argv = plan.argv = resolved.command.argv
         if plan.changes != Changes():
             rewritten = rewrite(resolved.command, resolved.settings, resolved.launch, plan.changes, guard)
             plan.argv, plan.env = rewritten.argv, rewritten.env
-        return plan, inputs
+        return plan
 
     @cached_property
     def _neighbours(self) -> "Neighbours | None":

@@ -9,7 +9,8 @@ from sidecar.core.launches import Changes
 from sidecar.core.settings import ModelSettings
 from sidecar.launch.container import client, shape
 from sidecar.launch.container.shape import GUARD_MOUNT
-from sidecar.launch.shape import GuardFiles
+from sidecar.launch.guard import GuardFiles
+from sidecar.launch.shape import Shape
 from sidecar.launch.shapes import describe
 from sidecar.state.store import Store
 from tests.support import container_client

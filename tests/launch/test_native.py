@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidecar.core.launches import Changes, Command
+from sidecar.core.launches import Changes, Command, Launch
 from sidecar.core.settings import ModelSettings
 from sidecar.launch.programs import find_program
-from sidecar.launch.shape import guard_env
+from sidecar.launch.guard import guard_env
 from sidecar.launch.shapes import describe, rewrite
 from tests.support import container_client
 from tests.support.processes import free_port, started, wait_for
@@ -152,8 +152,9 @@ def test_a_bare_name_is_found_on_llama_swaps_path_first(tmp_path):
     ],
 )
 def test_the_guard_extends_lists_and_replaces_nothing(env, expected):
-    assert guard_env("pin", "/g", env) == expected
-    assert guard_env("off", "/g", env) == {}
+    launch = Launch(engine="vllm", launcher="native", env=env)
+    assert guard_env(launch, Changes(guard="pin"), "/g") == expected
+    assert guard_env(launch, Changes(), "/g") == {}
 
 
 @pytest.mark.parametrize(
@@ -202,7 +203,7 @@ def test_reading_back_a_rewritten_command_gives_the_changes(prefixes, line, thou
     )
     after = describe(Command(argv=new.argv, env=launch.env | new.env, cwd="/"), settings)
     assert after.args.utilization == thousandths / 1000
-    assert after.env == before.env | EVERYTHING.env | guard_env("pin", GUARD.folder, before.env)
+    assert after.env == before.env | EVERYTHING.env | guard_env(before, Changes(guard="pin"), GUARD.folder)
 
 
 def test_a_native_launch_imports_nothing_slow(prefix):

@@ -1,8 +1,11 @@
 import pytest
 
+from sidecar.core.guard import GuardReport, Rescue
+from sidecar.core.launches import Changes
 from sidecar.core.settings import ModelSettings
-from sidecar.launch.shapes import describe
-from tests.support.recording_engine import command, fractions, received, resolved, rewritten, write_model, write_program
+from sidecar.launch.shapes import describe, resolve
+from sidecar.state.store import Store
+from tests.support.recording_engine import GUARD, cards, command, fractions, received, resolved, rewritten, write_model, write_program
 
 SCRIPT = """#!/bin/sh
 [ "$1" = --share ] && SHARE=$2
@@ -31,7 +34,7 @@ def test_numbers_are_shown_but_never_rewritten(line, expected):
     assert (found.engine, found.launcher, found.args.tp, found.args.utilization) == expected
     assert not found.takes_value and "sidecar exec --" in found.remedy
     new = rewritten(launch, set_gpus=[0, 1])
-    assert (new.argv, new.env) == (launch.argv, {})
+    assert new.argv == launch.argv and new.env.keys() <= {"PYTHONPATH", "SIDECAR_GUARD"}
 
 
 def test_a_shell_string_is_never_evaluated(tmp_path):
@@ -60,7 +63,7 @@ def test_a_setting_names_the_way_in(prefix, tmp_path, line, settings, before):
     launch, settings = command(line, tmp_path, path=[prefix / "bin"]), {"engine": "vllm", "set_gpus": [1], **settings}
     assert resolved(launch, **settings).args.utilization == before
     argv, env = received(launch, **settings)
-    assert fractions(argv) == [0.8] and "SIDECAR_GUARD" not in env
+    assert fractions(argv) == [0.8] and env["SIDECAR_GUARD"] == "full"
 
 
 @pytest.mark.parametrize(
@@ -95,3 +98,80 @@ def test_the_entrys_cards_count_unless_the_command_shows_otherwise(line, gpus):
 def test_a_wrapper_further_in_is_left_to_make_the_changes():
     found = resolved(command("sh -c 'cd /x; exec /bin/sidecar exec -- vllm serve m'"), 1)
     assert (found.takes_value, found.remedy) == (False, None) and "sidecar exec" in found.obstacle
+
+
+RESCUE = Changes(rescue=Rescue(room=2**30))
+
+
+@pytest.mark.parametrize(
+    "line", ["./start", "sh start", "env -i PATH={path} ./start", "bash -c 'vllm serve m'", "env PYTHONPATH=/own ./start"]
+)
+def test_the_guard_arrives_with_no_settings_even_where_the_cards_are_not_known(prefix, tmp_path, line):
+    write_program(tmp_path / "start", SCRIPT)
+    launch = command(line.format(path=prefix / "bin"), tmp_path, path=[prefix / "bin"])
+    assert resolved(launch).gpus is None
+    _, env = received(launch, RESCUE)
+    assert env["PYTHONPATH"] == GUARD.folder + ":/own" * ("/own" in line)
+    assert env["SIDECAR_GUARD_RESCUE_MIB"] == "1024"
+
+
+@pytest.mark.parametrize(
+    ("before", "text", "reason"),
+    [
+        ("", "exec docker run --gpus all vllm/vllm-openai", "starts a container"),
+        ("", "docker compose up vllm", "starts a container"),
+        ("", "systemctl --user start vllm", "starts a service"),
+        ("", "export PYTHONPATH=${PYTHONPATH:-/opt/patches}; vllm serve m", "a default for PYTHONPATH"),
+        ("", '[ -z "$PYTHONPATH" ] && export PYTHONPATH=/x; vllm serve m', "a default for PYTHONPATH"),
+        ("", 'exec "$HOME/bin/sidecar" exec -- vllm serve m', "the `sidecar exec` inside it"),
+        ("", "exec llama-server -m m.gguf", "never rewritten"),
+        ("sudo", "vllm serve m", "sudo does not pass"),
+    ],
+)
+def test_a_script_that_the_guard_could_not_reach_or_could_harm_is_left_alone(tmp_path, before, text, reason):
+    write_program(tmp_path / "start.sh", f"#!/bin/sh\n{text}\n")
+    launch = command(f"{before} ./start.sh", tmp_path)
+    assert reason in resolved(launch).obstacle and rewritten(launch, RESCUE).env == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "doubt"),
+    [
+        ("# docker run, or PYTHONPATH=/x\ndocker rm -f old", None),
+        ("export PYTHONPATH=/x:${PYTHONPATH:-}", None),
+        ('export PYTHONPATH="/x${PYTHONPATH:+:$PYTHONPATH}"', None),
+        ("export PYTHONPATH=/x", "replaces PYTHONPATH"),
+        ("unset PYTHONPATH", "clears PYTHONPATH"),
+        ("export VLLM_PLUGINS=mine", "Add sidecar_guard"),
+        ("export VLLM_PLUGINS=mine,sidecar_guard", None),
+        ("python3 -I -m vllm", "-I or -E"),
+    ],
+)
+def test_a_line_that_may_hide_the_guard_is_named(tmp_path, text, doubt):
+    write_program(tmp_path / "start.sh", f"#!/bin/sh\n{text}\nvllm serve m\n")
+    found = resolved(command("./start.sh", tmp_path))
+    assert found.takes_guard and (doubt in found.guard_doubt if doubt else found.guard_doubt is None)
+
+
+def test_the_stamp_follows_the_script_and_not_its_port(tmp_path):
+    def stamp(line):
+        return resolved(command(line, tmp_path)).command_stamp
+
+    write_program(tmp_path / "start.sh", SCRIPT)
+    first = stamp("bash start.sh 5800 small")
+    assert stamp("bash start.sh 10001 small") == first != stamp("bash start.sh 5800 large")
+    write_program(tmp_path / "start.sh", SCRIPT + "# a remark\n")
+    assert stamp("bash start.sh 5800 small") == first
+    write_program(tmp_path / "start.sh", SCRIPT.replace("serve m", "serve other"))
+    assert stamp("bash start.sh 5800 small") != first
+
+
+def test_a_report_describes_a_script_as_its_flags_would(tmp_path):
+    flags = ["--max-model-len=auto", "--tensor-parallel-size=2", "--no-enable-extensible-kv-cache"]
+    model, env = str(write_model(tmp_path / "m")), {"CUDA_VISIBLE_DEVICES": "3,1,0"}
+    report = GuardReport(stamp="1", model=model, version="0.35.0", value=0.7, flags=flags, env=env)
+    launch = command("./start.sh --gpu-mem 0.5", CUDA_VISIBLE_DEVICES="2")
+    found = resolve(launch, ModelSettings(), cards(4), Store(None), report=report)
+    assert (found.engine, found.gpus, found.args.utilization, found.size.own_length) == ("vllm", [3, 1], 0.7, 4096)
+    assert found.args.auto_length and found.args.fixed_sizing and found.installation.regime == "D"
+    assert (found.takes_value, found.guard_only, found.obstacle, found.remedy) == (True, True, None, None)

@@ -1,24 +1,27 @@
-"""`compose up` and `compose run`. The files are Compose's to read, and are never changed."""
+"""`compose up` and `compose run`. The user's files are Compose's to read, and are never changed."""
 
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from sidecar.core.errors import InputError
 from sidecar.core.launches import Changes, Engine, Launch
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.registry import engine_for, engine_of_name
 from sidecar.launch.container.client import Client, decode
+from sidecar.launch.container.compose_file import add_guard_file, implicit_files
 from sidecar.launch.container.images import Image
 from sidecar.launch.container.process import ALL, ContainerProcess, ContainerSpec, GpuRequest
 from sidecar.launch.container.run import read_env_file, read_shared_options, runtime_options
 from sidecar.launch.container.shape import ContainerShape
+from sidecar.launch.guard import GuardFiles
 from sidecar.launch.options import has_option, last_value, name_set, read_options, values_of
-from sidecar.launch.shape import GuardFiles, Rewritten, block
+from sidecar.launch.shape import Rewritten, block, block_flag
 
 OWN_VALUES = name_set(
     "--ansi --env-file -f --file --parallel --profile --progress --project-directory -p --project-name"
@@ -35,8 +38,7 @@ _PODMAN_REMEDY = (
     "podman-compose cannot print a project as JSON, so start the engine with `podman run`, "
     "or with docker-compose and DOCKER_HOST set to Podman's socket"
 )
-_TRIAL_VALUE = 0.123456
-_MOST_TRIALS = 4
+_NVIDIA_CAPABILITIES = name_set("gpu nvidia compute compat32 graphics utility video display")  # as Docker matches them
 
 
 class Device(Struct):
@@ -132,7 +134,7 @@ def _read_gpus(spec: ContainerSpec, service: Service) -> None:
     for device in service.gpus + service.deploy.resources.reservations.devices:
         if device.driver == "cdi":
             nodes += device.device_ids
-        elif device.driver == "nvidia" or (not device.driver and "gpu" in device.capabilities):
+        elif device.driver == "nvidia" or (not device.driver and not _NVIDIA_CAPABILITIES.isdisjoint(device.capabilities)):
             count = device.count if isinstance(device.count, int) and device.count >= 0 else None
             ids = tuple(device.device_ids) or (() if count is not None else (ALL,))
             spec.requests.append(GpuRequest(count, ids))
@@ -151,7 +153,7 @@ class ComposeShape(ContainerShape):
         words = self.inner.words
         self.own_options, verb_at = read_options(words, start, OWN_VALUES)
         self.call = words[client.verb_at : verb_at]
-        self.verb = words[verb_at]
+        self.verb, self.verb_at = words[verb_at], verb_at
         self.options, self.operand_at = read_options(words, verb_at + 1, _VERB_VALUES[self.verb])
         self.named = self._named_services()
         # `run SERVICE COMMAND...` has the engine's words on the command line, as `docker run` has.
@@ -167,6 +169,7 @@ class ComposeShape(ContainerShape):
             project = self.project.name if self.project else last_value(self.own_options, "-p", "--project-name")
             launch.container.compose = ["--project-name", project] if project else []
             launch.container.service = self.service
+        launch.takes_env &= self.verb == "run"
         if launch.engine == "unknown":
             launch.engine = engine_of_name(self.service or "")
         if not self.project and launch.gpus != []:
@@ -174,41 +177,56 @@ class ComposeShape(ContainerShape):
         if self.spec.problem or self.written or not engine_for(launch.engine).value_flag or launch.gpus == []:
             return launch
         if not (launch.args.problem or launch.args.multi_host):
-            self._open_by_variable(launch, process.image)
+            self._open_by_variable(launch, process)
         return launch
 
     def rewrite(self, launch: Launch, changes: Changes, guard: GuardFiles | None) -> Rewritten:
-        env = {}
+        env, words = {}, self.inner.words
         if changes.utilization is not None and not self.written:
             if not (variable := self._value_variable(launch.engine, None)):
                 raise InputError(f"the service {self.service} no longer takes its value from a variable")
             env[variable] = str(changes.utilization)
-            changes = Changes(env=changes.env, guard=changes.guard)
-        words = self.with_run_options(launch, changes, guard) if self.verb == "run" else self.inner.words
+            changes = structs.replace(changes, utilization=None)
+        if self.verb == "run":
+            words = self.with_run_options(launch, changes, guard)
+        elif changes.loads_guard and guard:
+            options = add_guard_file(launch, changes, guard, self._own_files(), partial(self._as_json, env))
+            words = [*words[: self.verb_at], *options, *words[self.verb_at :]]
         return self.deliver(words, env)
 
-    def _open_by_variable(self, launch: Launch, image: Image | None) -> None:
-        flag = engine_for(launch.engine).value_flag
-        if not self._value_variable(launch.engine, image):
-            edit = f"{flag}=${{GPU_FRACTION:-{launch.args.utilization or 0.9}}}"
+    def _own_files(self) -> Iterator[list[str]]:
+        """The files to name, where the command names none: any `-f` stops Compose from looking for them."""
+        if self._files():
+            return iter([[]])
+        lines = os.fsdecode(self._config({}, "--environment") or b"").splitlines()  # this includes `.env`
+        start = os.path.join(self.inner.cwd, last_value(self.own_options, "--project-directory") or "")
+        return implicit_files(self.inner.env | dict(line.partition("=")[::2] for line in lines), start)
+
+    def _open_by_variable(self, launch: Launch, process: ContainerProcess) -> None:
+        if self.verb == "up" and has_option(self.options, "--no-recreate"):
             launch.obstacle = None
-            block(
-                launch, "its service takes no value from a variable", f"write {edit} in the command of {self.service}"
-            )
-        elif launch.args.utilization is None:
-            block(launch, "the value that it uses by itself is not known", "give its variable a default")
-        elif not self.inner.takes_env:
-            block(launch, "sudo drops the variable from which Compose takes the value", "put `env` after `sudo`")
-        elif self.verb == "up" and has_option(self.options, "--no-recreate"):
             block(launch, "with --no-recreate an old container keeps its old value", "remove --no-recreate")
-        else:
+        elif not (problem := self._problem_with_variable(launch, process.image)):
             if not launch.takes_value:
                 launch.takes_value, launch.obstacle, launch.remedy = True, None, None
-            if self.verb == "up":
-                launch.takes_env = launch.takes_guard = False
-                if engine_for(launch.engine).has_guard:
-                    launch.obstacle = "`compose up` cannot be given the guard or other variables"
-                    launch.remedy = f"start it with `compose run --rm --service-ports --use-aliases {self.service}`"
+            launch.guard_only = False
+        elif process.inner:
+            launch.obstacle = None
+            block_flag(launch, self.settings, *problem)
+        elif not (launch.guard_only and launch.takes_value):  # a hidden engine, of which there is no report yet
+            launch.takes_value, launch.guard_only = False, launch.takes_guard
+            launch.obstacle, launch.remedy = problem
+
+    def _problem_with_variable(self, launch: Launch, image: Image | None) -> tuple[str, str] | None:
+        """Why no variable can carry a value to the engine, and the remedy."""
+        if not self._value_variable(launch.engine, image):
+            edit = f"{engine_for(launch.engine).value_flag}=${{GPU_FRACTION:-{launch.args.utilization or 0.9}}}"
+            return "its service takes no value from a variable", f"write {edit} in the command of {self.service}"
+        if launch.args.utilization is None or launch.report:
+            return "the value that it uses by itself is not known", "give its variable a default"
+        if not self.inner.takes_env:
+            return "sudo drops the variable from which Compose takes the value", "put `env` after `sudo`"
+        return None
 
     def _value_variable(self, engine: Engine, image: Image | None) -> str | None:
         """A variable that stands where the value does, and that Compose is seen to carry to the engine."""
@@ -217,11 +235,12 @@ class ComposeShape(ContainerShape):
         marks += [re.escape(name) for name in (self.settings.value_env, self.settings.value_flag) if name]
         found = re.findall(rf"""(?:{"|".join(marks)})[\s"'=:,\\-]*(?<!\$)\$\{{?([A-Za-z_]\w*)""", written)
         names = dict.fromkeys([*found, *filter(None, [self.settings.value_env])])
-        for name in list(names)[:_MOST_TRIALS]:
-            spec = self._spec(self._project({name: str(_TRIAL_VALUE)}))
-            if self.process(image, spec).launch().args.utilization == _TRIAL_VALUE:
-                return name
-        return None
+        if not names:
+            return None
+        # The text has every service's variables. One trial gives each a value of its own.
+        trial = {name: f"0.123{number:04}1" for number, name in enumerate(names)}
+        arrived = self.process(image, self._spec(self._project(trial))).launch().args.utilization
+        return next((name for name, value in trial.items() if float(value) == arrived), None)
 
     def _named_services(self) -> list[str]:
         words, at = self.inner.words, self.operand_at
@@ -234,16 +253,19 @@ class ComposeShape(ContainerShape):
             self.options += more
         return named
 
-    def _config(self, extra: Mapping[str, str], *options: str) -> bytes | None:
+    def _config(self, extra: Mapping[str, str], *options: str, before: Sequence[str] = ()) -> bytes | None:
         if not all(os.path.isfile(os.path.join(self.inner.cwd, path)) for path in self._files()):
             return None  # a pipe or a remote project is for the launch alone to read
-        return self.client.ask_as_written([*self.call, "config", *options, *self.named], extra)
+        return self.client.ask_as_written([*self.call, *before, "config", *options, *self.named], extra)
 
     def _files(self) -> list[str]:
         return values_of(self.own_options, "-f", "--file")
 
+    def _as_json(self, extra: Mapping[str, str], before: Sequence[str] = ()) -> bytes | None:
+        return self._config(extra, "--format", "json", before=before)
+
     def _project(self, extra: Mapping[str, str]) -> Project | None:
-        return decode(self._config(extra, "--format", "json"), Project)
+        return decode(self._as_json(extra), Project)
 
     def _choose_service(self) -> str | None:
         """The only one that is started, or the only engine among them."""

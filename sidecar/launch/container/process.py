@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from sidecar.core.guard import GuardReport
 from sidecar.core.launches import Command, Engine, Launch
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.interpreters import is_python
@@ -18,6 +19,7 @@ from sidecar.engines.registry import (
 )
 from sidecar.launch.container.images import Image
 from sidecar.launch.devices import rule_out_gpus, stays_on_cpu
+from sidecar.launch.guard import ScriptText
 from sidecar.launch.native import IGNORED_PYTHONPATH, python_has_option
 from sidecar.launch.options import whole_number
 from sidecar.launch.prefixes import InnerCommand, strip_prefixes
@@ -26,11 +28,11 @@ from sidecar.launch.scripts import (
     SCRIPT_ENDINGS,
     flag_value,
     is_shell_string,
-    open_by_settings,
+    open_by_settings, open_to_guard,
     read_hints,
     with_flag_value,
 )
-from sidecar.launch.shape import block, block_guard, open_to_changes
+from sidecar.launch.shape import block, block_flag, block_guard, open_to_changes
 
 ALL = "all"
 
@@ -117,8 +119,8 @@ class ContainerProcess:
         if not self.inner and not self.by_settings and not is_shell_string(self.entrypoint):
             self.inner = self._engine_command(self.command)
 
-    def launch(self) -> Launch:
-        launch = self._direct(self.inner) if self.inner else self._hidden()
+    def launch(self, report: GuardReport | None = None) -> Launch:
+        launch = self._direct(self.inner) if self.inner else self._hidden(report)
         rule_out_gpus(launch, self.settings, stays_on_cpu(launch, self.command))
         return launch
 
@@ -179,7 +181,7 @@ class ContainerProcess:
         self._keep_default_command(launch)
         return launch
 
-    def _hidden(self) -> Launch:
+    def _hidden(self, report: GuardReport | None) -> Launch:
         words = self.entrypoint + self.command
         named = engine_of_name(self.spec.image or "")
         if named == "unknown":
@@ -193,6 +195,7 @@ class ContainerProcess:
             open_by_settings(launch, self.settings, words, remedy)
             if not self.settings.value_env:
                 self._keep_default_command(launch)
+            self._open_to_guard(launch, report)
             return launch
         # The command holds the engine's arguments, for an entrypoint that is taken to pass them on.
         launch.args = engine_for(engine).read_arguments(self.command, self._read_file)
@@ -201,12 +204,19 @@ class ContainerProcess:
         launch.takes_env = False
         if (flag := engine_for(engine).value_flag) and not flag_value(self.spec.command, [flag]):
             block(launch, "it is not known whether the entrypoint passes flags on", f"add {flag} to the command")
+            self._open_to_guard(launch, report)
         return launch
+
+    def _open_to_guard(self, launch: Launch, report: GuardReport | None) -> None:
+        script = ScriptText([self.spec.image or "", *self.entrypoint, *self.command])
+        if engine_for(launch.engine).has_guard and not script.obstacle():
+            open_to_guard(launch, self.settings, script, report)
 
     def _keep_default_command(self, launch: Launch) -> None:
         by_default = not self.spec.command and self.spec.entrypoint is None and (self.command or not self.image)
         if launch.takes_value and by_default:
-            block(launch, "a new flag would replace the image's own command", "write that command after the image")
+            obstacle = "a new flag would replace the image's own command"
+            block_flag(launch, self.settings, obstacle, "write that command after the image")
 
 
 def _arguments(inner: InnerCommand) -> Sequence[str]:

@@ -12,7 +12,8 @@ from sidecar.launch.container.process import ALL, ContainerSpec, GpuRequest
 from sidecar.launch.container.shape import ContainerShape
 from sidecar.launch.options import Option, has_option, last_value, name_set, read_options, values_of, whole_number
 from sidecar.launch.programs import read_small_file
-from sidecar.launch.shape import GuardFiles, Rewritten
+from sidecar.launch.guard import GuardFiles
+from sidecar.launch.shape import Rewritten
 
 LABEL = "sidecar.launch"
 SWITCHES = name_set("""

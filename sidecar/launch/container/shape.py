@@ -13,8 +13,8 @@ from sidecar.launch.container.process import ALL, ContainerProcess, ContainerSpe
 from sidecar.launch.devices import NAME_THE_GPUS, place, place_as_set, use_no_gpu
 from sidecar.launch.options import Option, whole_number
 from sidecar.launch.scripts import count_ranks_by_gpus
+from sidecar.launch.guard import GuardFiles
 from sidecar.launch.shape import (
-    GuardFiles,
     Shape,
     block,
     block_guard,
@@ -75,7 +75,7 @@ class ContainerShape(Shape):
         return ContainerProcess(spec or self.spec, image, self.settings, same_files=self.place == "local")
 
     def read(self, process: ContainerProcess) -> Launch:
-        spec, launch = self.spec, process.launch()
+        spec, launch = self.spec, process.launch(self.report)
         launch.container = Container(
             client=self.client.words(),
             image=spec.image,
@@ -107,7 +107,7 @@ class ContainerShape(Shape):
         """The command with variables and the guard before the image, and any new value in the words after it."""
         words, added = list(self.inner.words), list(more)
         env = engine_overrides(launch, changes, GUARD_MOUNT)
-        if changes.guard != "off" and guard:
+        if changes.loads_guard and guard:
             added += ["-v", f"{guard.host_folder}:{GUARD_MOUNT}:ro"]
         if changes.utilization is not None:
             process = self.process(None)
