@@ -20,6 +20,11 @@ class GuardReport(Struct, kw_only=True, frozen=True):
     flags: list[str] = []
     env: dict[str, str] = {}
 
+    def as_setup(self) -> dict[str, str]:
+        """The part that it adds to the set-up of a launch, so that one model's figures are not used for another."""
+        words = [self.version or "", self.model, *self.flags, *(f"{name}={text}" for name, text in self.env.items())]
+        return {"reported": " ".join(words)}
+
 
 class Lowering(Struct, frozen=True):
     before: float

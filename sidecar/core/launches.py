@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from sidecar.core.demand import Demand
+from sidecar.core.guard import GuardReport, Rescue
 
 Engine = Literal["vllm", "sglang", "llama.cpp", "other", "unknown"]
 Launcher = Literal["native", "container", "compose", "script", "other"]
@@ -147,6 +148,10 @@ class Launch(Struct, kw_only=True):
     takes_value: bool = False  # a new fraction can reach the engine
     takes_env: bool = False
     takes_guard: bool = False
+    guard_only: bool = False  # no flag or variable carries a value to the engine, so only the guard can lower it
+    guard_doubt: str | None = None  # a line of its script that may hide the guard, with the cure
+    command_stamp: str | None = None  # of a command that hides an engine which the guard may reach
+    report: GuardReport | None = None  # on which the description of that engine rests
     obstacle: str | None = None  # why a change cannot reach the engine, or a plan would be a guess
     remedy: str | None = None  # the one line that would improve that
     notes: list[str] = []
@@ -158,3 +163,14 @@ class Changes(Struct, kw_only=True):
     utilization: float | None = None
     env: dict[str, str] = {}
     guard: GuardLevel = "off"
+    # These two are asked of the guard. `Seen.guard` says whether they happened.
+    rescue: Rescue | None = None
+    cap: float | None = None  # in place of `utilization`
+
+    @property
+    def value(self) -> float | None:
+        return self.utilization or self.cap
+
+    @property
+    def loads_guard(self) -> bool:
+        return self.guard != "off" or self.rescue is not None or self.cap is not None

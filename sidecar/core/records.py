@@ -108,6 +108,11 @@ class Seen(Struct, kw_only=True):
     cause: Cause | None = None
     detail: str | None = None  # the line that shows the cause; masked
 
+    @property
+    def own_value(self) -> float | None:
+        """The value that the engine was given, before the guard lowered it."""
+        return self.guard.report.value if self.guard and self.guard.report else self.utilization
+
 
 class Surroundings(Struct, kw_only=True):
     """What llama-swap gave a launch before the entry's `env`, so that a dry run resolves the command alike."""

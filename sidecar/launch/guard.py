@@ -21,9 +21,15 @@ _PORT = re.compile(r"\b[0-9]{4,5}\b")
 _WRAPPER = re.compile(r"""\bsidecar(-launch)?["']?\s+(--\S+\s+(\S+\s+)?)*exec\b""")
 # With these, the guard is not given: it could not arrive, or its variable would change what the script does.
 _OBSTACLES = (
-    (r"\b(docker|podman|nerdctl)(-compose|\s+(container\s+)?(run|start|exec|compose))\b", "starts a container, which the guard cannot enter"),
+    (
+        r"\b(docker|podman|nerdctl)(-compose|\s+(container\s+)?(run|start|exec|compose))\b",
+        "starts a container, which the guard cannot enter",
+    ),
     (r"\bsystemctl\s+(--\S+\s+)*(re)?start\b|\bsystemd-run\b", "starts a service, which the guard cannot enter"),
-    (r"""\$\{PYTHONPATH:?[-=][^}]|-z\s+"?\$\{?PYTHONPATH|setdefault\(.PYTHONPATH""", "has a default for PYTHONPATH, which loading the guard would displace"),
+    (
+        r"""\$\{PYTHONPATH:?[-=][^}]|-z\s+"?\$\{?PYTHONPATH|setdefault\(.PYTHONPATH""",
+        "has a default for PYTHONPATH, which loading the guard would displace",
+    ),
 )
 # With these it is given all the same, since the line may not apply to the engine.
 _DOUBTS = (
@@ -69,7 +75,9 @@ def guard_settings(launch: Launch, changes: Changes) -> dict[str, str]:
         "_CAP": changes.cap,
         "_CAP_FOR": changes.cap and report and report.stamp,
     }
-    return {_PREFIX + name: str(value) for name, value in settings.items() if value and not launch.env.get(_PREFIX + name)}
+    return {
+        _PREFIX + name: str(value) for name, value in settings.items() if value and not launch.env.get(_PREFIX + name)
+    }
 
 
 def guard_env(launch: Launch, changes: Changes, folder: str) -> dict[str, str]:

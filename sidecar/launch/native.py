@@ -12,10 +12,10 @@ from sidecar.core.settings import ModelSettings
 from sidecar.engines.interpreters import interpreter_of, is_python
 from sidecar.engines.registry import engine_for
 from sidecar.launch.devices import place, place_as_set, rule_out_gpus, stays_on_cpu
+from sidecar.launch.guard import GuardFiles
 from sidecar.launch.options import has_option, last_value, read_options, values_of
 from sidecar.launch.prefixes import InnerCommand, UvCall, shebang
 from sidecar.launch.programs import read_small_file
-from sidecar.launch.guard import GuardFiles
 from sidecar.launch.shape import (
     Rewritten,
     Shape,

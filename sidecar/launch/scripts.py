@@ -16,10 +16,10 @@ from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.registry import ENGINES, engine_for, engine_of_name, find_engine
 from sidecar.launch.devices import NAME_THE_GPUS, hides_every_card, place, place_as_set, rule_out_gpus, use_no_gpu
+from sidecar.launch.guard import WRAP_INSIDE, GuardFiles, ScriptText, guard_env, take_report
 from sidecar.launch.options import has_option, name_set, read_options, whole_number
 from sidecar.launch.prefixes import InnerCommand
 from sidecar.launch.programs import SHELLS, read_small_file
-from sidecar.launch.guard import WRAP_INSIDE, GuardFiles, ScriptText, guard_env, take_report
 from sidecar.launch.shape import Rewritten, Shape, block, local_url
 from sidecar.state.store import Store
 
@@ -29,6 +29,7 @@ DELEGATING = name_set("docker podman nerdctl systemctl systemd-run supervisorctl
 SCRIPT_ENDINGS = (".sh", ".bash", ".zsh", ".py", ".ps1", ".bat", ".cmd")
 _TP_FLAGS = ("--tp", "-tp", "--tp-size", "--tensor-parallel", "--tensor-parallel-size")
 _FRACTION_FLAGS = [flag for each in ENGINES if each.value_flag for flag in (each.value_flag, *each.value_abbreviations)]
+_HIDDEN = "a script or another program starts the engine, and is never rewritten"
 _SEVERAL_HOSTS = "it may run over several hosts, and only this one's memory can be seen"
 _MOST_SCRIPTS, _LONGEST_SCRIPT = 4, 65536
 _LONGEST_ENGINE_CALL = 8  # words, from the interpreter to the engine's first argument
@@ -129,7 +130,7 @@ def open_by_settings(launch: Launch, settings: ModelSettings, words: Sequence[st
     """A hidden engine takes a value only in the way that the model's settings name."""
     if not settings.value_env and not settings.value_flag:
         if engine_for(launch.engine).may_take_value:
-            block(launch, "a script or another program starts the engine, and is never rewritten", remedy)
+            block(launch, _HIDDEN, remedy)
     elif not engine_for(launch.engine).value_flag:
         block(launch, "it is not known to run vLLM or SGLang", "set the model's `engine` to vllm or sglang")
     elif not settings.value_env and is_shell_string(words):
@@ -206,7 +207,9 @@ class ScriptShape(Shape):
         launch.takes_guard = takes_guard and launch.gpus != []  # a rescue works on whichever cards it gets
         if engine_for(launch.engine).value_flag:
             count_ranks_by_gpus(launch)
-            launch.installation = self.installation(launch.engine, None, launch.report and launch.report.version)
+            launch.installation = self.installation(
+                launch.engine, None, launch.report.version if launch.report else None
+            )
             launch.size = self.size_on_host(launch, gpus)
         self.add_demand(launch, gpus, store, inner.env, partial(os.path.join, inner.cwd))
         return launch
@@ -241,6 +244,8 @@ class ScriptShape(Shape):
         else:
             obstacle = script.obstacle()
         if not obstacle:
+            if launch.obstacle == _HIDDEN and self.settings.guard != "off":
+                launch.obstacle = "a script or another program starts the engine, so only the guard can correct it"
             open_to_guard(launch, self.settings, script, self.report)
         elif launch.obstacle:
             launch.obstacle += f"; {obstacle}"

@@ -11,11 +11,11 @@ from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.interpreters import is_python
 from sidecar.engines.registry import SLEEPING_ENGINE, find_engine
+from sidecar.launch.guard import GuardFiles
 from sidecar.launch.native import NativeShape
 from sidecar.launch.options import read_options
 from sidecar.launch.prefixes import InnerCommand, shebang, strip_prefixes
 from sidecar.launch.programs import SHELLS
-from sidecar.launch.guard import GuardFiles
 from sidecar.launch.shape import Rewritten, Shape
 from sidecar.state.store import Store
 
@@ -82,7 +82,13 @@ def describe(command: Command, settings: ModelSettings) -> Launch:
 
 
 def resolve(
-    command: Command, settings: ModelSettings, gpus: Sequence[Gpu], store: Store, *, may_run: bool = True, report: GuardReport | None = None
+    command: Command,
+    settings: ModelSettings,
+    gpus: Sequence[Gpu],
+    store: Store,
+    *,
+    may_run: bool = True,
+    report: GuardReport | None = None,
 ) -> Launch:
     """All that `describe` gives, with the cards, the installation and the model's size.
 

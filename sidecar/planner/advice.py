@@ -13,7 +13,7 @@ from sidecar.planner.overhead import estimated_context
 from sidecar.planner.strays import StrayRecord
 
 _WORTH_MOVING = 256 * MIB
-_GUARD_DOES = {
+GUARD_DOES = {
     "pin": "Adds the guard (pin): each worker selects its own GPU before other plugins run.",
     "full": "Adds the guard (full): workers select their own GPU first, and the API server and engine core drop "
     "contexts that hold nothing.",
@@ -37,7 +37,7 @@ def about_the_guard(draft: Draft, returned: int) -> Iterator[Finding]:
     inputs, guard, strays = draft.inputs, draft.guard, draft.strays
     launch, first = inputs.launch, inputs.gpus[0]
     plugins = ", ".join(launch.installation.plugins) if launch.installation else ""
-    parts = [_GUARD_DOES[guard]] if guard != "off" else []
+    parts = [GUARD_DOES[guard]] if guard != "off" else []
     if plugins:
         parts.append(f"Third-party plugins: {plugins}.")
     if strays.most:

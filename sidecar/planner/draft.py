@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
+from sidecar.core.guard import Rescue
 from sidecar.core.launches import GuardLevel
 from sidecar.core.plans import Figure, Finding, GpuPlan, Level
 from sidecar.core.readings import CLEAN_BELOW, HeldGpu
@@ -42,6 +43,7 @@ class Draft:
         self.may_raise = inputs.settings.mode == "max"
         self.squeezed = False  # headroom was given up to hold the context
         self.guard: GuardLevel = "off"
+        self.rescue: Rescue | None = None
         self.env: dict[str, str] = {}
         self.saved = 0  # bytes on each card, by a tuned setting
         self.omitted: list[str] = []

@@ -70,6 +70,8 @@ def explain_value(draft: Draft) -> Iterator[Finding]:
         yield Finding(draft.why, "warning", f"Keeps {requested:g}: {draft.reason}")
     else:
         verb = "Lowers" if value < requested else "Raises"
+        if draft.inputs.launch.guard_only and draft.inputs.launch.takes_value:
+            verb = "Asks the guard to lower"
         yield Finding(draft.why, "change", f"{verb} {requested:g} to {value:g}: {draft.reason}")
         if draft.squeezed:
             card = sizing.tightest(value)

@@ -254,6 +254,6 @@ def too_small_budget(inputs: PlanInputs) -> int:
     budgets = [
         min(gpu.budget for gpu in plan.gpus)
         for record, plan in inputs.alike()
-        if record.seen.cause == "kv_too_small" and not record.seen.disturbed and plan.changes.utilization is not None
+        if record.seen.cause == "kv_too_small" and not record.seen.disturbed and plan.changes.value is not None
     ]
     return max(budgets, default=0)

@@ -10,6 +10,7 @@ from sidecar.planner.explain import OTHERS_COST, explain_value, sentence
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.kv import KvModel
 from sidecar.planner.rules import RULES
+from sidecar.planner.rules.guard import guard_unplanned
 
 
 def make_plan(inputs: PlanInputs) -> Plan:
@@ -27,7 +28,9 @@ def make_plan(inputs: PlanInputs) -> Plan:
         gpus=[untouched_card(gpu) for gpu in (inputs.gpus if launch.gpus is not None else inputs.snapshot.gpus)],
     )
     if obstacle := _obstacle(inputs):
-        plan.findings = [Finding("passthrough", "info", f"Passed through unchanged: {sentence(obstacle)}")]
+        guard_unplanned(plan, inputs)
+        outcome = "The command stays as written" if plan.changes.loads_guard else "Passed through unchanged"
+        plan.findings.insert(0, Finding("passthrough", "info", f"{outcome}: {sentence(obstacle)}"))
         plan.needs = needs.watched_needs(inputs)
     elif launch.demand:
         needs.fill_in(plan, inputs, launch.demand, inputs.settings.reserve)
@@ -64,10 +67,12 @@ def _requested(inputs: PlanInputs) -> float | None:
     launch = inputs.launch
     if launch.args.utilization is not None:
         return launch.args.utilization
-    if launch.launcher == "script":  # it may have a default of its own, far below the engine's
-        untouched = (record.seen for record, plan in inputs.alike() if plan.changes.utilization is None)
+    if launch.launcher == "script" and not launch.report:  # it may have a default of its own, far below the engine's
+        untouched = (record.seen.own_value for record, plan in inputs.alike() if plan.changes.utilization is None)
         inherited = (plan.utilization.requested for _, plan in inputs.alike())
-        return next(filter(None, (*(seen.utilization for seen in untouched), *inherited)), None)
+        watched = next(filter(None, (*untouched, *inherited)), None)
+        if watched or not (launch.guard_only and launch.takes_value):  # a cap is safe whatever the value is
+            return watched
     return inputs.engine.default_value(launch, min(gpu.total for gpu in inputs.snapshot.gpus if not gpu.error)) or 1.0
 
 
@@ -90,13 +95,16 @@ def _write_decision(plan: Plan, draft: Draft) -> None:
         is_untrue = finding.level == "change" and not is_applied
         plan.findings.append(Finding(finding.code, "warning", f"Not applied: {finding.text}") if is_untrue else finding)
     if draft.applies_env:  # even where no value works: the guard may well be the cure
-        plan.changes = Changes(env=draft.env, guard=draft.guard)
+        plan.changes = Changes(env=draft.env, guard=draft.guard, rescue=draft.rescue)
     if draft.applies_value and draft.value != draft.requested:
-        plan.changes.utilization = draft.value
+        if inputs.launch.guard_only:
+            plan.changes.cap = draft.value
+        else:
+            plan.changes.utilization = draft.value
     plan.omitted = draft.omitted
     if draft.why == "no_value" or any(finding.code == "unbalanced" for finding in findings):
         plan.verdict = "will_not_fit"
-    elif plan.changes != Changes():
+    elif plan.changes != Changes(rescue=plan.changes.rescue):  # a rescue corrects nothing until it acts
         plan.verdict = "corrected"
     elif inputs.launch.takes_value:
         plan.verdict = "unchanged"
@@ -108,11 +116,11 @@ def _write_figures(plan: Plan, draft: Draft) -> None:
         draft.guard, draft.saved, plan.returned = "off", 0, 0
         draft.resize()
     sizing, args, probe = draft.sizing, draft.args, draft.inputs.probe
-    value = plan.changes.utilization or draft.requested
+    value = plan.changes.value or draft.requested
     is_unset = sizing.sizes_itself and args.utilization is None
     plan.utilization = Utilization(
         requested=None if is_unset else draft.requested,
-        planned=plan.changes.utilization if is_unset else value,
+        planned=plan.changes.value if is_unset else value,
         limit=sizing.limit() if sizing.checks_at_start else None,
     )
     plan.gpus, plan.limiting_gpu, plan.wanted_room = sizing.at(value), sizing.tightest(value).index, draft.wanted

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import structs
 
+from sidecar.core.guard import GuardReport
 from sidecar.core.learned import LAPSES_AFTER, LearnedSetup, Shortage
 from sidecar.core.plans import SAME_VALUE, Blame, Learned, Plan
 from sidecar.core.records import LaunchRecord, Seen, Stray
@@ -28,7 +29,9 @@ def learn(known: Sequence[LearnedSetup], record: LaunchRecord) -> list[LearnedSe
     if is_wake(record) or (record.plan is None and record.seen == Seen()):
         return list(known)
     plan = _plan_of(record)
-    before = next((each for each in known if each.setup == record.setup), None) or _from_old_plan(record, plan)
+    # What a script ran is known only once the guard has reported it.
+    setup = record.setup | (report.as_setup() if (report := report_of(record)) else {})
+    before = next((each for each in known if each.setup == setup), None) or _from_old_plan(record, plan)
     seen, beyond = record.seen, beyond_budget(record, plan)
     early = [stray for stray in seen.strays if not stray.late]
     neighbours = {
@@ -36,7 +39,7 @@ def learn(known: Sequence[LearnedSetup], record: LaunchRecord) -> list[LearnedSe
     }
     blame, blamed_once = _blame(before.blame, before.blamed_once, record, plan)
     after = LearnedSetup(
-        setup=record.setup,
+        setup=setup,
         launches=_newest_of_each_kind([_trimmed(record, plan), *before.launches]),
         most_beyond_budget=largest(before.most_beyond_budget, beyond if _served_to_the_end(seen) else {}),
         shortages=_shortages(before.shortages, record, plan, beyond),
@@ -48,6 +51,12 @@ def learn(known: Sequence[LearnedSetup], record: LaunchRecord) -> list[LearnedSe
         beside=sorted({*before.beside, *(neighbours - {record.model} if record.gpus else ())})[:_MOST_BESIDE],
     )
     return [after, *(each for each in known if each is not before)][:MOST_SETUPS]
+
+
+def report_of(record: LaunchRecord) -> GuardReport | None:
+    """Of an engine that only the guard could reach."""
+    guard = record.seen.guard
+    return guard.report if guard and record.command_stamp and not guard.several_engines else None
 
 
 def is_wake(record: LaunchRecord) -> bool:
@@ -101,13 +110,14 @@ def _kinds(record: LaunchRecord) -> Iterator[str]:
     is_sized = (seen.kv_bytes is not None or seen.kv_tokens is not None) and followed_its_plan(record, plan)
     kinds = {
         "latest": True,
+        "reported": report_of(record) is not None,
         "ready": seen.ready_after is not None,
         "timed": bool(seen.ready_after),
         "served": seen.served,
         "sized": is_sized and not seen.disturbed,
         "disturbed": is_sized and seen.disturbed,
         "overhead": any(gpu.overhead for gpu in seen.gpus) and not seen.disturbed,
-        "own value": seen.utilization is not None and plan.changes.utilization is None,
+        "own value": seen.own_value is not None and plan.changes.utilization is None,
         f"strays with the guard {plan.changes.guard}": showed_strays(seen),
         str(seen.cause): seen.cause in ("refused", "kv_too_small", "out_of_memory", "timeout"),
     }
@@ -117,6 +127,8 @@ def _kinds(record: LaunchRecord) -> Iterator[str]:
 def followed_its_plan(record: LaunchRecord, plan: Plan) -> bool:
     """False if the budgets on record are not the ones that the engine had."""
     planned, reported = plan.utilization.planned, record.seen.utilization
+    if plan.changes.cap and not (record.seen.guard and record.seen.guard.capped):
+        return False
     has_budgets = any(gpu.budget for gpu in plan.gpus)
     return has_budgets and (planned is None or reported is None or abs(planned - reported) < SAME_VALUE)
 
@@ -208,7 +220,7 @@ def changes_of(plan: Plan) -> list[str]:
     """The changes that could do harm. A lowered value is judged by the KV cache that it leaves."""
     requested, changed = plan.utilization.requested, plan.changes.utilization
     raised = [RAISE] if changed is not None and requested is not None and changed > requested else []
-    return [*([GUARD] if plan.changes.guard != "off" else []), *raised, *plan.changes.env]
+    return [*([GUARD] if plan.changes.loads_guard else []), *raised, *plan.changes.env]
 
 
 def unexplained_failure(seen: Seen) -> str | None:
@@ -220,6 +232,13 @@ def unexplained_failure(seen: Seen) -> str | None:
     return "crash" if seen.outcome == "crashed" and seen.cause == "cuda_error" else None
 
 
+def _lost_module(record: LaunchRecord) -> str | None:
+    """A script may set PYTHONPATH only where it is unset, so the guard's own PYTHONPATH can cost it a module."""
+    seen = record.seen
+    is_lost = seen.outcome == "failed_start" and seen.outside_cause == "missing_module"
+    return seen.outside_cause if is_lost and record.launcher in ("script", "other") else None
+
+
 def _blame(
     before: Blame, blamed_once: dict[str, int], record: LaunchRecord, plan: Plan
 ) -> tuple[Blame, dict[str, int]]:
@@ -228,9 +247,12 @@ def _blame(
     # The plan's own list has what was withdrawn under other flags, or in state of version 1.
     blame = structs.replace(before, withdrawn=plan.lessons.blame.withdrawn | before.withdrawn)
     on_trial = {name: cause for name, cause in before.suspects.items() if name not in made}
-    if failure := unexplained_failure(seen):
+    if failure := unexplained_failure(seen) or _lost_module(record):
         blame.cleared = sorted({*before.cleared, *(name for name, cause in on_trial.items() if cause == failure)})
         blame.suspects = {name: failure for name in [*on_trial, *made] if name not in blame.cleared}
+    elif seen.cause == "refused" and any(finding.code == "passthrough" for finding in plan.findings):
+        # Only the guard could have lowered this value, so a trial without it would never end.
+        blame.suspects = {name: cause for name, cause in before.suspects.items() if name != GUARD}
     elif seen.ready_after is not None:
         # A crash under load is disproved only by serving load.
         proven = [name for name, cause in on_trial.items() if cause != "crash" or seen.served]

@@ -10,7 +10,6 @@ from sidecar.core.launches import GUARD_PLUGIN, Launch
 from sidecar.core.paths import locked_folder, writable_by_others, write_if_changed
 from sidecar.core.settings import Settings
 from sidecar.launch.guard import GuardFiles
-from sidecar.launch.shape import Shape
 
 _METADATA = f"{GUARD_PLUGIN}-{__version__}.dist-info"
 _ENTRY_POINTS = f"[vllm.general_plugins]\n{GUARD_PLUGIN} = {GUARD_PLUGIN}:register\n"

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
+from sidecar.core.guard import GuardReport
 from sidecar.core.launches import Command, Launch
 from sidecar.core.plans import Mode
 from sidecar.core.probes import ProbeResult
@@ -15,6 +16,7 @@ from sidecar.launch.shapes import resolve
 from sidecar.planner.inputs import PlanInputs
 from sidecar.probe.cache import cached_probe, cached_tuning
 from sidecar.probe.layout import obstacle_to_probing
+from sidecar.state.learning import report_of
 from sidecar.state.store import Store, unless_broken
 from sidecar.survey.fingerprint import setup_of
 
@@ -29,6 +31,7 @@ class ResolvedCommand(Struct, kw_only=True):
     command: Command
     settings: ModelSettings
     launch: Launch
+    as_written: Launch | None = None  # without the guard's report, if `launch` rests on one
 
 
 def resolve_command(
@@ -38,7 +41,19 @@ def resolve_command(
     own = settings.for_model(model)
     own = structs.replace(own, mode=mode or own.mode)
     launch = resolve(command, own, host.gpus, store, may_run=may_run)
-    return ResolvedCommand(model=model, command=command, settings=own, launch=launch)
+    if not (launch.guard_only and own.guard != "off" and (report := _last_report(model, launch, store))):
+        return ResolvedCommand(model=model, command=command, settings=own, launch=launch)
+    reported = resolve(command, own, host.gpus, store, may_run=may_run, report=report)
+    return ResolvedCommand(model=model, command=command, settings=own, launch=reported, as_written=launch)
+
+
+def _last_report(model: str, launch: Launch, store: Store) -> GuardReport | None:
+    """What the guard last found behind this very command. An edit to the command or its script voids that."""
+    if not launch.command_stamp:
+        return None
+    records = (record for each in unless_broken(lambda: store.learned(model)) or [] for record in each.launches)
+    same = [record for record in records if record.command_stamp == launch.command_stamp and record.seen.guard]
+    return report_of(max(same, key=lambda record: record.id)) if same else None
 
 
 def known_probe(resolved: ResolvedCommand, snapshot: Snapshot, store: Store) -> ProbeResult | None:
@@ -54,6 +69,7 @@ def wants_probe(resolved: ResolvedCommand, snapshot: Snapshot) -> bool:
 def gather_inputs(resolved: ResolvedCommand, snapshot: Snapshot, store: Store, probe: ProbeResult | None) -> PlanInputs:
     """`snapshot` shows the cards as the engine will find them."""
     ours = [gpu for gpu in snapshot.gpus if gpu.index in (resolved.launch.gpus or ())]
+    setup = setup_of(resolved.command.argv, resolved.as_written or resolved.launch, snapshot)
     return PlanInputs(
         model=resolved.model,
         launch=resolved.launch,
@@ -61,7 +77,7 @@ def gather_inputs(resolved: ResolvedCommand, snapshot: Snapshot, store: Store, p
         settings=resolved.settings,
         probe=probe,
         tuning=cached_tuning(resolved.launch, snapshot, store) if resolved.settings.probe else None,
-        setup=setup_of(resolved.command.argv, resolved.launch, snapshot),
+        setup=setup | (resolved.launch.report.as_setup() if resolved.launch.report else {}),
         learned=unless_broken(lambda: store.learned(resolved.model)) or [],
         card_periods=unless_broken(lambda: {gpu.index: store.card_periods(gpu.uuid) for gpu in ours}) or {},
     )

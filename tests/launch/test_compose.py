@@ -10,13 +10,13 @@ import pytest
 from sidecar.core.guard import GuardReport, Rescue
 from sidecar.core.launches import Changes
 from sidecar.core.settings import ModelSettings
+from sidecar.launch.container.shape import GUARD_MOUNT
 from sidecar.launch.guard import GuardFiles
 from sidecar.launch.shapes import resolve
 from sidecar.state.store import Store
 from sidecar.survey.guard_files import install_guard
-from tests.support.processes import run_sidecar
-from sidecar.launch.container.shape import GUARD_MOUNT
 from tests.support import container_client
+from tests.support.processes import run_sidecar
 from tests.support.recording_engine import GUARD, cards, command, fractions, resolved, rewritten, start, write_model
 
 IMAGE = "vllm/vllm-openai:v0.20.2"
@@ -96,7 +96,11 @@ def test_run_takes_every_change(compose, engine, arguments, line):
             ["--gpus", '"device=2,3"'],
         ),
         ("gpus: [{capabilities: [compute, utility]}]", [0, 1], ["--gpus", "all"]),
-        ("deploy: {resources: {reservations: {devices: [{capabilities: [compute, utility]}]}}}", [0, 1], ["--gpus", "all"]),
+        (
+            "deploy: {resources: {reservations: {devices: [{capabilities: [compute, utility]}]}}}",
+            [0, 1],
+            ["--gpus", "all"],
+        ),
         ("deploy: {resources: {reservations: {devices: [{capabilities: [tpu]}]}}}", [], []),
         ("devices: [nvidia.com/gpu=all]", [0, 1], ["--device", "nvidia.com/gpu=all"]),
         ("runtime: runc", [], ["--runtime", "runc"]),

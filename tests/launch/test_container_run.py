@@ -10,7 +10,6 @@ from sidecar.core.settings import ModelSettings
 from sidecar.launch.container import client, shape
 from sidecar.launch.container.shape import GUARD_MOUNT
 from sidecar.launch.guard import GuardFiles
-from sidecar.launch.shape import Shape
 from sidecar.launch.shapes import describe
 from sidecar.state.store import Store
 from tests.support import container_client

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from sidecar.core.launches import Changes, Command, Launch
 from sidecar.core.settings import ModelSettings
-from sidecar.launch.programs import find_program
 from sidecar.launch.guard import guard_env
+from sidecar.launch.programs import find_program
 from sidecar.launch.shapes import describe, rewrite
 from tests.support import container_client
 from tests.support.processes import free_port, started, wait_for

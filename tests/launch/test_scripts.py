@@ -5,7 +5,17 @@ from sidecar.core.launches import Changes
 from sidecar.core.settings import ModelSettings
 from sidecar.launch.shapes import describe, resolve
 from sidecar.state.store import Store
-from tests.support.recording_engine import GUARD, cards, command, fractions, received, resolved, rewritten, write_model, write_program
+from tests.support.recording_engine import (
+    GUARD,
+    cards,
+    command,
+    fractions,
+    received,
+    resolved,
+    rewritten,
+    write_model,
+    write_program,
+)
 
 SCRIPT = """#!/bin/sh
 [ "$1" = --share ] && SHARE=$2
@@ -104,7 +114,8 @@ RESCUE = Changes(rescue=Rescue(room=2**30))
 
 
 @pytest.mark.parametrize(
-    "line", ["./start", "sh start", "env -i PATH={path} ./start", "bash -c 'vllm serve m'", "env PYTHONPATH=/own ./start"]
+    "line",
+    ["./start", "sh start", "env -i PATH={path} ./start", "bash -c 'vllm serve m'", "env PYTHONPATH=/own ./start"],
 )
 def test_the_guard_arrives_with_no_settings_even_where_the_cards_are_not_known(prefix, tmp_path, line):
     write_program(tmp_path / "start", SCRIPT)

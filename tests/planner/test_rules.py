@@ -71,6 +71,7 @@ CASES = {
     "await_leavers": (lambda: inputs([gpu(0, 13 * GIB, kind="leaving")]), 0.9, "kept_for_leavers"),
     "keep_last_value": (desktop_moved_a_little, 0.817, "refused"),
     "give_up": (lambda: inputs(cards(1, 21 * GIB)), 0.9, "will_not_fit"),
+    "add_rescue": (lambda: inputs(cards(1, 3 * GIB), guard_only=True), 0.817, "rescue"),
     "keep_unreachable_value": (lambda: inputs(cards(1, 3 * GIB), takes_value=False), 0.9, "passthrough"),
     "only_observe": (lambda: inputs(cards(1, 3 * GIB), mode="observe"), 0.9, "observing"),
 }

@@ -11,7 +11,6 @@ from sidecar.core.launches import Changes, Command
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.launch.guard import GuardFiles
-from sidecar.launch.shape import Shape
 from sidecar.launch.shapes import resolve, rewrite
 from sidecar.state.store import Store
 

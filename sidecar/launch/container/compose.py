@@ -134,7 +134,7 @@ def _read_gpus(spec: ContainerSpec, service: Service) -> None:
     for device in service.gpus + service.deploy.resources.reservations.devices:
         if device.driver == "cdi":
             nodes += device.device_ids
-        elif device.driver == "nvidia" or (not device.driver and not _NVIDIA_CAPABILITIES.isdisjoint(device.capabilities)):
+        elif device.driver == "nvidia" or (not device.driver and _NVIDIA_CAPABILITIES & set(device.capabilities)):
             count = device.count if isinstance(device.count, int) and device.count >= 0 else None
             ids = tuple(device.device_ids) or (() if count is not None else (ALL,))
             spec.requests.append(GpuRequest(count, ids))

@@ -28,7 +28,8 @@ from sidecar.launch.scripts import (
     SCRIPT_ENDINGS,
     flag_value,
     is_shell_string,
-    open_by_settings, open_to_guard,
+    open_by_settings,
+    open_to_guard,
     read_hints,
     with_flag_value,
 )

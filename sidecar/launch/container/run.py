@@ -10,9 +10,9 @@ from sidecar.core.settings import ModelSettings
 from sidecar.launch.container.client import Client, decode
 from sidecar.launch.container.process import ALL, ContainerSpec, GpuRequest
 from sidecar.launch.container.shape import ContainerShape
+from sidecar.launch.guard import GuardFiles
 from sidecar.launch.options import Option, has_option, last_value, name_set, read_options, values_of, whole_number
 from sidecar.launch.programs import read_small_file
-from sidecar.launch.guard import GuardFiles
 from sidecar.launch.shape import Rewritten
 
 LABEL = "sidecar.launch"

@@ -11,9 +11,9 @@ from sidecar.launch.container.client import Client, on_host_network
 from sidecar.launch.container.images import Image, inspect_image, installation_in
 from sidecar.launch.container.process import ALL, ContainerProcess, ContainerSpec, GpuRequest
 from sidecar.launch.devices import NAME_THE_GPUS, place, place_as_set, use_no_gpu
+from sidecar.launch.guard import GuardFiles
 from sidecar.launch.options import Option, whole_number
 from sidecar.launch.scripts import count_ranks_by_gpus
-from sidecar.launch.guard import GuardFiles
 from sidecar.launch.shape import (
     Shape,
     block,

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from sidecar.planner.draft import Draft
-from sidecar.planner.rules import environment, limits, value
+from sidecar.planner.rules import environment, guard, limits, value
 
 RULES: tuple[Callable[[Draft], None], ...] = (
-    environment.add_guard,
+    guard.add_guard,
     environment.isolate_workers,
     environment.disable_broken_p2p,
     environment.tune_nccl,
@@ -21,6 +21,7 @@ RULES: tuple[Callable[[Draft], None], ...] = (
     limits.await_leavers,
     limits.keep_last_value,
     limits.give_up,
+    guard.add_rescue,
     limits.keep_unreachable_value,
     limits.only_observe,
 )

@@ -1,40 +1,8 @@
-"""The rules that add the guard and set variables. None of them replaces a variable that the user set."""
+"""The rules that set variables. None of them replaces a variable that the user set."""
 
-from sidecar.core.launches import GuardLevel
 from sidecar.core.probes import P2P_DISABLE
 from sidecar.core.units import size_text
 from sidecar.planner.draft import Draft
-from sidecar.planner.strays import RELEASED_ROLES
-from sidecar.state.learning import GUARD
-
-
-def add_guard(draft: Draft) -> None:
-    launch, level = draft.inputs.launch, _wanted_level(draft)
-    if level == "off" or not draft.engine.has_guard:
-        return
-    if level == "full" and (reason := draft.engine.can_release(launch)):
-        draft.note("no_release", "info", f"The guard releases nothing here: {reason}.")
-        level = "pin"
-    obstacle = draft.inputs.guard_obstacle
-    if not launch.takes_guard:
-        obstacle = "it cannot be delivered to this command"
-    elif level == "pin":
-        obstacle = draft.engine.can_pin(launch) or obstacle
-    if obstacle:
-        matters = launch.args.ranks > 1 or level == "full"
-        draft.note("no_guard", "warning" if matters else "info", f"The guard is not used: {obstacle}.")
-    elif not draft.omits(GUARD):
-        draft.guard = level
-        draft.resize()
-
-
-def _wanted_level(draft: Draft) -> GuardLevel:
-    setting, installation = draft.inputs.settings.guard or "auto", draft.inputs.launch.installation
-    if setting != "auto":
-        return setting
-    if any(role in RELEASED_ROLES for role in draft.strays.roles):
-        return "full"
-    return "pin" if "worker" in draft.strays.roles or (installation and installation.plugins) else "off"
 
 
 def isolate_workers(draft: Draft) -> None:

@@ -93,7 +93,7 @@ def keep_last_value(draft: Draft) -> None:
     record, plan = next(telling, (None, None))
     if not record or not plan or record.seen.ready_after is None or record.seen.cause == "out_of_memory":
         return
-    last = plan.changes.utilization
+    last = plan.changes.value
     if last is None or (plan.utilization.requested, plan.mode) != (draft.requested, inputs.settings.mode):
         return
     if plan.lessons.least_room > draft.headroom.least + _SAME_CARDS_WITHIN:  # it made room for what has lapsed
@@ -121,9 +121,11 @@ def give_up(draft: Draft) -> None:
 
 def keep_unreachable_value(draft: Draft) -> None:
     launch = draft.inputs.launch
-    if not launch.takes_value:
+    lacks_guard = launch.guard_only and not draft.rescue and draft.value != draft.requested
+    if not launch.takes_value or lacks_guard:
         draft.applies_value = False
-        text = f"The value stays as written: {sentence(launch.obstacle or 'the value cannot be set from outside')}"
+        usual = "only the guard could set it" if lacks_guard else "the value cannot be set from outside"
+        text = f"The value stays as written: {sentence(launch.obstacle or usual)}"
         draft.withheld.append(Finding("passthrough", "info" if draft.value == draft.requested else "warning", text))
 
 

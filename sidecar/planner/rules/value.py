@@ -33,6 +33,8 @@ def forbid_risky_raise(draft: Draft) -> None:
         return
     if draft.omits(RAISE):
         draft.may_raise = False
+    elif inputs.launch.guard_only and inputs.launch.takes_value:
+        _do_not_raise(draft, "only the guard can set it, and the guard never raises a value")
     elif any(gpu.unified for gpu in inputs.gpus):
         _do_not_raise(draft, "the host itself needs the same memory")
     elif not draft.engine.budget_covers_activations and draft.headroom.growth is None:
