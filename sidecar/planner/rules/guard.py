@@ -50,26 +50,26 @@ def add_rescue(draft: Draft) -> None:
         return
     value = draft.value if launch.takes_value else draft.requested
     is_wanted = launch.guard_only and (value < draft.requested or _may_be_crowded(inputs, draft.strays))
-    if not (is_wanted or draft.guard != "off" or not sizing.passes(value)):
+    least = _least_budget(draft)
+    may_be_saved = not sizing.passes(value) and least < min(card.total for card in sizing.cards)
+    if not (is_wanted or draft.guard != "off" or may_be_saved):
         return
     if inputs.guard_obstacle:
         draft.findings = [finding for finding in draft.findings if finding.code != "no_guard"]
         draft.note("no_guard", "warning", f"The guard is not used: {inputs.guard_obstacle}.")
     elif GUARD not in draft.omitted and not draft.omits(GUARD):
         # Where the plan gave up room to hold the context, so must a rescue.
-        room = sizing.room(sizing.tightest(value), value) if draft.squeezed else draft.wanted.bytes
-        draft.rescue = Rescue(max(0, room) + _reserve(inputs), _least_budget(draft))
+        is_squeezed = draft.squeezed and sizing.passes(value)
+        room = sizing.room(sizing.tightest(value), value) if is_squeezed else draft.wanted.bytes
+        draft.rescue = Rescue(max(0, room) + _reserve(inputs), least)
         draft.findings += _about_the_rescue(inputs, draft.rescue, is_loaded=draft.guard != "off")
 
 
 def _least_budget(draft: Draft) -> int:
     """On the most hopeful figures. A start that cannot succeed should not first fill a card that others use."""
-    if (
-        not draft.kv
-        or draft.args.kv_cache_bytes
-        or (draft.inputs.launch.command_stamp and not draft.inputs.launch.report)
-    ):
-        return 0  # a script's words are only hints
+    rests_on_hints = draft.inputs.launch.command_stamp and not draft.inputs.launch.report
+    if not draft.kv or draft.args.kv_cache_bytes or rests_on_hints:
+        return 0
     return draft.kv.non_kv_low + (0 if draft.args.auto_length else draft.kv.context_bytes or 0)
 
 
@@ -114,9 +114,7 @@ def _reserve(inputs: PlanInputs) -> int:
 
 def _about_the_rescue(inputs: PlanInputs, rescue: Rescue, *, is_loaded: bool) -> list[Finding]:
     launch, title = inputs.launch, engine_for(GUARDED_ENGINE).title
-    event = (
-        f"{title} would refuse to start" if inputs.engine.has_guard else f"this is {title} and it would refuse to start"
-    )
+    subject = title if inputs.engine.has_guard else f"this is {title} and it"
     text = (
         f"{'Adds its rescue' if is_loaded else 'Adds the guard (rescue)'}: if {subject} would refuse to start, "
         f"the guard lowers the value to what is free then, less {size_text(rescue.room)}."
