@@ -190,7 +190,7 @@ class ScriptShape(Shape):
         if script.has_wrapper() and not launch.takes_value:
             launch.obstacle = None
             block(launch, "the `sidecar exec` inside it makes the changes")
-        elif self._may_hide_guarded_engine(launch, script):
+        elif inner.tail and self._may_hide_guarded_engine(launch, script):
             self._open_to_guard(launch, script)
         rule_out_gpus(launch, settings, hides_every_card(inner.env) and not self._delegates())
         return launch

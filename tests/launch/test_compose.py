@@ -242,6 +242,7 @@ def test_a_plan_tries_the_file_and_on_any_doubt_leaves_the_command(compose, sim,
     launch = compose("up llm", "gpus: all", FIXED, mount)
     entry = {"cmd": f"env -C {tmp_path} {shlex.join(launch.argv)}", "proxy": "http://127.0.0.1:1"}
     Path(os.environ["SIDECAR_SWAP_CONFIG"]).write_text(json.dumps({"models": {"m": entry}}))
+    Path(os.environ["SIDECAR_CONFIG"]).write_text("host_state_dir: /on/the/host\nprobe: false\n")
     plan = json.loads(run_sidecar("plan", "m", "--json", env=os.environ | host.seams).stdout)
     if mount:
         assert (plan["argv"], plan["changes"]["cap"], plan["changes"]["rescue"]) == (plan["original_argv"], None, None)

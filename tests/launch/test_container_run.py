@@ -172,9 +172,11 @@ def test_a_client_that_others_can_replace_is_not_run(host):
         ("base sh -c 'vllm serve m'", "value_env"),
     ],
 )
-def test_where_a_flag_might_not_arrive_nothing_is_changed(host, rest, remedy):
+def test_where_a_flag_might_not_arrive_only_the_guard_is_added(host, rest, remedy):
     launch = host.command(f"docker run --gpus all {rest}")
-    assert remedy in resolved(launch).remedy and rewritten(launch).argv == launch.argv
+    assert remedy in resolved(launch, guard="off").remedy and rewritten(launch, guard=None).argv == launch.argv
+    guarded = " ".join(rewritten(launch).argv)
+    assert resolved(launch).guard_only and "-e SIDECAR_GUARD=full" in guarded and "0.8" not in guarded
 
 
 @pytest.mark.parametrize(

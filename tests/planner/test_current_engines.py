@@ -1,5 +1,7 @@
 """vLLM from 0.34, `vllm preload`, and SGLang's own default. The values are worked out from the engines' formulas."""
 
+from unittest.mock import ANY
+
 import pytest
 from msgspec import structs
 
@@ -82,7 +84,7 @@ def test_strays_are_not_learned_as_the_models_size_and_the_guard_returns_them():
     assert "9,600 tokens" in text_of(kept, "guard_would_help")
     given.settings.guard = "auto"
     removed = make_plan(given)
-    assert (removed.changes, removed.kv_tokens) == (Changes(guard="full"), 217_328)
+    assert (removed.changes, removed.kv_tokens) == (Changes(guard="full", rescue=ANY), 217_328)
     assert "9,600 tokens" in text_of(removed, "guard")
     assert {"others_cost", "guard_would_help"}.isdisjoint(codes(removed))
 

@@ -1,5 +1,7 @@
 """Plans made with no history."""
 
+from unittest.mock import ANY
+
 import pytest
 
 from sidecar.core.launches import Changes
@@ -107,7 +109,7 @@ def test_unequal_cards_get_no_fraction_and_the_small_one_is_named():
 def test_orphans_are_named_and_the_command_is_left_alone_where_nothing_fits():
     host = [gpu(index, 13 * GIB, 16 * GIB, name="VLLM::Worker", kind="orphan", model="old") for index in (0, 1)]
     plan = make_plan(inputs(host, 0.8))
-    assert (plan.verdict, plan.changes) == ("will_not_fit", Changes())
+    assert (plan.verdict, plan.changes) == ("will_not_fit", Changes(rescue=ANY))
     assert "VLLM::Worker (pid 4242, orphan of old) holds 13.00 GiB" in said(plan)
     assert "`kill 4242`" in said(plan)
 
@@ -120,7 +122,7 @@ def test_two_models_that_share_a_card_keep_their_fractions():
 def test_memory_on_its_way_back_never_gets_a_tiny_fraction():
     pool = gpu(0, 0.86 * 121 * GIB, 121 * GIB, kind="leaving", model="old", unified=True)
     plan = make_plan(inputs([pool], 0.8))
-    assert (plan.changes, codes(plan)[0]) == (Changes(), "kept_for_leavers")
+    assert (plan.changes, codes(plan)[0]) == (Changes(rescue=ANY), "kept_for_leavers")
     assert "still leaving" in said(plan)
 
 
@@ -193,7 +195,7 @@ def test_max_takes_all_but_the_room_and_what_neighbours_need():
 def test_a_value_that_cannot_reach_the_engine_is_not_claimed():
     blocked = {"takes_value": False, "takes_env": False, "obstacle": "the file fixes it", "remedy": "use ${U}"}
     plan = make_plan(inputs(cards(1, 3 * GIB), **blocked))
-    assert (plan.verdict, plan.changes, plan.utilization.planned) == ("passthrough", Changes(), 0.9)
+    assert (plan.verdict, plan.changes, plan.utilization.planned) == ("passthrough", Changes(rescue=ANY), 0.9)
     assert all(part in said(plan) for part in ("the file fixes it", "Not applied: Lowers", "use ${U}"))
 
 

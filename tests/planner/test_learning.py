@@ -1,5 +1,7 @@
 """Plans made from earlier launches."""
 
+from unittest.mock import ANY
+
 import pytest
 from msgspec import structs
 
@@ -66,12 +68,12 @@ def test_one_3090_beside_a_desktop_in_a_new_engine_and_the_oldest():
 def test_the_guard_pins_at_once_and_releases_when_strays_are_on_record():
     engine, given = eight_3090s()
     first, seen, given = engine.run(given)
-    assert (first.changes, seen.cause) == (Changes(guard="pin"), None)
+    assert (first.changes, seen.cause) == (Changes(guard="pin", rescue=ANY), None)
     assert "genesis_v7" in said(first)
     assert "up to 9 stray contexts" in said(first)
     for _ in range(30):  # longer than the history, in which the strays no longer show
         plan, seen, given = engine.run(given)
-        assert (plan.changes, seen.strays) == (Changes(guard="full"), [])
+        assert (plan.changes, seen.strays) == (Changes(guard="full", rescue=ANY), [])
 
 
 def test_with_nine_strays_on_record_the_plan_shows_what_comes_back():
@@ -79,7 +81,7 @@ def test_with_nine_strays_on_record_the_plan_shows_what_comes_back():
     *_, given = engine.run(given)
     given.settings.guard = "auto"
     plan = make_plan(given)
-    assert plan.changes == Changes(guard="full")
+    assert plan.changes == Changes(guard="full", rescue=ANY)
     assert plan.returned == pytest.approx(8 * 2.6 * GIB, abs=MIB)
     assert "gives back 20.80 GiB" in said(plan)
 

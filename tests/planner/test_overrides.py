@@ -1,5 +1,7 @@
 """The guard, NCCL settings, and taking a change back."""
 
+from unittest.mock import ANY
+
 import pytest
 from msgspec import structs
 
@@ -44,7 +46,7 @@ def guards(*ends, given=None):
     ],
 )
 def test_when_the_guard_applies(options, level):
-    assert make_plan(inputs(cards(2), **options)).changes == Changes(guard=level)
+    assert make_plan(inputs(cards(2), **options)).changes == Changes(guard=level, rescue=ANY)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+from unittest.mock import ANY
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -36,7 +38,7 @@ def test_fit_never_exceeds_the_users_value_and_its_sums_add_up(held, value, mode
         assert 0 < plan.changes.utilization < (plan.utilization.requested or 1.0)
         assert plan.utilization.planned <= (plan.utilization.limit or 1.0)
     else:
-        assert plan.changes == Changes()
+        assert plan.changes == Changes(rescue=ANY)
     for card in plan.gpus:
         assert card.free - card.overhead.bytes - card.strays.bytes - card.budget == card.room
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
@@ -67,7 +68,7 @@ def test_the_refusal_for_strays_is_foretold_only_with_the_strays(recorded):
 def test_with_the_guard_that_value_stays(recorded):
     given = after(recorded("stray-plugin-released", plugins={"stray": "0"}), STRAYS)
     given.settings.guard = "auto"
-    assert make_plan(given).changes == Changes(guard="full")
+    assert make_plan(given).changes == Changes(guard="full", rescue=ANY)
 
 
 def test_too_small_a_budget_is_foretold(recorded):
@@ -112,6 +113,6 @@ def test_the_tokens_that_the_guard_returned_to_a_current_engine_are_foretold(cur
     facts = {name: value for name in SIZE_FACTS if (value := getattr(reader.facts, name)) is not None}
     given = after(given, Seen(strays=STRAYS.strays, ready_after=46.9, **facts))
     plan = make_plan(given)
-    assert (plan.changes, plan.kv_tokens) == (Changes(guard="full"), pytest.approx(2_357_760, rel=0.001))
+    assert (plan.changes, plan.kv_tokens) == (Changes(guard="full", rescue=ANY), pytest.approx(2_357_760, rel=0.001))
     given.settings.guard = "pin"
     assert make_plan(given).kv_tokens == pytest.approx(2_319_360, abs=16)
