@@ -174,7 +174,8 @@ def test_a_client_that_others_can_replace_is_not_run(host):
 )
 def test_where_a_flag_might_not_arrive_only_the_guard_is_added(host, rest, remedy):
     launch = host.command(f"docker run --gpus all {rest}")
-    assert remedy in resolved(launch, guard="off").remedy and rewritten(launch, guard=None).argv == launch.argv
+    assert remedy in resolved(launch, guard="off").remedy
+    assert rewritten(launch, Changes(utilization=0.8)).argv == launch.argv
     guarded = " ".join(rewritten(launch).argv)
     assert resolved(launch).guard_only and "-e SIDECAR_GUARD=full" in guarded and "0.8" not in guarded
 

@@ -51,12 +51,15 @@ def test_any_words_give_an_answer(start, words, model):
     assert launch.takes_value or launch.obstacle or launch.engine in ("llama.cpp", "other")
     assert rewrite(command, model, launch, Changes(), GUARD).argv == command.argv
     new = rewrite(command, model, launch, EVERYTHING, GUARD)
-    if launch.takes_value:
+    if launch.takes_value and not launch.guard_only:
         after = describe(Command(argv=new.argv, env=command.env | new.env, cwd=command.cwd), model)
         assert after.args.utilization == EVERYTHING.utilization
     elif launch.takes_env:
         after = describe(Command(argv=new.argv, env=command.env | new.env, cwd=command.cwd), model)
         assert (after.args, after.env["NCCL_BUFFSIZE"]) == (launch.args, EVERYTHING.env["NCCL_BUFFSIZE"])
+    elif launch.takes_guard:
+        after = describe(Command(argv=new.argv, env=command.env | new.env, cwd=command.cwd), model)
+        assert after.args == describe(command, model).args
     else:
         assert (new.argv, new.env) == (command.argv, {})
 
