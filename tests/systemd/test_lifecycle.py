@@ -33,8 +33,11 @@ def released(guest, released_wheels):
     guest.install_package()
 
 
-def main_pid(service):
-    return service.systemctl(f"show --value --property=MainPID {service.name}")
+def what_runs(service):
+    """A change of the derived config would stop the model a moment later."""
+    pid = service.systemctl(f"show --value --property=MainPID {service.name}").strip()
+    derived = service.guest.sh(f"stat --format=%y $(tail -zn1 /proc/{pid}/cmdline | tr -d '\\0')")
+    return pid, derived, service.guest.sh("pgrep -f 'vllm serv[e]'")
 
 
 @both_units
@@ -46,6 +49,8 @@ def test_install_launch_reboot_edit_and_uninstall(guest, service):
     service.install()
     first = service.works()
     assert guest.path(service.config).read_text() == written
+    ignored = guest.sh(f"grep SigIgn /proc/{first['leader']['pid']}/status").split()[1]
+    assert not int(ignored, 16) & 1, "the engine has inherited the drop-in's ignored SIGHUP"
 
     guest.reboot()
     service.models()
@@ -68,13 +73,15 @@ def test_an_upgrade_from_the_release_stops_no_model(guest, service, released):
     service.write_settings(probe=False)
     service.install()
     assert service.ask() < 0.9
-    before = main_pid(service), guest.sh("pgrep -f 'vllm serv[e]'")
+    before = what_runs(service)
 
     guest.install_package()
     service.systemctl("restart llama-swap-sidecar")
     guest.until(lambda: service.daemon()["models"].get("m", {}).get("state") == "ready", "the running model")
     assert service.ask() < 0.9
-    assert (main_pid(service), guest.sh("pgrep -f 'vllm serv[e]'")) == before
+    assert what_runs(service) == before
+    if service.for_user:  # in this guest, the released system unit's sandbox has the wrong boot ID
+        service.until_recognised()
     assert "sidecar install" in guest.run("sidecar doctor", USER).stdout
 
     service.install()

@@ -7,7 +7,7 @@ from sidecar.core.records import LaunchRecord
 from sidecar.core.status import Status
 from sidecar.core.text import listed
 from sidecar.core.units import size_text
-from sidecar.diagnosis.doctor.setup import Check, Setup, sentence
+from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, sentence
 from sidecar.host.processes import is_alive
 from sidecar.launch.containers import find_containers
 from sidecar.state import signals
@@ -19,10 +19,11 @@ _RESTART = "Run `sidecar install` again, or restart the daemon as llama-swap's u
 
 def check_outcome(setup: Setup) -> Iterator[Check]:
     ready = [model for model, state in (setup.states or {}).items() if state == "ready"]
-    records = [each for each in setup.store.open_launches() if each.wrapped and is_alive(each.leader)]
-    running = [each for each in records if each.model in ready]
+    setup.copy_state_again()  # a launch may have begun since the first check
+    records = {each.model: each for each in setup.store.open_launches() if each.wrapped and is_alive(each.leader)}
+    running = [records[model] for model in ready if model in records]
     if signals.is_enabled(setup.state_dir) and not setup.state_problem and not setup.failed & {"wrapper", "state"}:
-        yield from _past_the_wrapper(setup, ready, {each.model for each in records})
+        yield from _past_the_wrapper(setup, ready, set(records))
     if not setup.has_daemon:
         return
     deadline, status = time.monotonic() + _CATCH_UP_SECONDS, setup.status
@@ -31,7 +32,7 @@ def check_outcome(setup: Setup) -> Iterator[Check]:
         yield Check("launch", "note", "The daemon cannot be asked from here, so what it sees was not checked.", fix)
         return
     while True:
-        checks = [*_daemons_view(setup, status), *(_running(each, status) for each in running)]
+        checks = [*_daemons_view(setup, status), *(_running(setup, each, status) for each in running)]
         if all(check.status != "failed" for check in checks) or time.monotonic() > deadline:
             break
         time.sleep(0.25)
@@ -42,6 +43,9 @@ def check_outcome(setup: Setup) -> Iterator[Check]:
 
 
 def _past_the_wrapper(setup: Setup, ready: list[str], recorded: set[str]) -> Iterator[Check]:
+    swap = setup.workspace.swap
+    if not swap or is_elsewhere(swap.pid, "pid"):  # its launches' PIDs mean nothing here
+        return
     expected = (model for model in ready if model in setup.wrapped and unwrap(setup.wrapped[model].argv).model)
     if models := [model for model in expected if model not in recorded]:
         text = f"Running as written, since the wrapper has no record of the launch: {listed(models)}."
@@ -67,17 +71,20 @@ def _daemons_view(setup: Setup, status: Status) -> Iterator[Check]:
                 yield Check("daemon", "failed", f"The daemon says: {alert.message}", alert.cure or _RESTART)
 
 
-def _running(record: LaunchRecord, status: Status) -> Check:
+def _running(setup: Setup, record: LaunchRecord, status: Status) -> Check:
     model = record.model
     known = status.models[model].launch if model in status.models else None
     if not known or known.id != record.id or known.seen.outcome:
         text = f"The daemon does not recognise the running launch of {model}, so nothing is learned from it."
         return Check("launch", "failed", text, _RESTART)
-    holders = [holder for gpu in status.gpus for holder in gpu.holders]
-    if own := [holder.bytes or 0 for holder in holders if holder.launch == record.id]:
+    # A woken engine's memory may be that of the launch which started it.
+    holders = [holder for gpu in status.gpus for holder in gpu.holders if holder.model == model]
+    if own := [holder.bytes or 0 for holder in holders if holder.launch == record.id or record.wakes]:
         size = f" and its {size_text(sum(own))}" if sum(own) else ""
         return Check("launch", "ok", f"{model} went through the wrapper, and the daemon recognises it{size}.")
     text = f"{model} went through the wrapper, but the daemon sees none of the GPUs' memory as its own."
+    if status.error or status.stale or setup.failed & {"driver", "pids"}:
+        return Check("launch", "note", text, "Put right what failed above.")
     if not (record.plan and any(gpu.budget for gpu in record.plan.gpus)):
         return Check("launch", "note", text, "That is right if it uses no GPU.")
     return Check("launch", "failed", text, _attribution_fix(record))

@@ -78,11 +78,16 @@ class Setup:
             settings, self.settings_error = Settings(), str(error)
         self.workspace = Workspace(path, settings, swap_config)
         self.state_dir = self.workspace.state_dir
+        self._scratch = scratch
         self.state_problem = copy_state(self.state_dir, scratch)
         self.store = self.workspace.store = Store(scratch)
         self.swap_url = swap_url or settings.swap_url
         self.states: dict[str, str] | None = None  # of its models, once llama-swap has answered
         self.failed: set[str] = set()  # the checks so far, so that a later one does not repeat their fault
+
+    def copy_state_again(self) -> None:
+        self.store.close()
+        self.state_problem = copy_state(self.state_dir, self._scratch)
 
     @cached_property
     def has_daemon(self) -> bool:

@@ -36,7 +36,7 @@ def _compare(unit: Unit, drop_in: str, service: str) -> Check:
         text = f"{unit.name} has a new ExecStart= or ExecReload=, but the sidecar's drop-in still runs the old one."
         return Check("units", "failed", text, _INSTALL)
     if BOOT_SETTING not in service or BOOT_SETTING not in drop_in:
-        return Check("units", "note", "The units are those of an earlier release. They still work.", _INSTALL)
+        return Check("units", "note", "The units are those of an earlier release.", _INSTALL)
     groups = [each.gr_name for each in supplementary_groups_of(unit)]
     needed = [] if unit.manager.for_user else access_settings(groups, unit.words("AmbientCapabilities"))
     if lacking := [line for line in needed if line not in service.splitlines()]:
