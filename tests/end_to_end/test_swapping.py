@@ -43,15 +43,35 @@ def test_an_outsider_is_reported_until_it_goes(deploy, wrapped):
     assert site.opened() == ["intruder"]
 
 
-def test_an_orphan_is_reported_and_a_sleeper_is_not(deploy):
+def add_sleeper(site):
     wrapper = shutil.which("vllm-wrapper")
-    site = deploy(2)
     site.add_model("sleepy", "--enable-sleep-mode", VLLM_SERVER_DEV_MODE=1, CUDA_VISIBLE_DEVICES=0)
     entry = site.models["sleepy"]
     address = f"127.0.0.1:{free_port()}"
     entry["cmd"] = f"{wrapper} serve --vllm-url {entry['proxy']} --listen {address} -- {entry['cmd']}"
     entry["cmdStop"] = f"{wrapper} sleep --vllm-url {entry['proxy']} --stop-pid ${{PID}}"
     entry["proxy"] = f"http://{address}"
+
+
+def test_a_wake_that_lacks_memory_is_reported_though_llama_swap_shows_the_model_as_ready(deploy):
+    site = deploy(2)
+    add_sleeper(site)
+    site.add_model("other", CUDA_VISIBLE_DEVICES=1)
+    site.start()
+    assert site.ask("sleepy")
+    site.seen("sleepy", "ready_after")
+    assert site.ask("other")
+    site.until(lambda: site.daemon.model("sleepy")["state"] == "asleep", "the sleep")
+    site.host.hold(0, 8000, graphics=True)
+    site.ask("sleepy")
+    alert = site.alert("degraded")
+    assert (alert["model"], "failed to wake" in alert["message"]) == ("sleepy", True)
+    assert site.opened().count("degraded") == 1
+
+
+def test_an_orphan_is_reported_and_a_sleeper_is_not(deploy):
+    site = deploy(2)
+    add_sleeper(site)
     site.add_model("killed", CUDA_VISIBLE_DEVICES=1)
     site.start()
     assert site.ask("sleepy")

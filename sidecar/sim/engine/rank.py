@@ -152,8 +152,14 @@ class Rank:
         left = gib(total - free)
         log("gpu_worker.py:175", f"Sleep mode freed {gib(freed)} GiB memory, {left} GiB memory is still in use.")
 
-    def wake_up(self) -> None:
-        cuda.take(self._device, self._config.model_config.weights + self._kv)
+    def wake_up(self) -> bool:
+        """As in vLLM, a wake that lacks memory does not end the engine."""
+        try:
+            cuda.take(self._device, self._config.model_config.weights + self._kv)
+        except OutOfMemoryError:
+            process.log_exception("core.py:1360", "Invocation of wake_up method failed")
+            return False
+        return True
 
     def _has_number(self, number: int) -> bool:
         """Ranks are numbered through all replicas, as their devices are."""

@@ -94,7 +94,9 @@ class Api:
             raise ValueError("sleeping needs --enable-sleep-mode")
         with self._lock:
             if asleep != self._asleep:
-                self._on_ranks("sleep" if asleep else "wake_up")
+                answers = self._cores.call("on_ranks", "sleep" if asleep else "wake_up")
+                if any(False in ranks for ranks in answers):
+                    raise ChildFailed("Call to wake_up method failed")
                 self._asleep = asleep
         return ""
 
