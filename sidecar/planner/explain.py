@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from sidecar.core.plans import Figure, Finding, GpuPlan
-from sidecar.core.readings import CLEAN_BELOW, Holder
+from sidecar.core.readings import Holder
 from sidecar.core.units import MIB, size_text
 from sidecar.planner.draft import Draft
 from sidecar.planner.kv import KvModel
 
 OTHERS_COST = "others_cost"
 
-_LARGE_LOSS = 0.1  # of the KV cache
+_WORTH_A_WARNING = 256 * MIB  # of KV cache, over all cards
 _MOST_NAMED = 5
 _WORTH_NAMING = 16 * MIB
 
@@ -78,9 +78,9 @@ def explain_value(draft: Draft) -> Iterator[Finding]:
             left = f"only {size_text(max(0, sizing.room(card, value)))} of room stays on GPU{card.index}"
             yield Finding("thin_room", "warning", f"To hold the context, {left}; heavy load may run out of memory.")
         yield from _cost(draft)
+    yield from _context_warnings(draft, value)
     if draft.why in ("fine", "raised"):
         yield from _cost_of_others(draft)
-    yield from _context_warnings(draft, value)
 
 
 def _cost(draft: Draft) -> Iterator[Finding]:
@@ -102,7 +102,8 @@ def _cost_of_others(draft: Draft) -> Iterator[Finding]:
     sizing, value = draft.sizing, draft.value
     clean = sizing.on_clean_cards()
     lost = clean.spendable(value) - sizing.spendable(value)
-    if lost < CLEAN_BELOW or draft.args.kv_cache_bytes or any(gpu.unified for gpu in draft.inputs.gpus):
+    is_unified = any(gpu.unified for gpu in draft.inputs.gpus)
+    if lost * len(sizing.cards) < _WORTH_A_WARNING or draft.args.kv_cache_bytes or is_unified:
         return
     card = sizing.tightest(value)
     text = f"What else is on GPU{card.index} costs {size_text(lost)} of KV cache{' a card' * (len(sizing.cards) > 1)}"
@@ -111,8 +112,7 @@ def _cost_of_others(draft: Draft) -> Iterator[Finding]:
         text += f": {now:,} tokens instead of {could:,} ({draft.kv.source})"
     if (idle := sum(each.idle for each in sizing.at(value))) >= _WORTH_NAMING:
         text += f". Every rank gets the same cache, so {size_text(idle)} stays idle on the other cards"
-    cache = clean.spendable(value) - (draft.kv.non_kv if draft.kv else 0)
-    yield Finding(OTHERS_COST, "warning" if lost >= _LARGE_LOSS * cache else "info", f"{text}. {holders_text(card)}")
+    yield Finding(OTHERS_COST, "warning", f"{text}. {holders_text(card)}")
 
 
 def _context_warnings(draft: Draft, value: float) -> Iterator[Finding]:

@@ -117,6 +117,7 @@ def _kinds(record: LaunchRecord) -> Iterator[str]:
         "sized": is_sized and not seen.disturbed,
         "disturbed": is_sized and seen.disturbed,
         "overhead": any(gpu.overhead for gpu in seen.gpus) and not seen.disturbed,
+        "own sizing": seen.sizes_itself is not None,
         "own value": seen.own_value is not None and plan.changes.utilization is None,
         f"strays with the guard {plan.changes.guard}": showed_strays(seen),
         str(seen.cause): seen.cause in ("refused", "kv_too_small", "out_of_memory", "timeout"),

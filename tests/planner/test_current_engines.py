@@ -119,9 +119,7 @@ def test_flags_that_turn_self_sizing_off_bring_the_start_check_back(flags, confi
     assert make_plan(given).changes.utilization == value
 
 
-@pytest.mark.parametrize(
-    "seen", [Seen(outcome="failed_start", cause="refused"), Seen(sizes_itself=False, ready_after=9)]
-)
+@pytest.mark.parametrize("seen", [Seen(outcome="failed_start", cause="refused"), Seen(sizes_itself=False)])
 def test_a_log_that_shows_self_sizing_off_does_too_until_one_shows_it_on(seen):
     given = after(current(cards(1, 3 * GIB)), seen)
     assert (make_plan(given).regime, make_plan(given).changes.utilization) == ("C3", 0.817)

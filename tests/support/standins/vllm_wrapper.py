@@ -47,7 +47,10 @@ class Proxy(BaseHTTPRequestHandler):
 
 def serve():
     is_up = call("/health")[0] == 200
-    if call("/wake_up", b"")[0] != 200 and not is_up:
+    status = call("/wake_up", b"")[0]
+    if status != 200 and is_up:
+        print(f"/wake_up returned unexpected status {status}", flush=True)
+    elif status != 200:
         subprocess.Popen(flags.command)
     while call("/health")[0] != 200:
         time.sleep(0.2)
