@@ -14,6 +14,7 @@ from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.units import MIB, size_text
 from sidecar.diagnosis.cures import find_since, was_good
 from sidecar.diagnosis.ending import Ending, ending_of, with_outcome
+from sidecar.diagnosis.guard import guard_changes, value_used, with_guard_findings
 from sidecar.engines.registry import engine_for
 from sidecar.planner.explain import holders_text
 from sidecar.state.store import unless_broken
@@ -90,7 +91,7 @@ def account_of(workspace: Workspace, record: LaunchRecord, reading: Reading | No
     plan = record.plan
     return Account(
         model=record.model,
-        changes=_change_texts(plan) if plan else [],
+        changes=_change_texts(record, plan) if plan else [],
         findings=_findings(record),
         evidence=list(_evidence(record, plan, earlier)) if plan else [],
         ending=ending_of(record, find_since(workspace, record, launches, reading)),
@@ -100,17 +101,18 @@ def account_of(workspace: Workspace, record: LaunchRecord, reading: Reading | No
     )
 
 
-def _change_texts(plan: Plan) -> list[str]:
+def _change_texts(record: LaunchRecord, plan: Plan) -> list[str]:
     changes, requested = plan.changes, plan.utilization.requested
     was = f"{requested:g}" if requested else "unset"
     value = [f"memory fraction {was} -> {changes.utilization:g}"] if changes.utilization else []
-    guard = [f"guard {changes.guard}"] if changes.guard != "off" else []
-    return [*value, *guard, *(f"{name}={setting}" for name, setting in changes.env.items())]
+    is_known = record.seen.guard or not record.command_stamp  # a script may drop the guard
+    guard = [f"guard {changes.guard}"] if changes.guard != "off" and is_known else []
+    return [*value, *guard_changes(record), *guard, *(f"{name}={setting}" for name, setting in changes.env.items())]
 
 
 def _findings(record: LaunchRecord) -> list[Finding]:
     if record.plan:
-        return record.plan.findings
+        return with_guard_findings(record, record.plan.findings)
     if not record.wrapped:
         return [Finding("not_wrapped", "info", _STARTED_WITHOUT)]
     return [Finding("no_plan", "info", "No plan is on record for it.")]
@@ -217,7 +219,7 @@ def _in_plan(before: LaunchRecord, after: LaunchRecord) -> Iterator[Difference]:
     was, now = before.plan, after.plan
     for part, values in (
         ("value asked", (was.utilization.requested, now.utilization.requested)),
-        ("value used", (was.utilization.planned, now.utilization.planned)),
+        ("value used", (value_used(before), value_used(after))),
     ):
         yield Difference(part, *(f"{value:g}" if value else "" for value in values))
     yield Difference("mode", was.mode, now.mode)

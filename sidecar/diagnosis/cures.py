@@ -12,6 +12,7 @@ from sidecar.core.readings import Reading
 from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.secrets import mask_argv
 from sidecar.core.text import listed
+from sidecar.diagnosis.guard import cure_for_lost_guard, guard_changes, value_used
 from sidecar.diagnosis.shortage import Shortage, holder_name, holders_to_move
 from sidecar.engines.cures import Failure
 from sidecar.engines.registry import engine_for
@@ -78,11 +79,16 @@ def cure_of(record: LaunchRecord, advice: str, failure: Failure | None, card: Sh
         return advice + (on_trial if dropped and not since.obstacle else "")
     if lost_its_correction(record):
         return f"The engine did not get the planned value. {PASS_THE_VALUE_ON}"
+    if record.seen.cause == "refused" and (cure := cure_for_lost_guard(record)):
+        return f"The guard was to lower the value, and no line of it was seen. {cure}"
     if plan and failure.value_may_help and _helps(record, plan):
         changes = _differences(record, plan)
         if since.obstacle:
             return f"{since.obstacle}, and it will be launched with {changes}. Or {_continued(advice)}"
         return f"Request the model again: the next plan allows for this, with {changes}."
+    if record.seen.cause == "refused" and plan and _adds_rescue(record, plan) and not since.obstacle:
+        lowers = "the next launch gets the guard, which lowers the value to what is free"
+        return f"Request the model again: {lowers}. If it fails again: {_continued(advice)}"
     latest, needs_less = plan or record.plan, record.seen.cause != "kv_too_small" and record.seen.ready_after is None
     if failure.value_may_help and needs_less and latest and latest.verdict == "will_not_fit":
         command = f"`sidecar plan {shlex.quote(record.model)}`"
@@ -95,7 +101,8 @@ def cure_of(record: LaunchRecord, advice: str, failure: Failure | None, card: Sh
 def _with_holders(record: LaunchRecord, advice: str, card: Shortage, since: Since) -> str:
     """Others' memory does not change a KV cache that is sized by the value as written."""
     plan = record.plan
-    is_squeezed = plan and (plan.changes.utilization or engine_for(record.engine).takes_what_is_free(plan.regime))
+    was_lowered = bool(guard_changes(record)) or (plan and plan.changes.utilization)
+    is_squeezed = plan and (was_lowered or engine_for(record.engine).takes_what_is_free(plan.regime))
     if record.seen.cause == "kv_too_small" and not is_squeezed:
         return advice
     if record.seen.failed_in == "wake" or not (holders := holders_to_move(card)):
@@ -109,11 +116,16 @@ def _with_holders(record: LaunchRecord, advice: str, card: Shortage, since: Sinc
     return f"Stop {names}, or move it off GPU{card.gpu}. If it must stay: {_continued(advice)}"
 
 
+def _adds_rescue(record: LaunchRecord, plan: Plan) -> bool:
+    had_it = record.plan and record.plan.changes.rescue
+    return bool(plan.changes.rescue) and not had_it and plan.verdict != "will_not_fit"
+
+
 def _helps(record: LaunchRecord, plan: Plan) -> bool:
     """Whether the plan changes the launch in the direction that this failure calls for."""
     if plan.verdict != "corrected" or not _differences(record, plan):
         return False
-    before, after = _value_of(record) or 1.0, plan.utilization.planned or 1.0
+    before, after = value_used(record) or 1.0, plan.utilization.planned or 1.0
     if record.seen.cause == "kv_too_small":
         holds_context = (plan.max_context or 0) >= (plan.context or 1)
         return after > before and holds_context and not record.seen.fitting_sequences
@@ -122,17 +134,13 @@ def _helps(record: LaunchRecord, plan: Plan) -> bool:
 
 def _differences(record: LaunchRecord, plan: Plan) -> str:
     """What the plan does that this launch went without."""
-    before, after = _value_of(record), plan.utilization.planned
+    before, after = value_used(record), plan.utilization.planned
     parts = []
     if after and abs(after - (before or 0)) > SAME_VALUE:
         parts.append(f"the value {after:g}" + (f" in place of {before:g}" if before else ""))
     if plan.changes.guard not in ("off", _guard_of(record)):
         parts.append("the guard")
     return " and ".join(parts)
-
-
-def _value_of(record: LaunchRecord) -> float | None:
-    return record.seen.utilization or (record.plan.utilization.planned if record.plan else None)
 
 
 def _guard_of(record: LaunchRecord) -> str:
@@ -149,5 +157,5 @@ def _continued(sentences: str) -> str:
 
 def lost_its_correction(record: LaunchRecord) -> bool:
     """The engine reports another value than the plan set."""
-    planned, reported = record.plan.changes.utilization if record.plan else None, record.seen.utilization
+    planned, reported = record.plan.changes.utilization if record.plan else None, record.seen.own_value
     return planned is not None and reported is not None and abs(planned - reported) > SAME_VALUE

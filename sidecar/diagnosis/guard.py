@@ -1,5 +1,6 @@
 """What the guard did in a launch. A plan only asks; a rescue or a cap counts when the guard's own line was seen."""
 
+from sidecar.core.plans import Finding
 from sidecar.core.records import LaunchRecord
 from sidecar.engines.registry import engine_for
 
@@ -12,31 +13,58 @@ _CURES = {
 }
 
 
-def guard_lines(record: LaunchRecord) -> list[str]:
-    """Sentences for people. Empty if the plan asked for no rescue or cap, and none was seen."""
+def guard_changes(record: LaunchRecord) -> list[str]:
+    seen = record.seen.guard
+    made = (("cap", seen.capped), ("rescue", seen.rescued)) if seen else ()
+    return [f"memory fraction {each.before:g} -> {each.after:g} (the guard's {kind})" for kind, each in made if each]
+
+
+def with_guard_findings(record: LaunchRecord, planned: list[Finding]) -> list[Finding]:
+    """The plan's findings and the guard's. Once it is known whether the guard arrived, the plan's guesses go."""
+    is_settled = record.command_stamp and (record.seen.guard or cure_for_lost_guard(record))
+    kept = [each for each in planned if not (is_settled and each.code in ("guard_doubt", "remedy"))]
+    return kept + _guard_findings(record)
+
+
+def _guard_findings(record: LaunchRecord) -> list[Finding]:
+    """Empty if the plan asked for no rescue or cap, and none was seen."""
     if not (seen := record.seen.guard):
         return _about_silence(record)
-    lines = []
+    findings = []
     if seen.capped:
-        lines.append(f"The guard lowered the value from {seen.capped.before:g} to {seen.capped.after:g}, as planned.")
+        text = f"The guard lowered the value from {seen.capped.before:g} to {seen.capped.after:g}, as it was asked."
+        findings.append(Finding("capped", "change", text))
     if seen.rescued:
-        lines.append(
-            f"The guard rescued the start: too little was free for {seen.rescued.before:g}, "
-            f"so it lowered the value to {seen.rescued.after:g}."
-        )
-    return [*lines, *(f'The guard wrote "{text}".' for text in seen.declined)]
+        text = f"too little was free for {seen.rescued.before:g}, so it lowered the value to {seen.rescued.after:g}"
+        findings.append(Finding("rescued", "change", f"The guard rescued the start: {text}."))
+    return [*findings, *(Finding("declined", "warning", f'The guard wrote "{text}".') for text in seen.declined)]
 
 
-def _about_silence(record: LaunchRecord) -> list[str]:
+def _about_silence(record: LaunchRecord) -> list[Finding]:
     plan, seen = record.plan, record.seen
-    is_too_early = seen.ready_after is None and seen.outcome is None and seen.weights is None
-    if not plan or not (plan.changes.rescue or plan.changes.cap) or is_too_early:
+    if not plan or not (plan.changes.rescue or plan.changes.cap):
         return []
-    wanted = f"the cap of {plan.changes.cap:g}" if plan.changes.cap else "a rescue"
+    wanted = f"the cap of {plan.changes.cap:g}" if plan.changes.cap else "the rescue"
     silence = f"No line of the guard was seen in the log, so {wanted} is not known to have reached the engine."
-    if seen.outcome == "unseen" or (seen.ready_after is None and not seen.lines):
-        return [silence]  # nobody read the log, or the launch ended before any plugin could load
+    if cure := cure_for_lost_guard(record):
+        return [Finding("guard_unseen", "warning", f"{silence} {cure}")]
+    return [Finding("guard_unseen", "info", silence)] if seen.outcome or seen.ready_after is not None else []
+
+
+def cure_for_lost_guard(record: LaunchRecord) -> str | None:
+    """For a launch that was given the guard, and was watched past the point at which the guard writes its line."""
+    plan, seen = record.plan, record.seen
+    is_past = bool(seen.ready_after) or seen.weights is not None or seen.cause == "refused"
+    if not plan or not plan.changes.rescue or seen.guard or not is_past:
+        return None
     kind = "container" if record.container else "native" if record.launcher == "native" else "script"
     cure = next((finding.text for finding in plan.findings if finding.code == "guard_doubt"), _CURES[kind])
-    is_sure = engine_for(record.engine).has_guard or any(member.role == "engine_core" for member in seen.members)
-    return [silence, cure if is_sure else f"The guard works only in vLLM. {cure}"]
+    has_core = seen.cause == "refused" or any(member.role == "engine_core" for member in seen.members)
+    return cure if engine_for(record.engine).has_guard or has_core else f"The guard works only in vLLM. {cure}"
+
+
+def value_used(record: LaunchRecord) -> float | None:
+    """As the engine or the guard gave it, or else as the command did. A cap that was not seen does not count."""
+    if record.seen.utilization or not record.plan:
+        return record.seen.utilization
+    return record.plan.utilization.requested if record.plan.changes.cap else record.plan.utilization.planned

@@ -79,7 +79,7 @@ function launchView(detail) {
       "section.part.plan",
       { key: "plan" },
       h("h4", `The plan that launch ${id} got`),
-      plan ? planView(plan, why) : findingsView(why.findings),
+      plan ? planView({ ...plan, findings: why.findings }) : findingsView(why.findings),
     ),
     seen.lines.length > 0 && more(`log of ${id}`, "What the engine logged", () => h("pre", seen.lines.join("\n"))),
   ];

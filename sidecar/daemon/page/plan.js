@@ -55,7 +55,7 @@ export function planView(plan) {
   const { requested, planned } = plan.utilization;
   const before = requested == null || requested === planned ? "" : `${requested} → `;
   const facts = [
-    planned != null && `Value ${before}${planned}`,
+    planned != null && `Value ${before}${planned}${plan.changes.cap ? ", asked of the guard" : ""}`,
     plan.kv_tokens > 0 && `about ${count(plan.kv_tokens)} KV tokens`,
     plan.changes.guard !== "off" && `guard ${plan.changes.guard}`,
     `mode ${plan.mode}`,

@@ -1,0 +1,154 @@
+"""Scripts that the sidecar knows nothing about, corrected by the guard under llama-swap and the daemon."""
+
+import json
+
+import pytest
+
+from tests.support.processes import SIDECAR, free_port, run_sidecar
+from tests.support.recording_engine import write_program
+
+GUARD_VARIABLES = {"PYTHONPATH", "SIDECAR_GUARD_RESCUE_MIB"}
+
+
+def add_script(site, *flags, name="m", before="", weights_mib=4000):
+    """The script leaves its environment in a file, and its name and command say nothing of vLLM."""
+    port, model = free_port(), site.host.model(f"{name}-{weights_mib}", weights_mib)
+    port = site.models[name]["proxy"].rpartition(":")[2] if name in site.models else port
+    serve = " ".join(map(str, [site.host.vllm, "serve", model, "--port", port, *flags]))
+    write_program(site.folder / f"{name}.inc", f"exec {serve}\n" if "exec" not in before else f"{before} {serve}\n")
+    lines = ["#!/bin/sh", f"env > {site.folder}/env", "" if "exec" in before else before, f". {site.folder}/{name}.inc"]
+    script = write_program(site.folder / f"{name}.sh", "\n".join(lines))
+    site.models[name] = {"cmd": str(script), "proxy": f"http://127.0.0.1:{port}"}
+    site.write_config()
+
+
+def added_variables(site):
+    names = {line.partition("=")[0] for line in (site.folder / "env").read_text().splitlines()}
+    return {name for name in names - site.env.keys() if name.startswith(("SIDECAR_GUARD", "PYTHON", "VLLM"))}
+
+
+def why(site):
+    return " ".join(run_sidecar("why", "m", env=site.env).stdout.split())
+
+
+def again(site):
+    site.seen("m", "ready_after")
+    site.unload()
+    site.seen("m", "ended")
+    return site.ask("m")
+
+
+def test_a_script_is_rescued_at_its_first_launch_and_planned_from_its_second(deploy):
+    site = deploy(2)
+    holder = site.host.hold(1, 4096)
+    add_script(site, "--gpu-memory-utilization 0.9", before="export CUDA_VISIBLE_DEVICES=1")
+    site.start()
+    assert site.ask("m")
+    assert added_variables(site) == GUARD_VARIABLES
+    site.seen("m", "served")
+    first = site.launches("m")[-1]
+    assert first["seen"]["guard"]["rescued"] == {"before": 0.9, "after": 0.775}
+    assert (first["plan"]["verdict"], first["seen"]["utilization"]) == ("passthrough", 0.775)
+    assert "so it lowered the value to 0.775" in why(site)
+
+    plan = site.plan("m")
+    assert (plan["engine"], [gpu["index"] for gpu in plan["gpus"]], plan["context"]) == ("vllm", [1], 8192)
+    answer = again(site)
+    assert answer["gpu_memory_utilization"] == site.seen("m", "guard")["capped"]["after"] < 0.8
+    assert site.launches("m")[-1]["seen"]["guard"]["rescued"] is None
+    assert site.opened() == []
+
+    holder.end()
+    assert again(site)["gpu_memory_utilization"] == 0.9
+    assert added_variables(site) == set()
+    assert site.plan("m")["non_kv"]["source"] == "learned"
+
+
+def test_a_cap_is_not_applied_to_another_model_behind_the_same_script(deploy):
+    site = deploy(1)
+    site.settings["reserve"] = {0: "12GiB"}
+    site.host.hold(0, 512)
+    add_script(site, "--gpu-memory-utilization 0.9")
+    site.start()
+    assert site.ask("m") and again(site)["gpu_memory_utilization"] < 0.5
+    add_script(site, "--gpu-memory-utilization 0.9", weights_mib=16000)
+    assert again(site)["gpu_memory_utilization"] == 0.9
+    site.seen("m", "ready_after")
+    assert "was planned for another model" in why(site) and "The guard lowered" not in why(site)
+    assert site.plan("m")["weights"]["bytes"] > 15 * 2**30
+
+
+def test_strays_behind_a_script_cost_one_start(deploy):
+    site = deploy(4)
+    site.host.plugin("patcher")
+    add_script(site, "-tp 4 --gpu-memory-utilization 0.93")
+    site.start()
+    assert site.ask("m") is None and added_variables(site) == set()
+    assert site.ask("m") and again(site)["gpu_memory_utilization"] == 0.93
+    site.seen("m", "ready_after")
+    last = site.launches("m")[-1]
+    assert (last["plan"]["changes"]["guard"], last["seen"]["strays"], last["seen"]["guard"]["rescued"]) == (
+        "full",
+        [],
+        None,
+    )
+
+
+def test_where_the_guard_is_lost_nothing_is_claimed_and_the_cure_works(deploy):
+    site = deploy(1)
+    site.host.hold(0, 4096)
+    add_script(site, "--gpu-memory-utilization 0.9", before="export PYTHONPATH=/opt/mine")
+    site.start()
+    assert site.ask("m") is None
+    assert (site.seen("m", "cause"), site.launches("m")[-1]["seen"]["guard"]) == ("refused", None)
+    assert "No line of the guard was seen" in why(site) and 'Begin its value with "$PYTHONPATH:"' in why(site)
+    add_script(site, "--gpu-memory-utilization 0.9", before='export PYTHONPATH="$PYTHONPATH:/opt/mine"')
+    assert site.ask("m")
+
+
+def test_a_script_that_the_guards_variable_breaks_goes_without_it(deploy):
+    site = deploy(1)
+    site.host.hold(0, 512)
+    write_program(site.folder / "own" / "needed.py", "")
+    write_program(site.folder / "paths.inc", f"export PYTHONPATH=${{PYTHONPATH:-{site.folder}/own}}\n")
+    add_script(site, before=f'. {site.folder}/paths.inc; {site.host.python} -c "import needed" || exit 1')
+    site.start()
+    assert site.ask("m") is None
+    assert site.ask("m") and added_variables(site) == set()
+    assert site.launches("m")[-1]["plan"]["omitted"] == ["guard"]
+
+
+@pytest.mark.parametrize("mode", ["fit", "observe"])
+def test_a_wrapper_deep_inside_a_script_takes_the_guard_over(deploy, mode):
+    site = deploy(1)
+    site.host.hold(0, 4096)
+    add_script(site, "--gpu-memory-utilization 0.9", before=f"exec {' '.join(SIDECAR)} exec --mode {mode} --")
+    site.start()
+    answer = site.ask("m")
+    assert added_variables(site) == GUARD_VARIABLES
+    assert (answer and answer["argv"][-1] < "0.8") == (True if mode == "fit" else None)
+    [launch] = site.launches("m")
+    assert (launch["launcher"], launch["seen"]["guard"]) == ("native", None)
+
+
+@pytest.mark.parametrize("switch", ["nothing", "guard", "mode", "sidecar off"])
+def test_each_switch_leaves_the_environment_as_it_was(site, switch):
+    site.host.hold(0, 4096)
+    site.write_settings(**{"guard": {"guard": "off"}, "mode": {"mode": "observe"}}.get(switch, {}))
+    if switch == "sidecar off":
+        run_sidecar("off", env=site.env)
+    script = write_program(site.folder / "start.sh", f"#!/bin/sh\nenv > {site.folder}/env\n")
+    assert run_sidecar("exec", "--model", "m", "--", script, env=site.env).returncode == 0
+    assert added_variables(site) == (GUARD_VARIABLES if switch == "nothing" else set())
+
+
+def test_a_native_launch_survives_strays_that_nobody_had_seen(deploy):
+    site = deploy(2)
+    site.host.plugin("patcher")
+    site.add_model("m", tp=2, value=0.97)
+    site.start()
+    assert site.ask("m")
+    assert site.seen("m", "guard")["rescued"]["before"] == 0.97
+    site.seen("m", "served")
+    assert not [each for each in site.daemon.alerts() if "did not arrive" in str(each)]
+    assert json.loads(run_sidecar("plan", "m", "--json", env=site.env).stdout)["changes"]["guard"] == "full"
