@@ -11,8 +11,12 @@ from sidecar.core.probes import ProbeResult, Tuning
 from sidecar.core.readings import HeldGpu, Snapshot
 from sidecar.core.records import LaunchRecord
 from sidecar.core.settings import ModelSettings
+from sidecar.core.units import MIB
 from sidecar.engines.base import Engine
 from sidecar.engines.registry import engine_for
+
+# A desktop that swings further has run a game or the like, which seldom begins while an engine measures its memory.
+_LARGEST_SWING = 512 * MIB
 
 
 class PlanInputs(Struct, kw_only=True):
@@ -69,7 +73,8 @@ class PlanInputs(Struct, kw_only=True):
     def others_move(self, gpu: int) -> int:
         """The most that others' memory has been seen to move: while an engine started, or a desktop's at any time."""
         periods = self.card_periods.get(gpu, ())
-        return _usual([max(period.moved, period.desktop_high - period.desktop_low) for period in periods])
+        swing = _usual([period.desktop_high - period.desktop_low for period in periods])
+        return max(_usual([period.moved for period in periods]), min(swing, _LARGEST_SWING))
 
 
 def _usual(sizes: list[int]) -> int:

@@ -21,8 +21,11 @@ def estimated_context(gpu: Gpu) -> int:
     return _estimates(gpu)[0]
 
 
-def overhead_on(gpu: Gpu, inputs: PlanInputs) -> Figure:
-    """Learned if an engine's log gave it, else measured, else estimated; and never at odds with past outcomes."""
+def overhead_on(gpu: Gpu, inputs: PlanInputs, *, with_suspicion: bool = True) -> Figure:
+    """Learned if an engine's log gave it, else measured, else estimated; and never at odds with past outcomes.
+
+    One refusal that nothing explains is a suspicion, since another program may have caused it.
+    """
     figure = _measured(gpu, inputs) or _estimated(gpu, inputs)
     if gpu.unified or not inputs.engine.logs_start_memory:
         return figure
@@ -32,12 +35,14 @@ def overhead_on(gpu: Gpu, inputs: PlanInputs) -> Figure:
         for card in plan.gpus
         if card.index == gpu.index and not record.seen.disturbed
     ]
-    # One refusal that nothing explains may have been another program's doing, so it lapses.
-    odd = [at for at, start in enumerate(starts) if start.was_refused_despite(figure)]
-    if len(odd) == 1 and sum(start.seen.ready_after is not None for start in starts[odd[0] :]) >= LAPSES_AFTER:
-        del starts[odd[0]]
+    passed = min((start.spare or 0 for start in starts if start.has_passed), default=gpu.total)
+    starts = [start for start in starts if not (start.was_refused_despite(figure) and passed <= (start.spare or 0))]
+    if len(odd := [at for at, start in enumerate(starts) if start.was_refused_despite(figure)]) == 1:
+        has_lapsed = sum(start.has_passed for start in starts[odd[0] :]) >= LAPSES_AFTER
+        if has_lapsed or not with_suspicion:
+            del starts[odd[0]]
     for start in starts:
-        figure = start.corrected(figure)
+        figure = start.corrected(figure, passed)
     return figure
 
 
@@ -54,25 +59,32 @@ class _Start(Struct):
     card: GpuPlan
     saved: int  # by a tuned setting
 
-    def corrected(self, figure: Figure) -> Figure:
+    def corrected(self, figure: Figure, most: int) -> Figure:
+        """`most` is the most that any start which passed the check can have had."""
         logged = next((each.overhead for each in self.seen.gpus if each.index == self.card.index), None)
         if logged is not None and 0 < logged < self.card.total:
             return Figure(logged + self.saved, "learned")
-        if (spare := self._spare) is None:
+        if (spare := self.spare) is None:
             return figure
-        if self.seen.ready_after is not None and 0 <= spare < figure.bytes:
+        if self.has_passed and spare < figure.bytes:
             return Figure(max(0, spare - MIB), "learned")
-        return Figure(spare + _STEP_PAST_A_REFUSAL, "learned") if self.was_refused_despite(figure) else figure
+        if self.was_refused_despite(figure):
+            return Figure(min(spare + _STEP_PAST_A_REFUSAL, most - MIB), "learned")
+        return figure
+
+    @property
+    def has_passed(self) -> bool:
+        return self.seen.ready_after is not None and self.spare is not None and self.spare >= 0
 
     def was_refused_despite(self, figure: Figure) -> bool:
         """Whether it would have passed with that overhead, and nothing that was seen says why it did not."""
-        seen, spare = self.seen, self._spare
+        seen, spare = self.seen, self.spare
         is_explained = seen.strays or seen.reported_free or any(each.overhead is not None for each in seen.gpus)
         is_suspect = seen.cause == "refused" and not is_explained and self.card.index == self.plan.limiting_gpu
         return is_suspect and spare is not None and spare >= figure.bytes
 
     @property
-    def _spare(self) -> int | None:
+    def spare(self) -> int | None:
         """The most overhead with which it would pass the start check. None if there was no such check."""
         value, card = self.plan.utilization.planned, self.card
         if value is None or self.plan.utilization.limit is None or self.seen.utilization not in (None, value):

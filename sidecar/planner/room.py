@@ -47,7 +47,8 @@ def room_evidence(inputs: PlanInputs, overheads: dict[int, int], bound: int = UN
         seen, beyond = record.seen, beyond_budget(record, plan)
         grown = {gpu: size - overheads[gpu] for gpu, size in beyond.items() if gpu in overheads}
         if grown and seen.served and seen.cause != "out_of_memory":
-            evidence.served.append(min(grown[gpu.index] + gpu.free_at_peak for gpu in seen.gpus if gpu.index in grown))
+            rooms = (grown[gpu.index] + gpu.free_at_peak for gpu in seen.gpus if gpu.index in grown)
+            evidence.served += [] if seen.disturbed or seen.intruded else [min(rooms)]
         elif grown and seen.ready_after is not None:
             guesses.append(max(grown.values()) + estimate // 2)
     if evidence.growth is None:  # another set-up's figures are no more than an estimate

@@ -21,6 +21,7 @@ class StrayRecord(Struct, kw_only=True):
     roles: list[str] = []
     late: dict[int, int] = {}
     latest: dict[GuardLevel, list[Stray]] = {}  # what the last watched start showed, under each level that was tried
+    suspected: dict[int, int] = {}  # the part of that which rests on one refusal alone
     source: Source = "learned"
 
 
@@ -32,11 +33,30 @@ def stray_record(inputs: PlanInputs) -> StrayRecord:
         late=inputs.known.late_strays,
         source="learned" if any(showed_strays(record.seen) for record, _ in same) else "estimated",
     )
-    for record, plan in same if known.source == "learned" else inputs.alike(_CAUSED_BY):
-        if showed_strays(record.seen):
-            early = [stray for stray in record.seen.strays if not stray.late]
-            known.latest.setdefault(plan.changes.guard, early + _missed(record.seen, plan, early))
+    launches = same if known.source == "learned" else inputs.alike(_CAUSED_BY)
+    starts = [
+        (record.seen, plan, _missed(record.seen, plan)) for record, plan in launches if showed_strays(record.seen)
+    ]
+    for seen, plan, missed in starts:
+        level = plan.changes.guard
+        if level in known.latest:
+            continue
+        # Memory that was missing once, with no stray in sight, may have been another program's.
+        if missed and not seen.strays and not any(_are_alike(missed, other) for *_, other in starts):
+            if any(other.ready_after is not None and its.changes.guard == level for other, its, _ in starts):
+                continue
+            known.suspected = largest(known.suspected, by_gpu(missed))
+        known.latest[level] = [*_early(seen), *missed]
     return known
+
+
+def _early(seen: Seen) -> list[Stray]:
+    return [stray for stray in seen.strays if not stray.late]
+
+
+def _are_alike(missed: list[Stray], other: list[Stray]) -> bool:
+    gap = sum(stray.bytes for stray in missed) - sum(stray.bytes for stray in other)
+    return other is not missed and bool(other) and abs(gap) <= 2 * _BEYOND_ROUNDING
 
 
 def strays_left(known: StrayRecord, guard: GuardLevel, *, has_plugins: bool, servers: int) -> dict[int, Figure]:
@@ -54,16 +74,17 @@ def strays_left(known: StrayRecord, guard: GuardLevel, *, has_plugins: bool, ser
     return {gpu: Figure(size, known.source) for gpu, size in by_gpu(left).items()}
 
 
-def _missed(seen: Seen, plan: Plan, caught: list[Stray]) -> list[Stray]:
+def _missed(seen: Seen, plan: Plan) -> list[Stray]:
     """A refused start can be over between two samples, but its log says how much was gone.
 
     That counts only until a launch has been seen whole, so a shortage that was someone else's is not kept.
     """
     if seen.cause != "refused" or seen.disturbed:
         return []
+    caught = by_gpu(_early(seen))
     explained = {gpu.index for gpu in seen.gpus if gpu.overhead is not None}
     gaps = {
-        gpu.index: gpu.free - gpu.overhead.bytes - by_gpu(caught).get(gpu.index, 0) - seen.reported_free[gpu.index]
+        gpu.index: gpu.free - gpu.overhead.bytes - caught.get(gpu.index, 0) - seen.reported_free[gpu.index]
         for gpu in plan.gpus
         if gpu.index in seen.reported_free and gpu.index not in explained
     }
