@@ -1,7 +1,7 @@
 """Launches, what they taught, timelines, alerts and cached results. Each call is short, or raises StateError."""
 
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import reduce
 from time import monotonic
@@ -54,7 +54,7 @@ class Store:
 
     def __init__(self, folder: str | None) -> None:
         self.folder = folder
-        self.damaged: set[str] = set()  # the rows that were skipped, each as its table and key
+        self._damaged: set[str] = set()  # rows, each as its table and key
         self._connection: sqlite3.Connection | None = None
         self._identity: int | None = None
         self._patience = database.BUSY_SECONDS
@@ -95,6 +95,15 @@ class Store:
     def close_launch(self, launch: int) -> None:
         """Marks a launch as gone, leaving what a daemon may still write about it."""
         self._run("UPDATE launches SET open = 0 WHERE id = ?", (launch,))
+
+    def mark_unseen(self, followed: Collection[int]) -> None:
+        """Gives an outcome to the launches that ended while no daemon ran, but for those that one will yet judge."""
+        lacking = """WHERE NOT open AND (seen IS NULL OR instr(CAST(seen AS TEXT), '"outcome":null'))"""
+        if records := [each for each in self._launches(lacking, ()) if each.id not in followed]:
+            with self._transaction("IMMEDIATE"):
+                for record in records:
+                    seen = structs.replace(record.seen, outcome="unseen")
+                    self._run("UPDATE launches SET seen = ? WHERE id = ?", (json.encode(seen), record.id))
 
     def launch(self, launch: int) -> LaunchRecord | None:
         return next(iter(self._launches("WHERE id = ?", (launch,))), None)
@@ -237,11 +246,17 @@ class Store:
     def _decoded(
         self, table: str, key: object, stored: bytes, kind: type[T], decode: Callable[..., T] = json.decode
     ) -> T | None:
-        """None for a damaged row, which must not hide the rest. It is noted in `damaged`."""
+        """None for a damaged row, which must not hide the rest. Each is reported once."""
         try:
             return decode(stored, type=kind)
         except _DAMAGED:
-            self.damaged.add(f"{table} {key}")
+            if (row := f"{table} {key!r}") not in self._damaged:
+                import logging  # the wrapper seldom needs it
+
+                self._damaged.add(row)
+                logging.getLogger("sidecar").warning(
+                    "A damaged row of the state in %s is skipped: %s.", self.folder, row
+                )
             return None
 
     def find_damage(self) -> list[str]:
@@ -253,7 +268,7 @@ class Store:
         for (uuid,) in self._run("SELECT uuid FROM cards", ())[0]:
             self.card_periods(uuid)
         self._alerts("TRUE", ())
-        return sorted(self.damaged)
+        return sorted(self._damaged)
 
     @contextmanager
     def _transaction(self, kind: str) -> Iterator[None]:

@@ -1,12 +1,17 @@
 """Plans a model of llama-swap's config without launching it."""
 
+import os
 from collections.abc import Callable
 from typing import Literal, get_args
 
+from sidecar.core.errors import InputError
 from sidecar.core.plans import Finding, Mode, Plan
 from sidecar.core.readings import Holder, Snapshot
+from sidecar.core.settings import find_settings
+from sidecar.core.settings_file import load_settings
 from sidecar.core.units import size_text
 from sidecar.occupancy.holders import Occupancy, without_holders
+from sidecar.survey.fingerprint import entry_env
 from sidecar.survey.inputs import ResolvedCommand, known_probe, resolve_command, wants_probe
 from sidecar.survey.planning import Assembler
 from sidecar.survey.workspace import Workspace
@@ -20,11 +25,19 @@ def resolve_entry(
     workspace: Workspace, model: str, host: Snapshot, mode: Mode | None = None, *, may_run: bool = True
 ) -> ResolvedCommand:
     entry = workspace.swap_config().find(model)
-    written = next((each for each in get_args(Mode) if each == unwrap(entry.argv).mode), None)
-    command = workspace.command_for(entry)
-    return resolve_command(
-        entry.id, command, workspace.settings, mode or written, host, workspace.store, may_run=may_run
-    )
+    prefix, command = unwrap(entry.argv), workspace.command_for(entry)
+    written = next((each for each in get_args(Mode) if each == prefix.mode), None)
+    settings, fault = workspace.settings, None
+    if named := prefix.config or (prefix.wrapped and entry_env(entry.env).get("SIDECAR_CONFIG")):
+        try:  # `exec` will read that file, whichever one this command was given
+            settings = load_settings(find_settings(os.path.join(command.cwd, os.path.expanduser(named))))
+        except InputError as error:
+            fault = f"`sidecar exec` cannot use its settings, and will run the command as written: {error}"
+    resolved = resolve_command(entry.id, command, settings, mode or written, host, workspace.store, may_run=may_run)
+    if fault:
+        launch = resolved.launch
+        launch.obstacle, launch.takes_value, launch.takes_env, launch.takes_guard = fault, False, False, False
+    return resolved
 
 
 class DryRun:

@@ -9,7 +9,7 @@ from sidecar.core.records import LaunchRecord, Seen
 from sidecar.core.text import printable
 from sidecar.occupancy.holders import find_occupancy
 from sidecar.state.database import StateError
-from sidecar.state.store import Store
+from sidecar.state.store import RECENT, Store
 from sidecar.swap.config import SwapConfig
 from sidecar.watch.footprint import Timeline
 from sidecar.watch.frame import Frame
@@ -24,7 +24,6 @@ TIMELINE_SECONDS = 120.0
 RELOAD_SECONDS = 20.0  # in case a wrapper's wake-up was missed
 STATES_LAG = 1.0
 RETRY_SECONDS = 5.0  # each try blocks while the database is locked
-RECENT = 20
 MOST_MODELS = 2000
 MOST_UNSAVED = 500
 MOST_NOTES = 100
@@ -206,6 +205,7 @@ class TrackedLaunches:
         if self._newest is None:
             # An earlier daemon was following these when a wrapper closed them.
             found |= {each.id: each for each in self._store.launches(limit=RECENT) if each.seen.members}
+            self._store.mark_unseen(found)
             self.latest = {record.model: record for record in self._store.latest_launches()} | self.latest
             self._newest = max((record.id for record in self.latest.values()), default=0)
         # A short launch can be closed by the next one's wrapper before it was ever read here.
