@@ -47,7 +47,9 @@ def random_host(draw, **fixed):
         "per_token": draw.choice([1 / 32, 1 / 8, 1 / 4]),
         "own_length": 2**22,
         "load": (draw.uniform(50, 400), draw.uniform(50, 400)),
-        "estimate": draw.choice([None, *[(-draw.uniform(300, 600), draw.uniform(-300, 300), draw.uniform(300, 900))] * 3]),
+        "estimate": draw.choice(
+            [None, *[(-draw.uniform(300, 600), draw.uniform(-300, 300), draw.uniform(300, 900))] * 3]
+        ),
     }
     host = ModelledHost(**options | fixed | {"context": 16})
     # Most contexts nearly fill the cache, since that is where a lowering can do harm.

@@ -7,7 +7,10 @@ file with `REWRITE_EXPECTED=1 pytest tests/release/test_stored.py -k same_plans`
 import json
 import re
 import shutil
+import sqlite3
+from contextlib import closing
 
+from sidecar.state.store import Store
 from tests.release.hosts import DATA, assert_as_expected, without_guard_version
 from tests.release.surface import launched
 from tests.support.daemon import running_daemon
@@ -64,6 +67,34 @@ def test_what_was_learned_and_probed_is_still_used(server):
     for figure in ("strays", "overhead"):
         assert [gpu[figure] for gpu in now["pair"]["gpus"]] == [gpu[figure] for gpu in released["pair"]["gpus"]]
     assert now["pair"]["gpus"][0]["strays"]["bytes"] > 0
+
+
+def test_what_was_learned_moves_to_its_own_table_and_outlasts_its_launches(host):
+    before = plans(host)
+    with closing(sqlite3.connect(host.root / "state/state.db")) as database:
+        assert database.execute("PRAGMA user_version").fetchone() == (2,)
+        with database:
+            other = (
+                "INSERT INTO launches (model, time, open, record) SELECT 'other', time, 0, record FROM launches LIMIT 1"
+            )
+            database.executemany(other, [()] * 2100)
+            database.execute("UPDATE launches SET open = 0")
+        with closing(Store(str(host.root / "state"))) as store:
+            store.prune(keep_days=0)
+        assert database.execute("SELECT DISTINCT model FROM launches").fetchall() == [("other",)]
+    assert plans(host) == before
+
+
+def test_what_only_the_later_plans_still_held_is_taken_over(server):
+    """The release kept the lessons of a pruned launch in the plans that followed it."""
+    with closing(sqlite3.connect(server.root / "state/state.db")) as database, database:
+        crash = """DELETE FROM launches WHERE model = 'edge' AND instr(CAST(seen AS TEXT), '"cause":"out_of_memory"')"""
+        assert database.execute(crash).rowcount == 1
+    released, now = released_plans(server)["edge"], plans(server)["edge"]
+    assert (now["changes"], now["lessons"]["ran_out"]) == (
+        now["changes"] | released["changes"],
+        released["lessons"]["ran_out"],
+    )
 
 
 def test_every_launch_is_there_with_its_timeline_and_alerts(host):

@@ -92,14 +92,75 @@ def test_many_processes_make_one_database(store):
 
 
 @pytest.mark.parametrize("rubbish", [b"{", b'{"model": "\xff"}', 7, "text"])
-def test_a_damaged_row_hides_nothing_else(store, raw, rubbish):
+def test_a_damaged_row_is_reported_once_and_hides_nothing_else(store, raw, rubbish, caplog):
     damaged, whole = add(store), add(store)
     raw.execute("UPDATE launches SET record = ? WHERE id = ?", (rubbish, damaged.id))
     raw.execute("INSERT INTO timelines VALUES (?, ?)", (whole.id, rubbish))
     raw.execute("INSERT INTO alerts VALUES ('key', 1, NULL, NULL, ?)", (rubbish,))
     raw.execute("INSERT INTO cache VALUES ('key', 1, ?)", (rubbish,))
+    raw.execute("INSERT INTO learned VALUES ('m', 1, ?)", (rubbish,))
+    raw.execute("INSERT INTO cards VALUES ('GPU-0', ?)", (rubbish,))
     assert store.launches() == [whole]
     assert (store.timeline(whole.id), store.open_alerts(), store.cached("key", str)) == ([], [], None)
+    assert (store.learned("m"), store.card_periods("GPU-0")) == ([], [])
+    rows = ["alerts 'key'", "cards 'GPU-0'", "launches 1", "learned 'm'", "timelines 2"]
+    assert store.find_damage() == rows
+    assert sorted(message.partition("skipped: ")[2] for message in caplog.messages) == [f"{row}." for row in rows]
+
+
+def test_a_launch_is_kept_when_only_what_was_seen_of_it_is_damaged(store, raw):
+    record = add(store)
+    raw.execute("UPDATE launches SET seen = '{'")
+    assert (store.launches(), store.find_damage()) == ([record], ["launches 1"])
+
+
+def test_a_database_with_tables_and_no_version_is_set_aside(store, raw, tmp_path):
+    add(store, "before")
+    store.close()
+    raw.execute("PRAGMA user_version = 0")
+    raw.close()
+    record = add(store, "after")
+    assert (store.launches(), len(list(tmp_path.glob("state/*.corrupt-*[0-9a-f]")))) == ([record], 1)
+
+
+def watched(store, model, **facts):
+    record = add(store, model)
+    store.save_seen(record.id, Seen(**{"ready_after": 9.0, "ended": 1.0} | facts))
+    return record
+
+
+def test_a_launch_teaches_once_whether_it_is_read_afresh_or_from_the_table(store, raw):
+    long_running, first = watched(store, "m", ended=None), watched(store, "m", served=True)
+    afresh = store.learned("m")
+    for _ in range(limits.RECENT):
+        watched(store, "other")
+    assert raw.execute("SELECT id FROM launches WHERE learned").fetchall() == [(first.id,)]
+    assert store.learned("m") == afresh
+    assert [record.id for record in afresh[0].launches] == [first.id, long_running.id]
+
+
+def test_forgetting_reaches_what_pruned_launches_taught(store, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_LAUNCHES", limits.RECENT)
+    for model in ["m", *["other"] * 30]:
+        watched(store, model)
+    store.prune(90)
+    assert (store.launches("m"), len(store.learned("m"))) == ([], 1)
+    assert (store.forget("m"), store.learned("m"), len(store.learned("other"))) == (1, [], 1)
+
+
+def test_what_is_learned_is_bounded_too(store, raw, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_LEARNED_MODELS", 5)
+    for number in range(200):
+        record = watched(store, f"m{number}" if number < 50 else "last", ended=None)
+        record.setup = {"flags": str(number // 3)}
+        store.save_launch(record)
+        store.close_launch(record.id)
+    store.prune(90)
+    assert [row[0] for row in raw.execute("SELECT model FROM learned ORDER BY launch")] == [
+        *(f"m{number}" for number in range(46, 50)),
+        "last",
+    ]
+    assert [each.setup["flags"] for each in store.learned("last")] == [str(number) for number in range(66, 46, -1)]
 
 
 @pytest.mark.parametrize(("offset", "size"), [(0, 16), (44, 4), (60, 4), (100, 3000), (8192, 30000)])

@@ -3,6 +3,8 @@
 import gc
 import os
 
+from msgspec import structs
+
 from sidecar.core.units import MIB
 from sidecar.state.database import StateError
 from sidecar.state.store import Store
@@ -146,3 +148,13 @@ def test_memory_stays_bounded_over_a_thousand_swaps_in_a_month():
     early = objects_after(100)
     assert objects_after(900) - early < 900  # less than one for each swap
     assert host.changes == []
+
+
+def test_a_launch_that_ended_while_no_daemon_ran_is_marked_unseen():
+    host = ScriptedHost()
+    watched = host.serve()
+    watched.stop()
+    launch = host.store.add_launch(structs.replace(watched.record, model="unwatched"))
+    host.store.close_launch(launch)  # as the next wrapper does
+    host.restart()
+    assert [record.seen.outcome for record in host.store.launches()] == ["unseen", "stopped"]
