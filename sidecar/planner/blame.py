@@ -7,8 +7,6 @@ from msgspec import structs
 from sidecar.core.plans import Blame, Finding
 from sidecar.planner.inputs import PlanInputs
 from sidecar.state.learning import GUARD, RAISE
-from sidecar.state.learning import changes_of as changes_of
-from sidecar.state.learning import unexplained_failure as unexplained_failure
 
 _LASTS_WHILE_SAME = ("engine", "plugins", "env")
 

@@ -254,9 +254,7 @@ class Store:
                 import logging  # the wrapper seldom needs it
 
                 self._damaged.add(row)
-                logging.getLogger("sidecar").warning(
-                    "A damaged row of the state in %s is skipped: %s.", self.folder, row
-                )
+                logging.getLogger("sidecar").warning("A damaged row of the sidecar's state is skipped: %s.", row)
             return None
 
     def find_damage(self) -> list[str]:

@@ -163,8 +163,14 @@ class Footprint:
         listed_before, everything_before = self._others[card.index]
         has_moved = abs(everything - everything_before) > DISTURBANCE + UNLISTED_PER_PROCESS * len(pids)
         # NVML's two calls can disagree in one reading, so unattributed memory must differ in two in a row.
-        if abs(listed - listed_before) > DISTURBANCE or (has_moved and card.index in self._unsettled):
-            self._record.seen.disturbed = True
+        is_confirmed = has_moved and card.index in self._unsettled
+        moved, seen = (
+            max(abs(listed - listed_before), abs(everything - everything_before) * is_confirmed),
+            self._record.seen,
+        )
+        seen.disturbed |= moved > DISTURBANCE
+        if moved > seen.moved.get(card.index, 0):
+            seen.moved[card.index] = moved
         (self._unsettled.add if has_moved else self._unsettled.discard)(card.index)
 
     def _held_by_others(self, card: HeldGpu, pids: set[int | None]) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from tests.support.wrapped import EXEC, shell_words, url_of
 
 def planned_and_launched(site, model, prefix, env=()):
     command = site.vllm(0.5)
-    entry = {"cmd": f"sidecar exec {prefix} -- {shell_words(command)}", "env": list(env)}
+    entry = {"cmd": f"sidecar exec {prefix} -- {shell_words(command)}", "env": list(env), "proxy": url_of(command)}
     site.configure(models={model: entry})
     plan = json.loads(run_sidecar("plan", model, "--json", env=site.host.env, cwd=site.folder).stdout)
     words = [*EXEC, *shlex.split(entry["cmd"].replace("${MODEL_ID}", model))[2:]]

@@ -16,6 +16,7 @@ from sidecar.host import process_table
 from sidecar.install.discovery import other_runner
 from sidecar.install.systemd import SERVICE
 from sidecar.state import database, signals
+from sidecar.state.store import unless_broken
 from sidecar.survey.fingerprint import entry_env
 from sidecar.swap.config import Entry
 from sidecar.swap.source import original, source_at
@@ -32,6 +33,9 @@ def check_state(setup: Setup) -> Iterator[Check]:
     if not (problem or setup.state_problem):
         state = "can be written, and by no other user" if folder.exists() else "will be made at the first launch"
         yield Check("state", "ok", f"{folder} {state}.")
+    if damaged := unless_broken(setup.store.find_damage):
+        text = f"Some rows of the state are damaged, and are skipped: {listed(damaged)}."
+        yield Check("state", "note", text, "Check the disk. All else in the state is still used.")
     kept = sorted(each.name for each in folder.glob(f"{database.FILE_NAME}.corrupt-*"))
     if names := [name for name in kept if not name.endswith(("-wal", "-shm"))]:
         text = f"A corrupt database was set aside, and what it had learned is not used: {listed(names)}."
