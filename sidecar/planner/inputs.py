@@ -11,12 +11,14 @@ from sidecar.core.probes import ProbeResult, Tuning
 from sidecar.core.readings import HeldGpu, Snapshot
 from sidecar.core.records import LaunchRecord
 from sidecar.core.settings import ModelSettings
-from sidecar.core.units import MIB
+from sidecar.core.units import GIB, MIB
 from sidecar.engines.base import Engine
 from sidecar.engines.registry import engine_for
 
-# A desktop that swings further has run a game or the like, which seldom begins while an engine measures its memory.
+# Larger moves are a neighbour or a game that came or went. Slack for those would stop every lowering.
+_LARGEST_MOVE = GIB
 _LARGEST_SWING = 512 * MIB
+_LARGEST_ODD_RISE = 2 * GIB  # of a desktop, until it has recurred
 
 
 class PlanInputs(Struct, kw_only=True):
@@ -67,16 +69,21 @@ class PlanInputs(Struct, kw_only=True):
         """How far the desktop's usual peak is above what it holds now. A desktop that has gone is not expected back."""
         holders = next((each.holders for each in self.snapshot.gpus if each.index == gpu), [])
         desktop = [holder.bytes or 0 for holder in holders if holder.kind == "desktop"]
-        peak = _usual([period.desktop_high for period in self.card_periods.get(gpu, ())])
-        return max(0, peak - sum(desktop)) if desktop else 0
+        peaks = [period.desktop_high - sum(desktop) for period in self.card_periods.get(gpu, ())]
+        return max(0, min(_usual(peaks), _LARGEST_ODD_RISE), _repeated(peaks)) if desktop else 0
 
     def others_move(self, gpu: int) -> int:
         """The most that others' memory has been seen to move: while an engine started, or a desktop's at any time."""
         periods = self.card_periods.get(gpu, ())
         swing = _usual([period.desktop_high - period.desktop_low for period in periods])
-        return max(_usual([period.moved for period in periods]), min(swing, _LARGEST_SWING))
+        return max(min(_usual([period.moved for period in periods]), _LARGEST_MOVE), min(swing, _LARGEST_SWING))
 
 
 def _usual(sizes: list[int]) -> int:
-    """The largest that is recent, or that was reached in three periods. One event can reach into two."""
-    return max([*sizes[:LAPSES_AFTER], *sorted(sizes, reverse=True)[2:3]], default=0)
+    """The largest that is recent or repeated. `sizes` has one for each period, newest first."""
+    return max([*sizes[:LAPSES_AFTER], _repeated(sizes)])
+
+
+def _repeated(sizes: list[int]) -> int:
+    """The largest that was reached in three periods, since one event can reach into two."""
+    return sorted(sizes)[-3] if len(sizes) >= 3 else 0

@@ -20,7 +20,7 @@ class RoomEvidence(Struct, kw_only=True):
     ran_out: float | None = None
     lapses_in: int | None = None  # good launches, while it has run out only once
     growth: int | None = None
-    served: list[int] = []  # each room in which load was served lately
+    served: list[int] = []  # each room in which the user's own value served load lately
     bound: int = UNBOUNDED  # on all that is learned
     unmet: int = 0  # what a launch that ran out called for, where that is beyond the bound
 
@@ -48,7 +48,8 @@ def room_evidence(inputs: PlanInputs, overheads: dict[int, int], bound: int = UN
         grown = {gpu: size - overheads[gpu] for gpu, size in beyond.items() if gpu in overheads}
         if grown and seen.served and seen.cause != "out_of_memory":
             rooms = (grown[gpu.index] + gpu.free_at_peak for gpu in seen.gpus if gpu.index in grown)
-            evidence.served += [] if seen.disturbed or seen.intruded else [min(rooms)]
+            # A room that the sidecar or an intruder chose must not become the rule.
+            evidence.served += [] if plan.changes.value or seen.disturbed or seen.intruded else [min(rooms)]
         elif grown and seen.ready_after is not None:
             guesses.append(max(grown.values()) + estimate // 2)
     if evidence.growth is None:  # another set-up's figures are no more than an estimate

@@ -14,6 +14,7 @@ from sidecar.core.clock import uptime
 from sidecar.core.errors import InputError
 from sidecar.core.invocation import Invocation
 from sidecar.core.launches import Command, Launch
+from sidecar.core.learned import LearnedSetup
 from sidecar.core.paths import state_dir
 from sidecar.core.plans import Finding, Level, Mode, Plan
 from sidecar.core.probes import ProbeResult
@@ -34,16 +35,14 @@ from sidecar.preflight.recorder import Recorder
 from sidecar.preflight.settle import POLL_SECONDS, Settler
 from sidecar.probe.turn import cancel_probes
 from sidecar.state.database import StateError
+from sidecar.state.learning import WAKES, is_wake, timed_out_after_a_wait
 from sidecar.state.signals import is_enabled
 from sidecar.state.store import Store, unless_broken
 from sidecar.survey.cards import READING_SECONDS, Surveyor
 from sidecar.survey.inputs import (
     START_TIME_FACTOR,
-    WAKES,
     ResolvedCommand,
-    is_wake,
     known_probe,
-    last_start_seconds,
     resolve_command,
     wants_probe,
 )
@@ -123,7 +122,7 @@ class Preparation:
     def _time_allowed(self, record: LaunchRecord) -> float:
         """How long all waits together may take, so that the start still fits in llama-swap's timeout."""
         timeout = float(self._swap.config.health_timeout if self._swap.config else _UNKNOWN_TIMEOUT)
-        start = last_start_seconds(unless_broken(lambda: self._store.history(record.model)) or [])
+        start = _start_seconds(unless_broken(lambda: self._store.learned(record.model)) or [])
         return timeout / 4 if start is None else max(0.0, timeout - START_TIME_FACTOR * start - _LAST_STEPS_SECONDS)
 
     @cached_property
@@ -275,6 +274,17 @@ class Preparation:
         from sidecar.probe.service import probe
 
         return probe(resolved.launch, occupancy.snapshot, self._store, timeout=timeout, for_launch=True)
+
+
+def _start_seconds(learned: list[LearnedSetup]) -> float | None:
+    """Of the last start that was timed. One that timed out after a wait counts with all the time that it had."""
+    for record in sorted((record for each in learned for record in each.launches), key=lambda record: -record.id):
+        seen = record.seen
+        if seen.ready_after:
+            return seen.ready_after
+        if timed_out_after_a_wait(record) and seen.leader_gone:
+            return seen.leader_gone - record.began
+    return None
 
 
 def _copy_to_record(launch: Launch, record: LaunchRecord) -> None:

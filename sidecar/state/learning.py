@@ -20,6 +20,7 @@ WAKES = "wakes"  # the finding that marks a launch which only woke a sleeping en
 MOST_SETUPS = 20  # of a model
 AFTER_RUNNING_OUT = 512 * MIB
 _CROWDING = 128 * MIB
+_A_WAIT = 1.0  # seconds; planning alone takes less
 _MOST_BESIDE = 200
 _KEPT = {"ready": LAPSES_AFTER, "sized": 5, "served": 3, "refused": 2}  # launches of a kind; of other kinds, one
 
@@ -120,9 +121,14 @@ def _kinds(record: LaunchRecord) -> Iterator[str]:
         "own sizing": seen.sizes_itself is not None,
         "own value": seen.own_value is not None and plan.changes.utilization is None,
         f"strays with the guard {plan.changes.guard}": showed_strays(seen),
-        str(seen.cause): seen.cause in ("refused", "kv_too_small", "out_of_memory", "timeout"),
+        str(seen.cause): seen.cause in ("refused", "kv_too_small", "out_of_memory"),
+        "timed out after a wait": timed_out_after_a_wait(record),
     }
     return (kind for kind, applies in kinds.items() if applies)
+
+
+def timed_out_after_a_wait(record: LaunchRecord) -> bool:
+    return record.seen.cause == "timeout" and (record.launched or 0) - record.began >= _A_WAIT
 
 
 def followed_its_plan(record: LaunchRecord, plan: Plan) -> bool:

@@ -16,12 +16,11 @@ from sidecar.launch.shapes import resolve
 from sidecar.planner.inputs import PlanInputs
 from sidecar.probe.cache import cached_probe, cached_tuning
 from sidecar.probe.layout import obstacle_to_probing
-from sidecar.state.learning import report_of
+from sidecar.state.learning import is_wake, report_of
 from sidecar.state.store import Store, unless_broken
 from sidecar.survey.fingerprint import setup_of
 
 START_TIME_FACTOR = 1.2  # the next start may be this much slower than the last
-WAKES = "wakes"  # the finding that marks a launch which only woke a sleeping engine
 
 
 class ResolvedCommand(Struct, kw_only=True):
@@ -81,10 +80,6 @@ def gather_inputs(resolved: ResolvedCommand, snapshot: Snapshot, store: Store, p
         learned=unless_broken(lambda: store.learned(resolved.model)) or [],
         card_periods=unless_broken(lambda: {gpu.index: store.card_periods(gpu.uuid) for gpu in ours}) or {},
     )
-
-
-def is_wake(record: LaunchRecord) -> bool:
-    return record.plan is not None and any(finding.code == WAKES for finding in record.plan.findings)
 
 
 def last_start_seconds(history: Iterable[LaunchRecord]) -> float | None:

@@ -66,6 +66,14 @@ def test_what_is_not_set_up_is_a_note(site):
     assert shown.endswith("No check failed.\n")
 
 
+def test_a_damaged_row_is_named(site):
+    put_on_record(site, Seen())
+    with closing(sqlite3.connect(site.state / "state.db")) as database, database:
+        database.execute("UPDATE launches SET record = '{'")
+    assert "damaged, and are skipped: launches 1." in run_sidecar("doctor", "--json", env=site.host.env).stdout
+    assert "skipped: launches 1." in run_sidecar("status", env=site.host.env).stderr
+
+
 def test_a_whole_set_up_passes_until_the_config_is_edited(site):
     site.add_model("m")
     site.write_config(apiKeys=["plain-words"])

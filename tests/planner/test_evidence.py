@@ -50,16 +50,19 @@ def test_the_slack_is_256_mib_or_twice_what_others_moved(moved, slack):
 
 
 def test_a_large_move_during_one_start_lapses():
-    host = ModelledHost(context=40_000, desktop=1800)
+    host = ModelledHost(context=60_000, desktop=1800)
     first = host.launch()
     host.launch(Mishap(while_loading=3000))
     assert values(host.launches(6, load=[200])) == [0.9] * 5 + [pytest.approx(first.value, abs=0.01)]
 
 
-def test_a_game_does_not_keep_the_value_from_being_lowered():
+@pytest.mark.parametrize(
+    "event", [lambda host: host.move_desktop(9000, 1800), lambda host: host.launch(Mishap(while_loading=4000))]
+)
+def test_a_game_or_a_neighbour_does_not_keep_the_value_from_being_lowered(event):
     host = ModelledHost(context=40_000, desktop=1800)
     host.launch()
-    host.move_desktop(9000, 1800)
+    event(host)
     run = host.launch()
     assert (run.value < 0.88, run.served) == (True, True)
 
@@ -283,6 +286,12 @@ def test_a_desktops_peak_lapses_unless_it_is_usual():
             host.move_desktop(4200, 3000)
             host.launch()
         assert (host.launches(6)[-1].value < 0.8) == is_kept
+
+
+def test_one_game_costs_at_most_2_gib():
+    still, gaming = ModelledHost(desktop=3000), ModelledHost(desktop=3000)
+    gaming.move_desktop(12_000, 3000)
+    assert still.launch().cache - gaming.launch().cache == pytest.approx(2048, abs=25)
 
 
 def test_a_desktop_that_has_gone_is_not_allowed_for():

@@ -16,7 +16,7 @@ from tests.support.planning import VERSIONS, said
 
 BATCH = 20
 BATCHES = range(0, int(os.environ.get("HISTORIES", 40)), BATCH)
-LEAST_SLACK = 256
+LEAST_SLACK, LARGEST_MOVE = 256, 1024
 CARDS = [[RTX_3090]] * 3 + [[H100], [RTX_3060], [RTX_3090] * 2, [RTX_3090] * 4, [RTX_3090, RTX_3060], [RTX_3060, H100]]
 OTHER_FAILURES = [
     *(
@@ -128,7 +128,7 @@ def test_a_start_that_serves_as_written_serves_as_planned_and_no_figure_is_impos
             if draw.random() < 0.3:
                 run, moved = host.launch(random_mishap(draw, host)), 0
             else:
-                slack = max([LEAST_SLACK, *(2 * each for each in moves[-4:])])
+                slack = max([LEAST_SLACK, *(2 * min(each, LARGEST_MOVE) for each in moves[-4:])])
                 mishap = Mishap(while_loading=draw.choice([0, 0, slack * draw.random(), slack - 32]))
                 load = draw.choice([host.load, host.load, (*host.load, draw.uniform(300, 3000))])
                 written, run = host.run(host.value, mishap, load), host.launch(mishap, load)
@@ -151,16 +151,24 @@ def test_after_one_event_and_five_good_launches_the_value_is_back(first):
         if not all(run.served for run in before):
             return False
         plan = host.plan()
+        mishap, swing = random_mishap(draw, host), 0
         if host.desktop and draw.random() < 0.15:
-            host.move_desktop(host.desktop + draw.uniform(200, 8000), host.desktop)
-        elif host.launch(mishap := random_mishap(draw, host)).served and mishap.allocation:
+            mishap, swing = Mishap(), draw.uniform(200, 8000)
+            host.move_desktop(host.desktop + swing, host.desktop)
+        elif host.launch(mishap).served and mishap.allocation:
             return False  # a load that was really served is no odd event
         between_launches(draw, host)
         after = host.launches(5)
+        # The slack that a move calls for comes before room. What then runs out again and again is no longer one event.
+        spare = before[-1].cache - (host.context or 512) * host.per_token
+        is_squeezed = spare < 2 * min(max(mishap.while_loading, swing), LARGEST_MOVE) + 64
+        if is_squeezed and all(run.started for run in after) and not all(run.served for run in after):
+            return False
         assert all(run.served for run in after), f"{host}: {[run.seen.cause for run in after]}"
         now = host.plan()
         was, value = (each.utilization.planned or 1.0 for each in (plan, now))
-        assert abs(value - was) <= 0.01 + 1e-9, f"{host}: {was} became {value}: {said(now)}"
+        has_proved_itself = is_squeezed and now.changes.utilization is None
+        assert abs(value - was) <= 0.01 + 1e-9 or has_proved_itself, f"{host}: {was} became {value}: {said(now)}"
         assert now.changes.guard == plan.changes.guard
         return after[0].value != was
 

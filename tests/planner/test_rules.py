@@ -37,6 +37,10 @@ def after_a_huge_allocation():
     return Engine(load=[11 * GIB]).run(inputs(cards(1)))[2]
 
 
+def refused_once():
+    return after(inputs(cards(1), model_size=False), Seen(outcome="failed_start", cause="refused"))
+
+
 def desktop_at(low, high):
     return {0: [CardPeriod(0, int(low), int(high))]}
 
@@ -68,6 +72,7 @@ CASES = {
     ),
     "hold_context": (lambda: inputs(cards(2, 1750 * MIB), model_size=needing(0.87)), 0.881, "thin_room"),
     "trade_room_for_context": (lambda: inputs(cards(1, 3 * GIB), model_size=needing(0.84)), 0.84, "thin_room"),
+    "retry_lone_refusal": (refused_once, 0.9, "retried"),
     "await_leavers": (lambda: inputs([gpu(0, 13 * GIB, kind="leaving")]), 0.9, "kept_for_leavers"),
     "keep_last_value": (desktop_moved_a_little, 0.817, "refused"),
     "give_up": (lambda: inputs(cards(1, 21 * GIB)), 0.9, "will_not_fit"),

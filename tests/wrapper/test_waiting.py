@@ -7,7 +7,8 @@ import pytest
 from msgspec import structs
 
 from sidecar.core.clock import uptime
-from sidecar.core.records import Seen
+from sidecar.core.readings import ProcessId
+from sidecar.core.records import LaunchRecord, Seen
 from sidecar.core.units import GIB, MIB
 from sidecar.host.processes import identify
 from sidecar.sim.host import card
@@ -109,6 +110,18 @@ def test_a_model_that_is_slow_to_start_gets_no_time_to_wait(site):
     said = site.launch("new", site.vllm(0.3)).serves().said
     assert "out of time" in said
     assert "waiting for" not in said
+
+
+@pytest.mark.parametrize(("waited", "timeout", "waits_again"), [(7.5, 30, False), (0.1, 30, True), (7.5, 600, True)])
+def test_a_wait_that_ended_in_a_timeout_is_not_repeated(site, waited, timeout, waits_again):
+    times = {"time": 1.0, "boot": "earlier", "began": 100.0, "launched": 100 + waited}
+    earlier = site.store.add_launch(LaunchRecord(model="new", leader=ProcessId(1, 100.0), **times))
+    site.store.save_seen(earlier, Seen(outcome="cancelled", cause="timeout", leader_gone=130.0, ended=31.0))
+    site.configure(timeout)
+    left_lingering(site, 0.3)
+    new = site.launch("new", site.vllm(0.3))
+    new.says(" for old")
+    assert ("waiting for old" in new.said) == waits_again
 
 
 def test_two_starts_at_once_take_turns_and_keep_their_cache(make_site):

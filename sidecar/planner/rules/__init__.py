@@ -18,6 +18,7 @@ RULES: tuple[Callable[[Draft], None], ...] = (
     value.allow_for_desktop,
     limits.hold_context,
     limits.trade_room_for_context,
+    limits.retry_lone_refusal,
     limits.await_leavers,
     limits.keep_last_value,
     limits.give_up,

@@ -8,6 +8,7 @@ from sidecar.core.units import MIB
 from sidecar.planner.draft import Draft
 from sidecar.planner.explain import holders_text, sentence, shortage_text
 from sidecar.planner.kv import too_small_budget
+from sidecar.planner.overhead import overhead_on
 
 _HEADROOM_KEPT_IN_DOUBT = 640 * MIB
 _WORTH_A_CHANGE = 128 * MIB
@@ -29,7 +30,7 @@ def hold_context(draft: Draft) -> None:
     if sizing.spendable(draft.requested) - sizing.spendable(floor) < _WORTH_A_CHANGE:
         _keep_for_context(draft)
     else:
-        draft.value, draft.squeezed = floor, True
+        _take_back_to(draft, floor)
 
 
 def trade_room_for_context(draft: Draft) -> None:
@@ -51,8 +52,33 @@ def trade_room_for_context(draft: Draft) -> None:
     doubting = min(sure, draft.value_leaving(max(_HEADROOM_KEPT_IN_DOUBT, draft.headroom.least)))
     is_certain = kv is not None and kv.source == "learned" and likely <= sizing.limit()
     margin = 0 if is_certain else max(_CHECK_MARGIN[card.overhead.source] for card in sizing.cards)
-    draft.value = max(proposed, doubting, min(likely, sizing.limit(margin)))
-    draft.squeezed = draft.value > proposed
+    if (value := max(doubting, min(likely, sizing.limit(margin)))) > proposed:
+        _take_back_to(draft, value)
+
+
+def retry_lone_refusal(draft: Draft) -> None:
+    """A value may yet pass if all that speaks against it is one refusal, which another program may have caused."""
+    sizing, inputs = draft.sizing, draft.inputs
+    if draft.why != "refused" or draft.args.kv_cache_bytes or draft.value >= (floor := draft.safe_floor):
+        return
+    cards = []
+    for gpu, card in zip(inputs.gpus, sizing.cards, strict=True):
+        overhead = draft.overheads[gpu.index].bytes - overhead_on(gpu, inputs, with_suspicion=False).bytes
+        strays = min(card.strays.bytes, draft.strays.suspected.get(gpu.index, 0))
+        cards.append(structs.replace(card, available=card.available + overhead + strays))
+    if not structs.replace(sizing, cards=cards).passes(draft.requested):
+        return
+    if sizing.passes(floor):
+        _take_back_to(draft, floor)
+    else:
+        draft.squeezed = False
+        reason = "it was refused only once, for a cause that was not seen, and no lower value is sure to start."
+        draft.choose(draft.requested, "retried", reason)
+
+
+def _take_back_to(draft: Draft, value: float) -> None:
+    sizing = draft.sizing
+    draft.value, draft.squeezed = value, sizing.room(sizing.tightest(value), value) < draft.headroom.wanted().bytes
 
 
 def _can_hold_auto_length(draft: Draft) -> bool:
@@ -111,7 +137,7 @@ def keep_last_value(draft: Draft) -> None:
 
 def give_up(draft: Draft) -> None:
     """The command then runs as written: a wrong refusal by the sidecar would never be put right."""
-    if draft.why == "kept_for_leavers" or not draft.cannot_start(draft.value):
+    if draft.why in ("kept_for_leavers", "retried") or not draft.cannot_start(draft.value):
         return
     if draft.cannot_start(draft.requested):
         draft.choose(draft.requested, "no_value", "no value would start it.")
