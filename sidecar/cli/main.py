@@ -69,7 +69,9 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 def run(argv: Sequence[str]) -> int:
     """Exit status: 0 done, 1 will not fit or a check failed, 2 bad usage or input."""
     chosen = _parser(None).parse_known_args(argv)[0].command
-    arguments = _parser(chosen).parse_args(argv)
+    # argparse cannot tell `plan MODEL -- FLAG...` from `plan -- COMMAND...`.
+    end = argv.index("--") if chosen == "plan" and "--" in argv else len(argv)
+    arguments = _parser(chosen).parse_args(argv[:end], argparse.Namespace(words=list(argv[end + 1 :])))
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()

@@ -1,7 +1,10 @@
 """A plan for people. It is given a masked plan, and adds nothing that the plan does not hold."""
 
+import re
 import shlex
-from collections.abc import Iterator, Sequence
+import textwrap
+from collections.abc import Collection, Iterator, Sequence
+from difflib import SequenceMatcher
 
 from rich.console import Console, RenderableType
 from rich.table import Table
@@ -9,7 +12,7 @@ from rich.text import Text
 
 from sidecar.cli.bars import bar, legend
 from sidecar.core.plans import Finding, GpuPlan, Plan
-from sidecar.core.text import printable
+from sidecar.core.text import listed, printable
 from sidecar.core.units import GIB, MIB, size_text
 from sidecar.engines.registry import engine_for
 from sidecar.planner.explain import holder_text
@@ -26,10 +29,17 @@ LEVELS = {
     "advice": ("advice", "cyan"),
     "info": ("note", "dim"),
 }
+# Codes of findings, by where the overview shows them.
+_OF_THE_HOST = ("off", "not_wrapped", "models_unseen", "unified", "holders_unknown")
+_IN_FULL = ("observing", "running", "running_strays", "running_idle")
+_FOR_ONE_PLAN = ("freed_first", "slow_start", "running_unwatched", "running_differs", "cost")
+_SAID_BY_OPTIONS = ("better_gpus", "free_the_card", "one_card", "raise_it")
+_SHOWN_IN_COLUMNS = re.compile(r"^(Not applied: )?((Lowers|Raises) \S+ to \S+: |Passed through unchanged: )?")
+_NARROWEST_REASON = 36
 _LABELS = {
     "outsider": "held by others",
-    "stray": "stray contexts",
-    "overhead": "context, NCCL",
+    "stray": "strays",
+    "overhead": "CUDA context, NCCL",
     "model": "budget",
     "weights": "weights, activations",
     "kv": "KV cache",
@@ -44,7 +54,7 @@ _LABELS_OF_PARTS = {"overhead": "CUDA context", "weights": "weights"}
 def show_plan(console: Console, plan: Plan) -> None:
     console.print(Text.assemble((printable(plan.model), "bold"), ": ", verdict_text(plan), f" {_headline(plan)}"))
     console.print(Text(printable(_engine_line(plan)), "dim"))
-    for part in (_bars(plan, console.width), _sum(plan), _findings(plan)):
+    for part in (_bars(plan, console.width), _sum(plan), _context(plan), _findings(plan), _options(plan)):
         if part is not None:
             console.print()
             console.print(part)
@@ -54,17 +64,83 @@ def show_plan(console: Console, plan: Plan) -> None:
 
 
 def show_overview(console: Console, plans: Sequence[Plan]) -> None:
-    table = Table("Model", "Verdict", "Value", "KV tokens", "Why", box=None, pad_edge=False)
-    table.columns[0].overflow = "fold"
+    """One short reason for each model. What holds for the host, or for every model, is said once below."""
+    shared = set(plans[0].findings).intersection(*(plan.findings for plan in plans))
+    common = {each: None for plan in plans for each in plan.findings if each in shared or each.code in _OF_THE_HOST}
+    rows = [
+        [
+            Text(printable(plan.model)),
+            verdict_text(plan),
+            Text(_values(plan)),
+            Text(f"{plan.kv_tokens:,}" if plan.kv_tokens else ""),
+            Text(f"{plan.max_context:,}" if plan.max_context else ""),
+            Text(printable(_short_reason(plan, common))),
+        ]
+        for plan in plans
+    ]
+    _print_rows(console, ["Model", "Verdict", "Value", "KV tokens", "Max context", "Why"], rows)
+    notes = [each for each in common if each.code not in _FOR_ONE_PLAN]
     for plan in plans:
-        tokens = f"{plan.kv_tokens:,}" if plan.kv_tokens else ""
-        why = next((each.text for each in plan.findings if each.level in ("change", "warning")), plan.reasons[0])
-        table.add_row(printable(plan.model), verdict_text(plan), _values(plan), tokens, printable(why))
-    console.print(table)
+        own = (each for each in plan.findings if each.code in _IN_FULL and each not in common)
+        notes += [Finding(each.code, each.level, f"{plan.model}: {each.text}") for each in own]
+    if slow := [plan.model for plan in plans if any(each.code == "slow_start" for each in plan.findings)]:
+        text = f"A start may outlast llama-swap's `healthCheckTimeout`: {listed(slow, 8)}."
+        notes.append(Finding("slow_start", "advice", text))
+    if notes:
+        console.print()
+        console.print(_findings_table(notes))
+    console.print("\n`sidecar plan MODEL` shows one model's memory, card by card, and what would help.", style="dim")
+
+
+def _print_rows(console: Console, headings: list[str], rows: list[list[Text]]) -> None:
+    """Only the last column wraps. It goes under its row where the others leave it too little width."""
+    lines = [[Text(heading, "bold") for heading in headings], *rows]
+    widths = [max(line[at].cell_len for line in lines) + 2 for at in range(len(headings) - 1)]
+    indent = sum(widths) if console.width - sum(widths) >= _NARROWEST_REASON else 2
+    whole = []
+    for *cells, last in lines:
+        start = Text.assemble(
+            *(cell + " " * (width - cell.cell_len) for cell, width in zip(cells, widths, strict=True))
+        )
+        wrapped = [" " * indent + line for line in textwrap.wrap(last.plain, max(console.width - indent, 20))]
+        if indent == sum(widths) and wrapped:
+            start.append(wrapped.pop(0).lstrip(), last.style)
+        elif cells[0] is lines[0][0]:
+            wrapped = []
+        whole += [start, *map(Text, wrapped)]
+    console.print(Text("\n").join(whole), soft_wrap=True)
+
+
+def _short_reason(plan: Plan, common: Collection[Finding]) -> str:
+    """The first sentence of the finding that matters most, without what the other columns show."""
+    own = [each for each in plan.findings if each not in common and each.code not in _IN_FULL]
+    telling = [each for each in own if each.level in ("change", "warning") or each is plan.findings[0]]
+    rank = {"will_not_fit": 0, "refused": 1, "change": 2, "warning": 3}
+    best = min(telling or own[:1], key=lambda each: rank.get(each.code, rank.get(each.level, 4)), default=None)
+    if not best or best.code in _FOR_ONE_PLAN:
+        return ""
+    if best.code == "guard" and best.level == "change":
+        return "Adds the guard" + (f", which gives back {size_text(plan.returned)}." if plan.returned else ".")
+    if best.code == "rescue" and best.level == "change":
+        return "Adds the guard, which rescues a start that would be refused."
+    first, *rest = re.split(r"(?<=\.) (?=[A-Z0-9`])", _SHOWN_IN_COLUMNS.sub("", best.text))
+    if best.code == "will_not_fit" and first.endswith("will not fit."):  # the verdict says so much
+        first = rest[0]
+    if best.text.startswith("Not applied: ") and not _is_refused(plan):
+        return f"Not applied: {first}"
+    return first if first.startswith(("vLLM", "llama")) else first[:1].upper() + first[1:]
 
 
 def verdict_text(plan: Plan) -> Text:
+    if _is_refused(plan):
+        return Text("will be refused", _VERDICT_STYLES["will_not_fit"])
     return Text(plan.verdict.replace("_", " "), _VERDICT_STYLES[plan.verdict])
+
+
+def _is_refused(plan: Plan) -> bool:
+    """A lower value would pass the engine's start check, but it is not applied."""
+    is_uncorrected = any(each.code == "refused" and each.level == "warning" for each in plan.findings)
+    return is_uncorrected and plan.verdict != "will_not_fit" and plan.changes.rescue is None
 
 
 def _values(plan: Plan) -> str:
@@ -105,7 +181,7 @@ def _bars(plan: Plan, width: int) -> RenderableType | None:
     for gpu in plan.gpus:
         notes = [holder_text(holder) for holder in gpu.holders if holder.bytes is None or holder.bytes >= 16 * MIB]
         if gpu.strays.bytes:
-            notes.append(f"stray contexts hold {size_text(gpu.strays.bytes)}")
+            notes.append(f"strays hold {size_text(gpu.strays.bytes)}")
         if gpu.idle >= 64 * MIB:
             notes.append(f"{size_text(gpu.idle)} idle")
         drawn = bar(_pieces(plan, gpu), gpu.total, cells)
@@ -130,8 +206,8 @@ def _sum(plan: Plan) -> RenderableType | None:
     rows = [
         ("", gpu.total, f"CUDA's total on GPU{gpu.index}, the tightest card", "measured"),
         ("-", gpu.total - gpu.free, "held by others", "measured"),
-        ("-", gpu.strays.bytes, "the engine's stray contexts", gpu.strays.source),
-        ("-", gpu.overhead.bytes, "its own context and NCCL", gpu.overhead.source),
+        ("-", gpu.strays.bytes, "the engine's stray CUDA contexts", gpu.strays.source),
+        ("-", gpu.overhead.bytes, "its CUDA context and NCCL", gpu.overhead.source),
         ("=", gpu.available, "free when the engine looks", f"passes its check up to {limit:g}" if limit else ""),
         ("-", gpu.reserve, "reserved for others", ""),
         (
@@ -190,14 +266,32 @@ def _parts(plan: Plan) -> RenderableType:
     return table
 
 
+def _context(plan: Plan) -> RenderableType | None:
+    """How much context the cache gives, and how sure that is."""
+    rows = []
+    if plan.kv_tokens_range and plan.kv_tokens_range[0] != plan.kv_tokens_range[1]:
+        low, high = plan.kv_tokens_range
+        rows.append(("KV cache", f"{plan.kv_tokens:,} tokens, in a range of {low:,} to {high:,}"))
+    if plan.full_requests is not None and plan.context:
+        rows.append(("full requests", f"{plan.full_requests:g} at a time, of {plan.context:,} tokens each"))
+    if plan.max_context is not None:
+        longest = f"{plan.max_context:,} tokens, the longest that is sure to start"
+        rows.append(("max context", longest if plan.max_context else "no length is sure to start"))
+    table = Table.grid(padding=(0, 1))
+    for label, text in rows:
+        table.add_row(Text(label, "bold"), text)
+    return table if rows else None
+
+
 def _findings(plan: Plan) -> RenderableType:
-    findings = list(plan.findings)
-    if (
-        plan.verdict == "unchanged"
-        and not any(gpu.parts for gpu in plan.gpus)
-        and all(each.level == "info" for each in findings)
-    ):
+    findings = [each for each in plan.findings if not (plan.options and each.code in _SAID_BY_OPTIONS)]
+    is_settled = plan.verdict == "unchanged" and not plan.options and not any(gpu.parts for gpu in plan.gpus)
+    if is_settled and all(each.level == "info" for each in findings):
         findings.append(Finding("nothing_to_gain", "info", "There is nothing to gain here."))
+    return _findings_table(findings)
+
+
+def _findings_table(findings: Sequence[Finding]) -> RenderableType:
     table = Table.grid(padding=(0, 1))
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
@@ -206,15 +300,29 @@ def _findings(plan: Plan) -> RenderableType:
     return table
 
 
+def _options(plan: Plan) -> RenderableType | None:
+    if not plan.options:
+        return None
+    table = Table(box=None, pad_edge=False)
+    table.add_column("What would help (each by itself; none is applied)", overflow="fold")
+    for heading in ("Max context", "KV tokens"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for option in plan.options:
+        figures = (f"{figure:,}" if figure else "-" for figure in (option.max_context, option.kv_tokens))
+        table.add_row(printable(option.change), *figures, Text("" if option.fits else "not enough", "dim"))
+    return table
+
+
 def _commands(plan: Plan) -> Iterator[Text]:
-    if plan.argv == plan.original_argv:
-        yield Text.assemble(("command ", "dim"), printable(shlex.join(plan.argv)))
-    else:
-        yield Text.assemble(("old ", "dim"), _marked(plan.original_argv, plan.argv, "red"))
-        yield Text.assemble(("new ", "dim"), _marked(plan.argv, plan.original_argv, "bold green"))
+    """The command once, with each change in brackets: `[0.9 -> 0.81]`, or `[+ word]` for what is added."""
+    old, new = ([printable(shlex.quote(word)) for word in argv] for argv in (plan.original_argv, plan.argv))
+    parts = []
+    for change, old_start, old_end, new_start, new_end in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        before, after = " ".join(old[old_start:old_end]), " ".join(new[new_start:new_end])
+        if change == "equal":
+            parts.append(Text(after))
+        else:
+            parts.append(Text.assemble("[", (before, "red"), " -> " if before else "+ ", (after, "bold green"), "]"))
+    yield Text.assemble(("command ", "dim"), Text(" ").join(parts))
     for name, value in plan.env.items():
         yield Text.assemble(("env ", "dim"), (printable(f"{name}={value}"), "green"))
-
-
-def _marked(words: list[str], other: list[str], style: str) -> Text:
-    return Text(" ").join(Text(printable(shlex.quote(word)), "" if word in other else style) for word in words)

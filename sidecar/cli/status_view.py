@@ -12,6 +12,7 @@ from sidecar.core.clock import date_text
 from sidecar.core.status import Alert, GpuStatus, ModelStatus, ShareKind, Status
 from sidecar.core.text import printable
 from sidecar.core.units import GIB, size_text
+from sidecar.survey.running import waste_findings
 
 NOTED_A_CARD = 4
 BESIDE_A_BAR = 46  # columns
@@ -85,7 +86,7 @@ def _verdict(status: Status, absence: str | None) -> Iterator[Text]:
         yield Text("Simulated host: no real GPU is behind these figures.", "magenta")
     if absence:
         yield _text(absence, "bold yellow")
-        yield Text("These are this host's GPUs as they are now. `sidecar serve` adds models and alerts.")
+        yield Text("These are this host's GPUs as they are now. `sidecar serve` adds history and alerts.")
     if status.stale:
         age = "yet" if status.sample_age is None else f"for {status.sample_age:.0f} s"
         yield Text(f"These figures are out of date: the GPUs have not answered {age}.", "bold yellow")
@@ -140,9 +141,11 @@ def _models(models: dict[str, ModelStatus]) -> RenderableType:
 
 
 def _reasons(models: dict[str, ModelStatus]) -> RenderableType | None:
-    """Why each running launch was changed."""
+    """Why each running launch was changed, and what it wastes."""
     table = _grid(2)
     for name, model in models.items():
+        for finding in waste_findings(model.running) if model.running else ():
+            table.add_row(_text(f"{name}:", "dim"), _text(finding.text))
         if model.state in ("starting", "ready", "asleep") and model.launch and model.launch.plan:
             for finding in model.launch.plan.findings:
                 if finding.level in ("change", "warning"):

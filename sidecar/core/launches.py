@@ -23,6 +23,7 @@ class Command(Struct, kw_only=True):
     env: dict[str, str]  # the whole environment: llama-swap's, then the entry's
     cwd: str
     swap_path: str | None = None  # llama-swap's own PATH, on which it finds a bare program name
+    service_flags: list[str] = []  # a dry run plans as if they ended the command of the Compose service
 
 
 class EngineArgs(Struct, kw_only=True):
@@ -113,6 +114,8 @@ class ModelSize(Struct, kw_only=True):
     layers: int = 0
     stages: list["ModelSize"] = []  # with pipeline parallelism, each stage's; the other figures are the largest one's
     own_length: int | None = None
+    least_batch: int = 0  # tokens of one step below which the engine may refuse to start
+    tp_sizes: list[int] = []  # the numbers of ranks among which its heads divide
     pooling: bool = False  # it gives embeddings or scores, so it has no use for a large cache
     mixture_of_experts: bool = False
     latent: bool = False  # its attention keeps a compressed cache (MLA)

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from sidecar.core.demand import Allocation
 from sidecar.core.launches import Changes, Engine, Installation, Launcher, Regime
-from sidecar.core.readings import Holder
+from sidecar.core.readings import Holder, Running
 
 Mode = Literal["observe", "fit", "max"]
 Source = Literal["measured", "learned", "estimated"]
@@ -81,6 +81,24 @@ class Learned(Struct, kw_only=True):
     blame: Blame = field(default_factory=Blame)
 
 
+class FileEstimate(Struct, frozen=True):
+    """What the model's files alone gave. Beside what the launch then showed, it tells how far off they are."""
+
+    non_kv: int
+    per_token: float
+
+
+class Option(Struct, kw_only=True):
+    """A change that would give more context, and what the planner makes of it. It is advice, and never applied."""
+
+    change: str  # as it goes into the config, unless it is a holder to end
+    kv_tokens: int | None
+    max_context: int | None
+    fits: bool  # the entry's context is then sure to fit
+    flags: list[str] = []  # the engine's flags in `change`
+    env: dict[str, str] = {}  # and its variables
+
+
 class Plan(Struct, kw_only=True):
     model: str
     verdict: Verdict
@@ -103,12 +121,15 @@ class Plan(Struct, kw_only=True):
     wanted_room: Figure | None = None
     weights: Figure | None = None
     non_kv: Figure | None = None
+    from_files: FileEstimate | None = None
     kv_tokens: int | None = None
     kv_tokens_range: tuple[int, int] | None = None
     kv_tokens_requested: int | None = None  # at the requested value, were there room for it
     context: int | None = None  # the length to hold, or what `auto` would give
     max_context: int | None = None  # the longest length that is sure to start; 0 if none is
     full_requests: float | None = None  # how many requests of `context` tokens the cache holds
+    options: list[Option] = []  # best first; only in the dry run of one model
+    running: Running | None = None  # only in a dry run
     returned: int = 0  # bytes that the guard gives back, over all cards
     lessons: Learned = field(default_factory=Learned)
     findings: list[Finding] = []

@@ -89,3 +89,24 @@ class Snapshot(Struct, kw_only=True):
     wsl: bool = False
     foreign_pids: bool = False
     error: str | None = None
+
+
+class RunningGpu(Struct, kw_only=True):
+    index: int
+    held: int  # without the strays
+    strays: list[Holder] = []
+    idle: int = 0  # unused here only because another of the model's cards is tighter
+    idle_by_strays: int = 0  # the part of that which the model's strays cause
+
+    @property
+    def stray_bytes(self) -> int:
+        return sum(holder.bytes or 0 for holder in self.strays)
+
+
+class Running(Struct, kw_only=True):
+    """A model that is serving, as NVML and the engine's own /metrics show it now."""
+
+    utilization: float | None = None
+    kv_tokens: int | None = None
+    context: int | None = None
+    gpus: list[RunningGpu] = []

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from sidecar.core.launches import Engine
-from sidecar.core.readings import HeldGpu
+from sidecar.core.readings import HeldGpu, Running
 from sidecar.core.records import LaunchRecord
 
 AlertKind = Literal[
@@ -58,6 +58,7 @@ class ModelStatus(Struct, kw_only=True):
     engine: Engine = "unknown"
     kv_tokens: int | None = None  # as the running engine reports them
     launch: LaunchRecord | None = None  # the latest
+    running: Running | None = None  # only where no daemon gives the status; a daemon raises alerts instead
 
 
 class Status(Struct, kw_only=True):

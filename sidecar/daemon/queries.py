@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 from sidecar.core.clock import uptime
 from sidecar.core.errors import InputError
 from sidecar.core.plans import Plan
-from sidecar.core.readings import Reading
+from sidecar.core.readings import ProcessId, Reading
 from sidecar.core.records import LaunchRecord, Sample
 from sidecar.core.status import Alert
 from sidecar.daemon.shared import WatcherThread
@@ -21,6 +21,7 @@ from sidecar.diagnosis.cures import Since, find_since
 from sidecar.state.store import unless_broken
 from sidecar.survey.cards import survey
 from sidecar.survey.dry_run import DryRun
+from sidecar.survey.options import full_plan
 from sidecar.survey.planning import masked_plan
 from sidecar.survey.workspace import Workspace
 from sidecar.watch.watcher import Watcher
@@ -65,11 +66,20 @@ class Queries:
         reading = self._latest_reading()
         return await self._with_workspace(self._planners, lambda workspace: find_since(workspace, record, [], reading))
 
-    async def plan(self, model: str) -> Plan:
+    async def plan(self, model: str, *, with_options: bool = False) -> Plan:
         """A dry run on the latest reading. It never probes."""
         if (reading := self._watcher_thread.reading) is None:
             raise Busy(_NOT_READ)
-        return await self._with_workspace(self._planners, lambda workspace: _plan(workspace, reading, model))
+        return await self._with_workspace(
+            self._planners, lambda workspace: _plan(workspace, reading, model, with_options)
+        )
+
+    async def description(self, leader: ProcessId) -> LaunchRecord | None:
+        """An unwrapped launch's record, with its set-up and plan. None if it does not run its entry as written."""
+        if (reading := self._watcher_thread.reading) is None:
+            raise Busy(_NOT_READ)
+        tenants = await self._with_workspace(self._planners, lambda workspace: survey(workspace, reading).tenants)
+        return next((each.record for each in tenants if each.record.leader == leader and each.record.plan), None)
 
     def close(self) -> None:
         self._readers.close()
@@ -108,9 +118,10 @@ def _detail(
     return LaunchDetail(why.pop("launch"), samples, alerts, why)
 
 
-def _plan(workspace: Workspace, reading: Reading, model: str) -> Plan:
+def _plan(workspace: Workspace, reading: Reading, model: str, with_options: bool) -> Plan:
     try:
         entry = workspace.swap_config().find(model)
     except InputError as error:
         raise NotFound(str(error)) from error
-    return masked_plan(DryRun(workspace, survey(workspace, reading), probing="cache").plan(entry.id))
+    dry_run = DryRun(workspace, survey(workspace, reading), probing="cache")
+    return masked_plan(full_plan(dry_run, entry.id) if with_options else dry_run.plan(entry.id))

@@ -162,7 +162,7 @@ class Routes:
 
     async def plan(self, request: web.Request) -> web.Response:
         """200; 404 for an unknown model; 400 for an entry that cannot be read; 503 when busy or with no sample yet."""
-        return _json(await self._queries.plan(request.match_info["model"]))
+        return _json(await self._queries.plan(request.match_info["model"], with_options=True))
 
     async def events(self, request: web.Request) -> web.StreamResponse:
         """200, or 503 with too many streams. Nothing is queued for a client: it gets the latest status when it can."""

@@ -63,6 +63,8 @@ class Pollers:
             self._tasks.start(f"the metrics poll of launch {poll.launch}", partial(self._metrics, poll))
         for record in wants.containers:
             self._tasks.start(f"the container look-up of launch {record.id}", partial(self._containers, record))
+        for record in wants.unwrapped:
+            self._tasks.start(f"the description of launch {record.id}", partial(self._describe, record))
         for record in wants.plans:
             self._tasks.start(f"the dry run for launch {record.id}", partial(self._plan, record))
 
@@ -83,6 +85,11 @@ class Pollers:
         with suppress(Busy):
             found = await self._container_threads.run(find_containers, record, _warn_once)
             await self._watcher_thread.call(Watcher.found_containers, record.id, found)
+
+    async def _describe(self, record: LaunchRecord) -> None:
+        with suppress(Busy, InputError, StateError):
+            if description := await self._queries.description(record.leader):
+                await self._watcher_thread.call(Watcher.described, record.id, description)
 
     async def _plan(self, record: LaunchRecord) -> None:
         with suppress(Busy, NotFound, InputError, StateError):

@@ -16,7 +16,7 @@ from sidecar.core.errors import InputError
 from sidecar.core.launches import Launch
 from sidecar.core.paths import home
 from sidecar.core.probes import ProbeResult
-from sidecar.core.readings import Holder, Snapshot
+from sidecar.core.readings import Holder, Running, Snapshot
 from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import mask_argv, mask_text, secret_values
 from sidecar.core.text import listed, printable
@@ -28,6 +28,7 @@ from sidecar.probe.cache import cached_probe
 from sidecar.survey.cards import survey
 from sidecar.survey.dry_run import resolve_entry
 from sidecar.survey.fingerprint import setup_of
+from sidecar.survey.running import measure, running_findings, serving_tenants
 from sidecar.survey.workspace import Workspace
 from sidecar.watch.footprint import AT_FAILURE
 
@@ -84,6 +85,7 @@ class Sources(Struct, kw_only=True):
     record: LaunchRecord | None
     account: Account | None
     snapshot: Snapshot  # today's
+    running: Running | None
     topology: str | None
     secrets: list[str]
     homes: list[str]
@@ -96,13 +98,15 @@ class Sources(Struct, kw_only=True):
 
 def gather(workspace: Workspace, model: str, record: LaunchRecord | None) -> Sources:
     """Starts no probe and no container."""
-    store, settings, snapshot = workspace.store, workspace.settings, survey(workspace).snapshot
+    store, settings, occupancy = workspace.store, workspace.settings, survey(workspace)
+    snapshot, tenant = occupancy.snapshot, serving_tenants(occupancy).get(model)
     inherited = record.surroundings.env if record and record.surroundings else {}
     sources = Sources(
         model=model,
         record=record,
         account=account_of(workspace, record) if record else None,
         snapshot=snapshot,
+        running=measure(tenant.record, snapshot)[0] if tenant else None,
         topology=read_topology() if len(snapshot.gpus) > 1 else None,
         secrets=list(filter(None, (settings.swap_api_key, settings.token))),
         homes=[home(), os.environ.get("HOME", ""), inherited.get("HOME", "")],
@@ -130,11 +134,15 @@ def report_text(sources: Sources) -> str:
     else:
         page.add("No launch of this model is on record, so this shows its config and the host as they are now.")
     moments = moments_of(record) if record else _moment_now(sources)
-    _verdict(page, moments, record)
+    if sources.running:
+        page.heading("As it runs now")
+        _prose(page, [finding.text for finding in running_findings(sources.running)])
+    if record or not sources.running:
+        _verdict(page, moments, record)
     for section in (_versions, _topology, _command, _probe):
         section(page, sources)
     at_failure = record.seen.holders.get(AT_FAILURE) if record else None
-    _memory(page, moments | ({"at the failure": at_failure} if at_failure else {}), record)
+    _memory(page, moments | ({"at the failure": at_failure} if at_failure else {}), record, sources)
     _log_lines(page, record)
     return str(page)
 
@@ -272,12 +280,12 @@ def _probe(page: Markdown, sources: Sources) -> None:
         page.add(f"NCCL {page.code(probe.nccl)}, transport {page.code(probe.transport or 'unknown')}.{broken}")
 
 
-def _memory(page: Markdown, moments: dict[str, Cards], record: LaunchRecord | None) -> None:
+def _memory(page: Markdown, moments: dict[str, Cards], record: LaunchRecord | None, sources: Sources) -> None:
     page.heading("Memory by process")
     rows = [
         row
         for gpu in sorted({gpu for cards in moments.values() for gpu in cards})
-        for row in _rows_of_card(page, gpu, list(moments.values()), record)
+        for row in _rows_of_card(page, gpu, list(moments.values()), record, sources)
     ]
     if rows:
         page.table(("GPU", "Process", "Whose", *(f"{label[0].upper()}{label[1:]} (MiB)" for label in moments)), rows)
@@ -290,12 +298,18 @@ def _memory(page: Markdown, moments: dict[str, Cards], record: LaunchRecord | No
         page.add("Other programs' memory moved during this start.")
 
 
-def _rows_of_card(page: Markdown, gpu: int, moments: list[Cards], record: LaunchRecord | None) -> list[list[str]]:
+def _rows_of_card(
+    page: Markdown, gpu: int, moments: list[Cards], record: LaunchRecord | None, sources: Sources
+) -> list[list[str]]:
     """A process is known by its PID, and goes by its last name: workers rename themselves."""
     columns = [{holder.pid or holder.name: holder for holder in cards.get(gpu, ())} for cards in moments]
     rows = []
     for key, holder in {key: holder for column in columns for key, holder in column.items()}.items():
         owner: str = owner_of(holder, gpu, record)
+        if not record and sources.running and holder.model == sources.model:
+            owner = (
+                "stray" if any(holder in card.strays for card in sources.running.gpus if card.index == gpu) else "rank"
+            )
         if owner == "outsider" and holder.kind not in ("other", "unattributed"):
             owner = holder.kind + (f" {page.code(holder.model)}" if holder.model else "")
         sizes = (_mebibytes(column[key].bytes, "not known") if key in column else "-" for column in columns)

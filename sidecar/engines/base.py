@@ -1,7 +1,7 @@
 """The interface of an engine. Its defaults describe a server that the sidecar knows nothing about."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from sidecar.core.demand import Demand, EngineFiles
 from sidecar.core.launches import Engine as EngineName
@@ -19,6 +19,15 @@ if TYPE_CHECKING:
     from sidecar.engines.metrics import EngineReport
 
 NO_GUARD = "the guard is a vLLM plugin"
+
+
+class WrittenFlag(NamedTuple):
+    name: str  # the same for all its spellings, and for its negation
+    written: str  # without its value
+    start: int  # its words are words[start:end]
+    end: int
+    known: bool
+    harmless: bool  # it has no bearing on GPU memory
 
 
 class Engine:
@@ -56,6 +65,25 @@ class Engine:
     def with_value(self, words: Sequence[str], value: float) -> list[str]:
         """The words with the fraction changed or added."""
         return list(words)
+
+    def flags_in(self, words: Sequence[str]) -> list[WrittenFlag]:
+        """Empty for an engine whose flags are not read."""
+        return []
+
+    def with_flags(self, words: Sequence[str], flags: Sequence[str], drop: str | None = None) -> list[str]:
+        """The words with each of `flags` in the place of its namesakes or at the end, and without the flag `drop`."""
+        new: dict[str, list[str]] = {drop: []} if drop else {}
+        for flag in self.flags_in(flags):
+            new.setdefault(flag.name, []).extend(flags[flag.start : flag.end])
+        changed, replaced = list(words), set(new)
+        for flag in reversed(self.flags_in(words)):
+            if flag.name in replaced:
+                changed[flag.start : flag.end] = new.pop(flag.name, [])
+        return changed + [word for added in new.values() for word in added]
+
+    def known_flags(self) -> list[str]:
+        """For suggesting a near spelling."""
+        return []
 
     def stays_on_cpu(self, words: Sequence[str], env: Mapping[str, str]) -> bool:
         return False
@@ -106,6 +134,8 @@ class Engine:
         """`gpus` are the cards that CUDA shows it, which are in CUDA's order if `is_ordered`."""
         return None
 
+    sized_flags: tuple[str, ...] = ()  # whose effect `estimate_size` knows, so that what was learned outlasts a change
+
     def rough_footprint(self, model_path: str) -> int | None:
         """What it takes over all its cards, for an engine that has no fraction."""
         return None
@@ -139,6 +169,21 @@ class Engine:
     def findings(self, launch: Launch, cards: Sequence[GpuPlan]) -> list[Finding]:
         """What only this engine has to say about a launch on these cards."""
         return []
+
+    # What a dry run may suggest
+
+    length_flag: str | None = None
+    longer_length_variable: str | None = None  # without it, a length beyond the model's own is refused
+    tp_flag: str | None = None
+    partition_variable: str | None = None  # gives each pipeline stage's layers, as in `20,12`
+
+    def savings(self, launch: Launch, cards: Sequence[Gpu]) -> list[list[str]]:
+        """Flags that may leave more for the context. Each list is planned by itself, and dropped unless it helps."""
+        return []
+
+    def set_up_seconds(self, launch: Launch) -> float:
+        """About how long a first start takes, besides reading the weights."""
+        return 5.0
 
     # NCCL
 
@@ -209,6 +254,12 @@ class Engine:
 
     def take_metric(self, report: "EngineReport", name: str, labels: Mapping[str, str], value: float) -> None:
         """Adds one sample of its /metrics to the report."""
+
+    context_path: str | None = None  # a route that tells the length of a request, and never loads the model
+
+    def read_context(self, body: bytes) -> int | None:
+        """From that route's answer."""
+        return None
 
     def log_format(self) -> "LogFormat | None":
         """Imported here, since only the daemon reads logs."""

@@ -7,14 +7,16 @@ from typing import Any
 
 import msgspec
 
-from sidecar.core.launches import EngineArgs, Installation, ModelSize
+from sidecar.core.launches import EngineArgs, Installation, Launch, ModelSize
 from sidecar.core.readings import Gpu
 from sidecar.engines import site_scan
-from sidecar.engines.base import Engine
-from sidecar.engines.flags import Dialect, with_fraction
+from sidecar.engines.base import Engine, WrittenFlag
+from sidecar.engines.flags import Dialect, split_flags, with_fraction
 from sidecar.engines.interpreters import import_path, real_interpreter
 from sidecar.engines.models.deployment import Behaviour
 
+_START_SECONDS = 30.0  # imports and profiling
+_COMPILE_SECONDS = 45.0  # compiling and capturing CUDA graphs, with nothing cached
 _ANSWER_MARK = "sidecar-installation "  # an image's start-up may print lines of its own
 
 
@@ -38,6 +40,28 @@ class PythonEngine(Engine):
 
     def with_value(self, words: Sequence[str], value: float) -> list[str]:
         return with_fraction(words, self.dialect, value)
+
+    def flags_in(self, words: Sequence[str]) -> list[WrittenFlag]:
+        found, dialect = [], self.dialect
+        for flag in split_flags(words, dialect).flags:
+            name = flag.name.removeprefix("no-")
+            found.append(
+                WrittenFlag(
+                    name=f"{name}.{flag.key}" if flag.key else name,
+                    written=words[flag.at].partition("=")[0],
+                    start=flag.at,
+                    end=flag.at + 1 + len(flag.values) * (not flag.inline),
+                    known=name in dialect.names or flag.name in dialect.names,
+                    harmless=name in dialect.harmless,
+                )
+            )
+        return found
+
+    def known_flags(self) -> list[str]:
+        return [f"--{name}" for name in sorted(self.dialect.names)]
+
+    def set_up_seconds(self, launch: Launch) -> float:
+        return _START_SECONDS + (0 if launch.args.eager else _COMPILE_SECONDS)
 
     def find_installation(
         self, interpreter: str, env: Mapping[str, str], cwd: str, *, extra_paths: Sequence[str] = ()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from sidecar.core.launches import EngineArgs, ModelSize
+from sidecar.core.launches import CacheLayout, EngineArgs, ModelSize
 from sidecar.core.readings import Gpu
 from sidecar.core.units import GIB
 from sidecar.engines.models import runtime
@@ -15,6 +15,8 @@ from sidecar.engines.models.files import HostPath, ModelFiles, find_model_files
 from sidecar.engines.models.weights import Weights
 
 _ABSURD = 2**56
+_MOST_TP = 16
+_MEDIA_TOKENS = 4096  # enough for one image or video of the models that cannot split one between steps
 _UNKNOWN_DRAFT = Range(GIB, 0, 4 * GIB)
 
 
@@ -59,17 +61,20 @@ def _stage_size(
     first_compile = runtime.first_compile(run, stage, peak)
     draft_model = Architecture(draft.config) if draft else None
     vision = run.model.vision()
+    cache = cache_layout(run, stage, draft_model if draft_model and draft_model.is_understood else None)
     return ModelSize(
         weights=int(loaded.likely),
         non_kv=int(total.likely),
         non_kv_low=max(int(total.low), 0),
         non_kv_high=int(total.high + first_compile),
-        cache=cache_layout(run, stage, draft_model if draft_model and draft_model.is_understood else None),
+        cache=cache,
         activations=int(peak.likely),
         first_compile=int(first_compile),
         longer_steps=max(int(runtime.activation_peak(at_own_length, stage).high - peak.high), 0),
         layers=len(stage.layers),
         own_length=run.own_length,
+        least_batch=_least_batch(run, cache),
+        tp_sizes=[tp for tp in range(1, _MOST_TP + 1) if run.model.splits_among(tp)],
         pooling=run.pooling,
         mixture_of_experts=bool(run.model.experts),
         latent=bool(run.model.latent),
@@ -77,3 +82,10 @@ def _stage_size(
         from_parameters=run.files.weight_bytes is None,
         stamp=run.files.stamp,
     )
+
+
+def _least_batch(run: Deployment, cache: CacheLayout) -> int:
+    """A step must hold a whole prompt where prompts are not split, else a whole image, and a hybrid's whole block."""
+    if run.pooling or run.is_off("enable-chunked-prefill"):
+        return run.length
+    return max(cache.block, _MEDIA_TOKENS * run.uses_encoders)

@@ -8,6 +8,11 @@ from typing import TypeVar
 
 import psutil
 
+from sidecar.core.clock import boot_id
+from sidecar.core.launches import Command
+from sidecar.core.readings import Process, ProcessId
+from sidecar.host import processes
+
 T = TypeVar("T")
 
 
@@ -42,3 +47,30 @@ def owner(pid: int) -> int | None:
 
 def child_pids(pid: int) -> list[int]:
     return [child.pid for child in _read(pid, psutil.Process.children) or []]
+
+
+class ProcessTable:
+    """The host's processes behind one object, so that a test can put a scripted table in its place."""
+
+    def boot(self) -> str:
+        return boot_id()
+
+    def is_alive(self, process: ProcessId) -> bool:
+        return processes.is_alive(process)
+
+    def process(self, pid: int) -> Process | None:
+        return processes.read_process(pid)
+
+    def command(self, pid: int) -> Command:
+        return Command(
+            argv=command_line(pid),
+            env=environment(pid) or {},
+            cwd=working_directory(pid) or "/",
+        )
+
+    def children(self, pid: int) -> list[Process]:
+        return list(filter(None, map(processes.read_process, child_pids(pid))))
+
+    def listening_ports(self, pid: int) -> set[int]:
+        sockets = _read(pid, lambda process: process.net_connections("tcp")) or []
+        return {each.laddr.port for each in sockets if each.laddr and each.status == psutil.CONN_LISTEN}

@@ -82,6 +82,9 @@ class NativeShape(Shape):
             words = head + engine_for(self.engine).with_value(self.arguments, changes.utilization)
         return self.deliver(words, engine_overrides(launch, changes, guard.folder if guard else None))
 
+    def arguments_at(self) -> int:
+        return len(self.inner.words) - len(self.arguments)
+
     def _find_programs(self) -> tuple[str | None, str | None]:
         """uv's interpreter, if uv runs the command, and the file that the command's first word names."""
         inner = self.inner

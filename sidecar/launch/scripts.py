@@ -250,6 +250,10 @@ class ScriptShape(Shape):
         elif launch.obstacle:
             launch.obstacle += f"; {obstacle}"
 
+    def arguments_at(self) -> int | None:
+        """A script is taken to pass flags on only if the settings say that it does so with the value."""
+        return self.inner.start + 1 if self.settings.value_flag and not is_shell_string(self.inner.tail) else None
+
     def _delegates(self) -> bool:
         """Whether the command's own CUDA_VISIBLE_DEVICES says nothing about the engine's."""
         words = loose_words(self.inner.tail)

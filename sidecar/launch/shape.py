@@ -40,6 +40,8 @@ class _StateCache:
 class Shape:
     """One kind of outer command. It finds the engine in the command, and puts changes back."""
 
+    takes_service_flags = False  # its engine's arguments are in a Compose file
+
     def __init__(self, inner: InnerCommand, settings: ModelSettings) -> None:
         self.inner = inner
         self.settings = settings
@@ -54,6 +56,14 @@ class Shape:
     def rewrite(self, launch: Launch, changes: Changes, guard: GuardFiles | None) -> Rewritten:
         """`changes` holds only what the launch takes."""
         raise NotImplementedError
+
+    def arguments_at(self) -> int | None:
+        """Where the engine's own arguments begin, if they end the command's words."""
+        return None
+
+    def with_variables(self, launch: Launch, env: Mapping[str, str]) -> Rewritten | None:
+        """The command with variables that reach the engine, even if it has them already. None if they cannot."""
+        return self.deliver(self.inner.words, env) if self.inner.takes_env else None
 
     def deliver(self, words: list[str], env: Mapping[str, str]) -> Rewritten:
         """The new command, with each variable where no prefix will undo it."""

@@ -1,7 +1,7 @@
 """The entry points of this package: each picks the command's shape, and has it describe or rewrite the command."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import structs
 
@@ -10,7 +10,7 @@ from sidecar.core.launches import Changes, Command, Launch
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.interpreters import is_python
-from sidecar.engines.registry import SLEEPING_ENGINE, find_engine
+from sidecar.engines.registry import SLEEPING_ENGINE, engine_for, find_engine
 from sidecar.launch.guard import GuardFiles
 from sidecar.launch.native import NativeShape
 from sidecar.launch.options import read_options
@@ -125,3 +125,34 @@ def rewrite(
     if changes == Changes():
         return Rewritten(list(command.argv), {})
     return _shape_of(command, settings).rewrite(launch, changes, guard)
+
+
+def engine_arguments(command: Command, settings: ModelSettings) -> list[str]:
+    """Empty if the command does not show them."""
+    shape = _shape_of(command, settings)
+    return [] if (start := shape.arguments_at()) is None else shape.inner.words[start:]
+
+
+def edit(
+    command: Command,
+    settings: ModelSettings,
+    launch: Launch,
+    flags: Sequence[str],
+    env: Mapping[str, str],
+    drop: str | None = None,
+) -> Command | None:
+    """The command as a user would edit it, for a dry run. None if the flags or variables cannot reach the engine."""
+    engine = engine_for(launch.engine)
+    if flags or drop:
+        shape = _shape_of(command, settings)
+        words, start = shape.inner.words, shape.arguments_at()
+        if start is not None and engine.known_flags():
+            command = structs.replace(command, argv=words[:start] + engine.with_flags(words[start:], flags, drop))
+        elif shape.takes_service_flags:
+            command = structs.replace(command, service_flags=engine.with_flags(command.service_flags, flags, drop))
+        else:
+            return None
+    if not env:
+        return command
+    rewritten = _shape_of(command, settings).with_variables(launch, env)
+    return structs.replace(command, argv=rewritten.argv, env=command.env | rewritten.env) if rewritten else None

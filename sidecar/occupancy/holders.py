@@ -1,7 +1,7 @@
 """Names the holder of each card's memory, and forecasts the cards as a new launch will find them."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct, structs
 
@@ -22,11 +22,22 @@ from sidecar.core.records import LaunchRecord
 from sidecar.core.units import GIB, MIB
 from sidecar.host.processes import is_alive
 
+if TYPE_CHECKING:
+    from sidecar.core.status import ModelState
+
 Phase = Literal["waiting", "starting", "serving", "asleep", "leaving", "orphan", "gone"]
 
 ORPHAN_SECONDS = 30.0
 UNIFIED_RELEASE_SECONDS = 600.0  # unified memory has taken minutes to come back after its process had gone
 
+STATE_OF_PHASE: dict[Phase, "ModelState"] = {
+    "waiting": "waiting",
+    "starting": "starting",
+    "serving": "ready",
+    "asleep": "asleep",
+    "leaving": "stopping",
+    "orphan": "orphaned",
+}
 _KINDS: dict[Phase, HolderKind] = {
     "waiting": "starting",
     "starting": "starting",
@@ -50,6 +61,8 @@ class Tenant(Struct):
 class Occupancy(Struct):
     snapshot: Snapshot
     tenants: list[Tenant]
+    unmanaged: list[str] = []  # models that were started outside llama-swap, which therefore will not stop them
+    unfound: list[str] = []  # models that llama-swap runs, but whose processes were not found
 
 
 def find_occupancy(

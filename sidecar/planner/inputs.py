@@ -1,6 +1,6 @@
 """All that a plan depends on."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
@@ -19,6 +19,7 @@ from sidecar.engines.registry import engine_for
 _LARGEST_MOVE = GIB
 _LARGEST_SWING = 512 * MIB
 _LARGEST_ODD_RISE = 2 * GIB  # of a desktop, until it has recurred
+_WITH_FLAGS = ("flags", "reported")  # the parts of a set-up that list flags
 
 
 class PlanInputs(Struct, kw_only=True):
@@ -64,6 +65,16 @@ class PlanInputs(Struct, kw_only=True):
         setups = [self.known] if parts is None else self.setups_alike(parts)
         records = sorted((record for each in setups for record in each.launches), key=lambda record: -record.id)
         return [(record, record.plan) for record in records if record.plan]
+
+    def alike_but_for(self, flags: Collection[str]) -> list[tuple[LaunchRecord, Plan]]:
+        """Those whose set-up differs from this one at most in these flags, which are named without dashes."""
+
+        def rest(setup: dict[str, str]) -> list[str]:
+            words = " ".join(setup.get(part, "") for part in _WITH_FLAGS).split()
+            return [word for word in words if word.removeprefix("--").partition("=")[0] not in flags]
+
+        launches = self.alike([part for part in self.setup if part not in _WITH_FLAGS])
+        return [(record, plan) for record, plan in launches if rest(record.setup) == rest(self.setup)]
 
     def desktop_rise(self, gpu: int) -> int:
         """How far the desktop's usual peak is above what it holds now. A desktop that has gone is not expected back."""

@@ -5,7 +5,7 @@ import math
 from msgspec import Struct, structs
 
 from sidecar.core.launches import CacheLayout, ModelSize
-from sidecar.core.plans import Figure, Plan, Source
+from sidecar.core.plans import Figure, FileEstimate, Plan, Source
 from sidecar.core.records import LaunchRecord, Seen
 from sidecar.core.units import GIB, MIB
 from sidecar.planner.inputs import PlanInputs
@@ -15,6 +15,7 @@ from sidecar.state.learning import by_gpu, followed_its_plan
 BLOCK_TOKENS = 16
 _LOGGED_DOUBT = 16 * MIB  # logs round to 0.01 GiB, and the cache to whole blocks
 _STALE_DOUBT = GIB
+_OTHER_KERNELS_DOUBT = 400 * MIB  # another cache type or batch may bring another attention backend and its workspace
 _STAGES_DOUBT = 256 * MIB  # the files say how pipeline stages compare, and the log only how the worst one fared
 _BUDGET_DOUBT = 512 * MIB  # of a budget that rests on an estimated overhead
 _RECENT = 5
@@ -33,6 +34,8 @@ class KvModel(Struct, kw_only=True):
     context_bytes: int | None  # None: not known
     size: ModelSize | None = None  # what the files say
     stages: dict[int, tuple[float, float]] = {}  # for `Sizing.stages`
+    from_files: FileEstimate | None = None
+    is_compiled: bool = False  # it has started with these very flags
 
     @property
     def longest(self) -> int | None:
@@ -56,7 +59,7 @@ class KvModel(Struct, kw_only=True):
         cache, size = budget - self.non_kv_high, self.size
         if size is None:
             return self.max_context_in(cache)
-        if self.source == "learned" and size.first_compile:  # another length is compiled anew
+        if self.is_compiled and size.first_compile:  # another length is compiled anew
             cache -= min(max(size.non_kv + size.first_compile - self.non_kv, 0), size.first_compile)
         holds_it = self.context_bytes is not None and budget - self.non_kv_high >= self.context_bytes
         up_to_context = self.context if holds_it else self.max_context_in(cache)
@@ -87,7 +90,9 @@ def kv_model(inputs: PlanInputs) -> KvModel | None:
         not estimated or disturbed.non_kv_high - disturbed.non_kv_low < estimated.non_kv_high - estimated.non_kv_low
     ):
         return disturbed
-    if estimated or not (stale := _from_launches(inputs.alike(("model", "cards")), inputs, None)):
+    if estimated:
+        return _under_other_flags(inputs, estimated) or estimated
+    if not (stale := _from_launches(inputs.alike(("model", "cards")), inputs, None)):
         return estimated
     low, high = stale.non_kv - _STALE_DOUBT, stale.non_kv + _STALE_DOUBT
     needed = int(stale.context * stale.per_token) if stale.context and stale.per_token else None
@@ -123,6 +128,7 @@ def _from_files(inputs: PlanInputs) -> KvModel | None:
         context_bytes=context and size.cache.needed_for(context),
         size=size,
         stages=stages,
+        from_files=FileEstimate(size.non_kv + shift, size.cache.request_bytes(length) / length),
     )
 
 
@@ -198,6 +204,8 @@ def _from_launches(
         context_bytes=needed,
         size=estimated.size if estimated else None,
         stages=stages,
+        from_files=estimated.from_files if estimated else None,
+        is_compiled=not disturbed,
     )
 
 
@@ -218,6 +226,41 @@ def _with_true_budgets(
         value = record.seen.utilization or plan.utilization.planned or engine.default_value(launch, cards[0].total)
         cards = sizing.at(value or 1.0)
     return structs.replace(plan, gpus=[structs.replace(card, budget=card.budget + card.preloaded) for card in cards])
+
+
+def _under_other_flags(inputs: PlanInputs, estimated: KvModel) -> KvModel | None:
+    """Corrects the estimate by its error at the last start that differed only in flags whose effect is known."""
+    size, engine = estimated.size, inputs.engine
+    if not size or not estimated.per_token or estimated.stages or inputs.launch.args.kv_cache_bytes:
+        return None
+    other_length = inputs.alike_but_for([(engine.length_flag or "").lstrip("-")])
+    for record, plan in (*other_length, *inputs.alike_but_for(engine.sized_flags)) if engine.sized_flags else ():
+        seen, old = record.seen, plan.from_files
+        if not (old and old.per_token and seen.kv_tokens) or seen.disturbed or not followed_its_plan(record, plan):
+            continue
+        if is_near := (record, plan) in other_length:  # the length leaves the engine's own margin as it was
+            record = structs.replace(record, setup=inputs.setup)
+        elif plan.utilization.limit is None and seen.strays:  # its budget followed the free memory, and is not known
+            continue
+        if not (start := _start(seen, _with_true_budgets(record, plan, inputs, {}), old.per_token, {})):
+            continue
+        error, moved = start.budget - start.cache - old.non_kv, abs(estimated.non_kv - old.non_kv)
+        factor = start.cache / seen.kv_tokens / old.per_token
+        # The part that the flags move is still an estimate, and the old error may have been in it.
+        doubt = (_LOGGED_DOUBT if is_near else _OTHER_KERNELS_DOUBT) + moved // 2 + min(abs(error), moved)
+        non_kv = estimated.non_kv + error
+        compiling = min(max(size.non_kv + size.first_compile - non_kv, 0), size.first_compile)
+        return structs.replace(
+            estimated,
+            source="learned" if is_near else "estimated",
+            weights=Figure(seen.weights, "learned") if seen.weights and is_near else estimated.weights,
+            non_kv=non_kv,
+            non_kv_low=non_kv - doubt - (size.first_compile - compiling),
+            non_kv_high=non_kv + doubt + compiling,
+            per_token=estimated.per_token * factor,
+            context_bytes=estimated.context_bytes and int(estimated.context_bytes * factor),
+        )
+    return None
 
 
 def _start(seen: Seen, plan: Plan, per_token: float | None, stages: dict[int, tuple[float, float]]) -> _Start | None:

@@ -31,7 +31,7 @@ def overhead_on(gpu: Gpu, inputs: PlanInputs, *, with_suspicion: bool = True) ->
         return figure
     starts = [
         _Start(record.seen, plan, card, _saved_by_tuning(plan, inputs))
-        for record, plan in reversed(inputs.alike())
+        for record, plan in reversed(inputs.alike_but_for(inputs.engine.sized_flags))
         for card in plan.gpus
         if card.index == gpu.index and not record.seen.disturbed
     ]

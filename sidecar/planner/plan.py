@@ -141,6 +141,7 @@ def _write_figures(plan: Plan, draft: Draft) -> None:
 def _write_cache(plan: Plan, draft: Draft, kv: KvModel, value: float) -> None:
     sizing, args = draft.sizing, draft.args
     plan.weights, plan.non_kv, plan.context = kv.weights, Figure(kv.non_kv, kv.source), kv.context or None
+    plan.from_files = kv.from_files
     least, most = draft.spendable_range(value)
     caches = [least - kv.non_kv_high, sizing.spendable(value) - kv.non_kv, most - kv.non_kv_low]
     plan.kv_tokens_requested = kv.tokens(sizing.spendable(draft.requested))

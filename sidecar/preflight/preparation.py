@@ -38,7 +38,6 @@ from sidecar.state.database import StateError
 from sidecar.state.learning import WAKES, is_wake, timed_out_after_a_wait
 from sidecar.state.signals import is_enabled
 from sidecar.state.store import Store, unless_broken
-from sidecar.survey.cards import READING_SECONDS, Surveyor
 from sidecar.survey.inputs import (
     START_TIME_FACTOR,
     ResolvedCommand,
@@ -47,6 +46,7 @@ from sidecar.survey.inputs import (
     wants_probe,
 )
 from sidecar.survey.planning import Assembler
+from sidecar.survey.surveyor import READING_SECONDS, Surveyor
 from sidecar.swap.wrapping import unwrap
 
 _UNKNOWN_TIMEOUT = 120.0

@@ -13,7 +13,7 @@ from sidecar.host.processes import is_alive, read_process
 from sidecar.occupancy.holders import Occupancy, Tenant
 from sidecar.preflight.parent_swap import ParentSwap
 from sidecar.preflight.recorder import Recorder
-from sidecar.survey.cards import Surveyor
+from sidecar.survey.surveyor import Surveyor
 
 _NOTICEABLE = 64 * MIB  # a smaller change in memory is noise
 _WORTH_WATCHING = 4 * _NOTICEABLE  # where others hold less, nothing is waited for

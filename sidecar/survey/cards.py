@@ -1,165 +1,113 @@
-"""Finds who holds the cards, and asks the engines whatever no daemon has put on record."""
+"""The host as a command that only looks finds it: who holds each card, be it wrapped, on record or neither."""
 
-from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from msgspec import Struct, structs
+from sidecar.core.errors import InputError
+from sidecar.core.plans import Finding
+from sidecar.core.readings import Holder, Reading
+from sidecar.core.records import LaunchRecord
+from sidecar.core.secrets import MASK
+from sidecar.core.units import GIB
+from sidecar.host.isolated import read_host_safely
+from sidecar.host.process_table import ProcessTable
+from sidecar.occupancy.holders import Occupancy, Tenant, without_holders
+from sidecar.planner.plan import make_plan
+from sidecar.survey.dry_run import resolve_entry
+from sidecar.survey.inputs import gather_inputs, known_probe
+from sidecar.survey.local_http import swap_states
+from sidecar.survey.planning import masked_plan
+from sidecar.survey.surveyor import READING_SECONDS as READING_SECONDS
+from sidecar.survey.surveyor import Surveyor
+from sidecar.survey.unwrapped import Finder, Matcher, runs_entry_as_written
+from sidecar.survey.workspace import Workspace
+from sidecar.swap.config import SwapConfig
 
-from sidecar.core.clock import boot_id, uptime
-from sidecar.core.probes import PROBE_NAME
-from sidecar.core.readings import Reading
-from sidecar.core.records import LaunchRecord, Seen
-from sidecar.host.processes import group_is_alive, is_alive
-from sidecar.occupancy.holders import ORPHAN_SECONDS, Occupancy, find_occupancy, owner_of
-from sidecar.state.database import StateError
-from sidecar.state.store import Store, note_key, unless_broken
-
-if TYPE_CHECKING:
-    from sidecar.survey.workspace import Workspace
-
-READING_SECONDS = 12.0  # without persistence mode, starting NVML takes about a second a card
-_ASK_EVERY = 0.1
-
-
-class Noticed(Struct, kw_only=True):
-    """What wrappers have noticed about another launch. It is kept apart from `Seen`, which only the daemon writes."""
-
-    ready: bool = False
-    leader_gone: float | None = None
-    containers: list[str] = []
+_UNLISTED = GIB // 2  # memory that no process accounts for is a model's only if there is more than this
+_BUDGET_DOUBT = GIB
 
 
-class Surveyor:
-    """Completes the open launch records with what the engines say, and names the holders by them."""
-
-    def __init__(self, store: Store, url_of: Callable[[LaunchRecord], str | None], *, keeps_notes: bool) -> None:
-        """Without `keeps_notes` it cannot tell how long a leader has been gone, so what outlived one is an orphan."""
-        self._store = store
-        self._url_of = url_of
-        self._keeps_notes = keeps_notes
-        self._noticed: dict[int, Noticed] = {}
-        self._asked: dict[int, float] = {}
-        self._asleep: dict[int, bool] = {}
-        self._saved: dict[int, Noticed] = {}
-        self._searched: set[int] = set()
-
-    def records(self) -> list[LaunchRecord]:
-        """The open launches of this boot."""
-        records = unless_broken(self._store.open_launches) or []
-        if self._keeps_notes:
-            for record in records:
-                if record.boot != boot_id():
-                    self._close(record)
-        return [record for record in records if record.boot == boot_id()]
-
-    def close_ended(self, records: Iterable[LaunchRecord]) -> None:
-        """Leaves open those with a process left, which a reading does not show when NVML is at fault."""
-        for record in records:
-            if not is_alive(record.leader) and not (record.group and group_is_alive(record.group)):
-                self._close(record)
-
-    def _close(self, record: LaunchRecord) -> None:
-        with suppress(StateError):
-            self._store.close_launch(record.id)
-
-    def occupancy(
-        self,
-        reading: Reading,
-        records: list[LaunchRecord],
-        *,
-        stopping: Collection[int] = (),
-        falling: Collection[int] = (),
-        elsewhere: Collection[int] = (),
-        waking: str | None = None,
-    ) -> Occupancy:
-        """The ports of launches `elsewhere` are not asked. `waking` is the engine that the caller is about to wake."""
-        for record in records:
-            alive = is_alive(record.leader)
-            noticed = self._load_noticed(record, alive)
-            if not (record.seen.containers or noticed.containers):
-                noticed.containers = self._containers(record, reading, records)
-            if record.launched is None and _has_started(record, reading, records):
-                record.launched = record.began
-            is_going = record.id in stopping and not _can_sleep(record)  # its port may be slow to answer
-            if record.id not in elsewhere and not is_going and (alive or record.wakes):
-                self._ask_engine(record, noticed, alive, waking)
-            self._fill_in(record.seen, noticed, self._asleep.get(record.id))
-        occupancy = find_occupancy(reading, records, stopping=stopping, falling=falling)
-        for tenant in occupancy.tenants:
-            if self._keeps_notes and tenant.phase != "gone":
-                self._save(tenant.record.id)
-        return occupancy
-
-    def _load_noticed(self, record: LaunchRecord, alive: bool) -> Noticed:
-        if record.id not in self._noticed:
-            saved = unless_broken(lambda: self._store.cached(note_key(record.id, "sighting"), Noticed)) or Noticed()
-            self._saved[record.id], self._noticed[record.id] = saved, structs.replace(saved)
-        noticed = self._noticed[record.id]
-        if not alive and record.seen.leader_gone is None and noticed.leader_gone is None:
-            noticed.leader_gone = uptime() - (0 if self._keeps_notes else ORPHAN_SECONDS + 60)
-        return noticed
-
-    def _save(self, launch: int) -> None:
-        if (noticed := self._noticed[launch]) != self._saved[launch]:
-            self._saved[launch] = structs.replace(noticed)
-            with suppress(StateError):
-                self._store.remember(note_key(launch, "sighting"), noticed)
-
-    @staticmethod
-    def _fill_in(seen: Seen, noticed: Noticed, asleep: bool | None) -> None:
-        seen.leader_gone = seen.leader_gone or noticed.leader_gone
-        seen.containers = seen.containers or noticed.containers
-        seen.asleep = seen.asleep if asleep is None else asleep
-        if noticed.ready and seen.ready_after is None:
-            seen.ready_after = 0.0
-
-    def _ask_engine(self, record: LaunchRecord, noticed: Noticed, alive: bool, waking: str | None) -> None:
-        is_ready = noticed.ready or record.seen.ready_after is not None
-        can_sleep = _can_sleep(record)
-        is_due = uptime() - self._asked.get(record.id, 0.0) >= _ASK_EVERY
-        if record.launched is None or (is_ready and not can_sleep) or not is_due or not (url := self._url_of(record)):
-            return
-        from sidecar.survey.local_http import is_serving, is_sleeping
-
-        noticed.ready = is_ready or is_serving(url)
-        if noticed.ready and can_sleep:
-            asleep = is_sleeping(url)
-            # An engine that was left for a later wake, and answers, is no orphan even if it does not say so.
-            is_kept = not alive and (asleep is None or url == waking) and is_serving(url)
-            self._asleep[record.id] = bool(asleep) or is_kept
-        self._asked[record.id] = uptime()
-
-    def _containers(self, record: LaunchRecord, reading: Reading, records: list[LaunchRecord]) -> list[str]:
-        if not record.container or record.launched is None:
-            return []
-        unowned = {each.id.pid for each in reading.processes.values() if each.container and not owner_of(each, records)}
-        if unowned and (search := hash((record.id, *sorted(unowned)))) not in self._searched:
-            from sidecar.launch.containers import find_containers
-
-            self._searched.add(search)
-            return find_containers(record)
-        return []
-
-
-def _can_sleep(record: LaunchRecord) -> bool:
-    return record.wakes or record.sleep_mode
-
-
-def _has_started(record: LaunchRecord, reading: Reading, records: list[LaunchRecord]) -> bool:
-    """For a launch whose wrapper could not write that it had stopped waiting."""
-    return any(each.name != PROBE_NAME and owner_of(each, records) is record for each in reading.processes.values())
-
-
-def survey(workspace: "Workspace", reading: Reading | None = None) -> Occupancy:
-    """For a command that only looks. Without a reading it takes one, in a child."""
-    from sidecar.core.errors import InputError
-    from sidecar.host.isolated import read_host_safely
+def survey(workspace: Workspace, reading: Reading | None = None) -> Occupancy:
+    """Without a reading it takes one, in a child. It stores nothing, and asks no route that could start a model."""
+    reading = reading or read_host_safely(READING_SECONDS)
 
     def url_of(record: LaunchRecord) -> str | None:
-        with suppress(InputError):
-            return record.url or workspace.swap_config().find(record.model).proxy
-        return None
+        if not record.url or MASK in record.url:
+            with suppress(InputError):
+                record.url = workspace.swap_config().find(record.model).proxy
+        return record.url
 
     surveyor = Surveyor(workspace.store, url_of, keeps_notes=False)
-    return surveyor.occupancy(reading or read_host_safely(READING_SECONDS), surveyor.records())
+    records = surveyor.records()
+    occupancy = surveyor.occupancy(reading, records)
+    if not _may_have_unwrapped(occupancy):
+        return occupancy
+    try:
+        config = workspace.swap_config()
+    except InputError:
+        return occupancy
+
+    table, swap, states = ProcessTable(), workspace.swap, _swap_states(workspace, config)
+    matcher = Matcher(table, config.models, workspace.settings, swap.pid if swap else None)
+    finder = Finder(matcher, table, reading, records, [model for model in states if model in config.models])
+    finder.add_launches()
+    for record in records:
+        if states.get(record.model) == "ready" and not record.wrapped:
+            record.seen.ready_after = record.seen.ready_after or 0.0
+    surveyor.occupancy(reading, records)  # asks the container clients, whose word outranks a guess
+    finder.add_hidden_containers(config.health_timeout)
+    occupancy = surveyor.occupancy(reading, records)
+    for tenant in occupancy.tenants:
+        record, entry = tenant.record, config.models.get(tenant.record.model)
+        is_undescribed = not record.wrapped and not record.plan and tenant.leader_alive
+        if is_undescribed and entry and runs_entry_as_written(record, entry, table):
+            _describe_start(workspace, tenant, occupancy, reading)
+
+    stopping = [record.id for record in records if record.id < 0 and states.get(record.model) == "stopping"]
+    occupancy = surveyor.occupancy(reading, records, stopping=stopping)
+    occupancy.unfound = finder.missing()
+    for record in records:
+        leader = table.process(record.leader.pid)
+        is_child = bool(leader and swap and swap.pid in (ancestor.pid for ancestor in leader.ancestors))
+        if not record.wrapped and leader and not is_child and record.model not in states:
+            occupancy.unmanaged.append(record.model)
+    return occupancy
+
+
+def _may_have_unwrapped(occupancy: Occupancy) -> bool:
+    holders = (holder for gpu in occupancy.snapshot.gpus for holder in gpu.holders)
+    return any(not tenant.record.wrapped for tenant in occupancy.tenants) or any(
+        holder.kind == "other" or (holder.kind == "unattributed" and (holder.bytes or 0) > _UNLISTED)
+        for holder in holders
+    )
+
+
+def _swap_states(workspace: Workspace, config: SwapConfig) -> dict[str, str]:
+    """Empty if llama-swap does not say. No address is guessed: another program may have its default port."""
+    url = workspace.settings.swap_url or (workspace.swap.url if workspace.swap else None)
+    key = workspace.settings.swap_api_key or next(iter(config.api_keys), None)
+    return (swap_states(url.rstrip("/"), key) if url else None) or {}
+
+
+def _describe_start(workspace: Workspace, tenant: Tenant, occupancy: Occupancy, reading: Reading) -> None:
+    """Gives an unwrapped launch what a wrapper in `observe` mode would have recorded, so that it can teach."""
+    record, is_blind = tenant.record, not any(tenant.held.values())
+
+    def came_with_or_after(holder: Holder) -> bool:
+        process = reading.processes.get(holder.pid or 0)
+        if holder.launch == record.id or holder.kind == "leaving" or (process and process.id.start > record.began):
+            return True
+        return is_blind and record.seen.ready_after is not None and (holder.kind == "unattributed" or not holder.bytes)
+
+    before = without_holders(occupancy.snapshot, came_with_or_after)
+    resolved = resolve_entry(workspace, record.model, before, "observe", may_run=False)
+    inputs = gather_inputs(resolved, before, workspace.store, known_probe(resolved, before, workspace.store))
+    plan = make_plan(inputs)
+    plan.verdict, plan.argv, plan.original_argv = "passthrough", resolved.command.argv, resolved.command.argv
+    plan.findings = [Finding("unwrapped", "info", "It was started without the wrapper, so nothing was changed.")]
+    record.plan, record.setup, record.gpus = masked_plan(plan), inputs.setup, resolved.launch.gpus
+
+    # Where the budget follows what was free, a holder that has left since would make the cache look too small.
+    follows_free = plan.utilization.limit is None and plan.non_kv is not None
+    if follows_free and record.seen.ready_after is not None and not record.seen.watched_start:
+        unspent = _BUDGET_DOUBT + (resolved.launch.size.activations if resolved.launch.size else 0)
+        record.seen.disturbed |= all(gpu.budget - tenant.held.get(gpu.index, 0) > unspent for gpu in plan.gpus)

@@ -1,24 +1,45 @@
-"""Plans a model of llama-swap's config without launching it."""
+"""Plans a launch without making it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Literal, get_args
 
+from msgspec import structs
+
 from sidecar.core.errors import InputError
+from sidecar.core.launches import Changes
 from sidecar.core.plans import Finding, Mode, Plan
-from sidecar.core.readings import Holder, Snapshot
+from sidecar.core.probes import ProbeResult
+from sidecar.core.readings import Holder, Running, Snapshot
+from sidecar.core.records import LaunchRecord
 from sidecar.core.settings import find_settings
 from sidecar.core.settings_file import load_settings
-from sidecar.core.units import size_text
+from sidecar.core.text import listed
+from sidecar.core.units import GIB, size_text
 from sidecar.occupancy.holders import Occupancy, without_holders
+from sidecar.planner.inputs import PlanInputs
+from sidecar.state.signals import is_enabled
 from sidecar.survey.fingerprint import entry_env
-from sidecar.survey.inputs import ResolvedCommand, known_probe, resolve_command, wants_probe
+from sidecar.survey.inputs import (
+    START_TIME_FACTOR,
+    ResolvedCommand,
+    known_probe,
+    last_start_seconds,
+    resolve_command,
+    wants_probe,
+    would_time_out_again,
+)
 from sidecar.survey.planning import Assembler
+from sidecar.survey.running import measure, running_findings, serving_tenants
 from sidecar.survey.workspace import Workspace
 from sidecar.swap.config import SwapConfig
+from sidecar.swap.source import original
 from sidecar.swap.wrapping import unwrap
 
 Probing = Literal["run", "cache"]
+
+_READ_PER_SECOND = GIB  # of weights, from an SSD
 
 
 def resolve_entry(
@@ -41,7 +62,7 @@ def resolve_entry(
 
 
 class DryRun:
-    """Plans against one reading of the cards. The plans are not masked."""
+    """Plans against one reading of the cards, and stores nothing but a probe's result. The plans are not masked."""
 
     def __init__(
         self,
@@ -52,44 +73,178 @@ class DryRun:
         probing: Probing = "run",
         progress: Callable[[str], None] | None = None,
     ) -> None:
-        self._workspace = workspace
+        self.workspace = workspace
+        self.snapshot = occupancy.snapshot
+        self.mode = mode
+        self.may_run = probing == "run"
         self._occupancy = occupancy
-        self._mode = mode
-        self._may_run = probing == "run"
         self._progress = progress
-        self._assembler = Assembler(workspace.settings, workspace.store, workspace.state_dir, workspace.swap_config)
+        self._assembler = Assembler(workspace.settings, workspace.store, workspace.state_dir, lambda: self.config)
+        self._serving = serving_tenants(occupancy)
+        self._measured: dict[str, tuple[Running, LaunchRecord]] = {}
+
+    @cached_property
+    def config(self) -> SwapConfig | None:
+        """A command that is in no config can be planned without one."""
+        try:
+            return self.workspace.swap_config()
+        except InputError:
+            return None
+
+    def resolve(self, model: str) -> ResolvedCommand:
+        return resolve_entry(self.workspace, model, self.snapshot, self.mode, may_run=self.may_run)
 
     def plan(self, model: str) -> Plan:
-        """Counts as free what llama-swap would stop first."""
-        workspace, snapshot, store = self._workspace, self._occupancy.snapshot, self._workspace.store
-        resolved = resolve_entry(workspace, model, snapshot, self._mode, may_run=self._may_run)
-        probe = known_probe(resolved, snapshot, store)
-        if not probe and self._may_run and wants_probe(resolved, snapshot):
-            from sidecar.probe.service import probe as run_probe
+        return self.plan_command(self.resolve(model))
 
-            timeout = workspace.settings.probe_timeout
-            probe = run_probe(resolved.launch, snapshot, store, timeout=timeout, progress=self._progress)
-        stopped = _stopped_first(resolved.model, snapshot, workspace.swap_config())
-
-        def will_go(holder: Holder) -> bool:
-            if holder.kind == "sleeper":
-                return holder.model == resolved.model
-            return holder.kind == "leaving" or (holder.kind in ("model", "starting") and holder.model in stopped)
-
-        staying = [tenant for tenant in self._occupancy.tenants if tenant.record.model not in stopped]
-        expected = Occupancy(without_holders(snapshot, will_go), staying)
-        plan, _ = self._assembler.plan(resolved, expected, probe, for_launch=False)
-        ours = {gpu.index for gpu in plan.gpus}
-        if going := [each for gpu in snapshot.gpus if gpu.index in ours for each in gpu.holders if will_go(each)]:
-            names = ", ".join(dict.fromkeys(holder.model or holder.name for holder in going))
-            size = size_text(sum(holder.bytes or 0 for holder in going))
-            text = f"Counted as free: {size} of {names}, which stops first."
-            plan.findings.append(Finding("freed_first", "info", text))
-            plan.reasons.append(text)
+    def plan_command(self, resolved: ResolvedCommand) -> Plan:
+        """The plan, with all that only a dry run has to say."""
+        plan, inputs = self._assemble(resolved, self._probe(resolved), None)
+        if measured := self._running(resolved.model):
+            plan.running = measured[0]
+            plan.findings += self._about_the_running_launch(*measured, inputs)
+        plan.findings += [
+            *_about_the_length(inputs),
+            *self._why_nothing_is_applied(plan),
+            *self._about_the_start_time(inputs, is_running=measured is not None),
+            *self._about_other_models(plan),
+        ]
+        plan.reasons = [finding.text for finding in plan.findings]
         return plan
 
+    def trial(self, resolved: ResolvedCommand, without: Callable[[Holder], bool] | None = None) -> Plan:
+        """The planner's answer alone, with those holders gone too. It runs no probe."""
+        return self._assemble(resolved, known_probe(resolved, self.snapshot, self.workspace.store), without)[0]
 
-def _stopped_first(model: str, snapshot: Snapshot, config: SwapConfig) -> set[str]:
-    holders = (holder for gpu in snapshot.gpus for holder in gpu.holders)
-    running = {holder.model for holder in holders if holder.model and holder.kind in ("model", "starting")}
-    return {model, *config.routing.evicted(model, running - {model})} & config.models.keys()
+    def cards_for(self, model: str) -> Snapshot:
+        """The cards without what llama-swap would stop before it starts this model."""
+        return without_holders(self.snapshot, self._leaves_first(model))
+
+    def _probe(self, resolved: ResolvedCommand) -> ProbeResult | None:
+        snapshot, store = self.snapshot, self.workspace.store
+        probe = known_probe(resolved, snapshot, store)
+        if probe or not self.may_run or not wants_probe(resolved, snapshot):
+            return probe
+        from sidecar.probe.service import probe as run_probe
+
+        timeout = self.workspace.settings.probe_timeout
+        return run_probe(resolved.launch, snapshot, store, timeout=timeout, progress=self._progress)
+
+    def _assemble(
+        self, resolved: ResolvedCommand, probe: ProbeResult | None, without: Callable[[Holder], bool] | None
+    ) -> tuple[Plan, PlanInputs]:
+        snapshot, stopped = self.cards_for(resolved.model), self._stopped_first(resolved.model)
+        staying = [tenant for tenant in self._occupancy.tenants if tenant.record.model not in stopped]
+        expected = Occupancy(without_holders(snapshot, without) if without else snapshot, staying)
+        unwatched = self._unwatched(resolved.model)
+        return self._assembler.plan(resolved, expected, probe, for_launch=False, running=unwatched)
+
+    def _stopped_first(self, model: str) -> set[str]:
+        if not self.config:
+            return set()
+        holders = (holder for gpu in self.snapshot.gpus for holder in gpu.holders)
+        running = {holder.model for holder in holders if holder.model and holder.kind in ("model", "starting")}
+        evicted = self.config.routing.evicted(model, running - {model, *self._occupancy.unmanaged})
+        return {model, *evicted} & self.config.models.keys()
+
+    def _leaves_first(self, model: str) -> Callable[[Holder], bool]:
+        stopped = self._stopped_first(model)
+
+        def leaves(holder: Holder) -> bool:
+            if holder.kind == "sleeper":
+                return holder.model == model
+            return holder.kind == "leaving" or (holder.kind in ("model", "starting") and holder.model in stopped)
+
+        return leaves
+
+    def _unwatched(self, model: str) -> LaunchRecord | None:
+        """The model's running launch with its figures, unless a daemon has put them on record."""
+        measured = self._running(model)
+        return measured[1] if measured and not self._serving[model].record.seen.gpus else None
+
+    def _running(self, model: str) -> tuple[Running, LaunchRecord] | None:
+        """The model's figures if it is serving, and its record with them filled in."""
+        if model not in self._measured and (tenant := self._serving.get(model)):
+            running, seen = measure(tenant.record, self.snapshot)
+            self._measured[model] = running, structs.replace(tenant.record, seen=seen)
+        return self._measured.get(model)
+
+    def _about_the_running_launch(
+        self, running: Running, record: LaunchRecord, inputs: PlanInputs
+    ) -> Iterator[Finding]:
+        yield from running_findings(running)
+        if not record.plan or record.setup != inputs.setup:
+            text = "It was started with another command or set-up than the one planned here."
+            yield Finding("running_differs", "info", text)
+        elif self._unwatched(inputs.model):
+            text = "This plan has learned from that launch. The wrapper does so only once `sidecar serve` has seen it."
+            yield Finding("running_unwatched", "info", text)
+
+    def _why_nothing_is_applied(self, plan: Plan) -> Iterator[Finding]:
+        entry = self.config.models.get(plan.model) if self.config else None
+        has_changes = plan.changes != Changes()
+        if not self._is_enabled:
+            text = "The sidecar is off, so nothing is applied and launches run as written. `sidecar on` undoes that."
+            yield Finding("off", "warning", text)
+        elif has_changes and entry and self._runs_original and not unwrap(entry.argv).wrapped:
+            text = "Nothing is applied yet: llama-swap starts it without the wrapper. `sidecar install` sets that up."
+            yield Finding("not_wrapped", "advice", text)
+
+    @cached_property
+    def _is_enabled(self) -> bool:
+        return is_enabled(self.workspace.state_dir)
+
+    @cached_property
+    def _runs_original(self) -> bool:
+        """Whether llama-swap was given the user's own config, and not the derived one."""
+        source = self.workspace.swap.source if self.workspace.swap else None
+        return source is not None and original(source) == source
+
+    def _about_the_start_time(self, inputs: PlanInputs, *, is_running: bool) -> Iterator[Finding]:
+        if not self.config:
+            return
+        timeout, size = self.config.health_timeout, inputs.launch.size
+        limit = f"llama-swap's `healthCheckTimeout` of {timeout} s"
+        seconds = last_start_seconds(inputs.history)
+        if would_time_out_again(inputs.history, timeout):
+            cause, seconds = f"Its last start outlasted {limit}.", timeout
+        elif seconds:
+            cause = f"Its last start took {seconds:.0f} s, so the next may outlast {limit}."
+        elif size and not is_running and not any(record.seen.ready_after is not None for record in inputs.history):
+            weights = sum(stage.weights for stage in size.stages or [size]) * (inputs.launch.args.tp or 1)
+            seconds = inputs.engine.set_up_seconds(inputs.launch) + weights / _READ_PER_SECOND
+            cause = (
+                f"A first start is likely to outlast {limit}: it takes about {round(seconds, -1):.0f} s to read "
+                f"{size_text(weights)} of weights at 1 GiB/s and set the engine up (estimated)."
+            )
+            if seconds <= timeout:  # an estimate is no reason for a margin
+                return
+        if seconds and seconds * START_TIME_FACTOR >= timeout:
+            yield Finding("slow_start", "advice", f"{cause} Raise it to {round(2 * seconds + 5, -1):.0f}.")
+
+    def _about_other_models(self, plan: Plan) -> Iterator[Finding]:
+        ours, leaves = {gpu.index for gpu in plan.gpus}, self._leaves_first(plan.model)
+        holders = [holder for gpu in self.snapshot.gpus if gpu.index in ours for holder in gpu.holders]
+        if self._occupancy.unfound and any(not holder.model and holder.kind != "desktop" for holder in holders):
+            text = (
+                f"llama-swap runs {listed(self._occupancy.unfound)}, whose processes cannot be seen from here. "
+                "Any memory of theirs counts as another program's, although llama-swap may free it first."
+            )
+            yield Finding("models_unseen", "warning", text)
+        if going := [holder for holder in holders if leaves(holder)]:
+            names = ", ".join(dict.fromkeys(holder.model or holder.name for holder in going))
+            size = size_text(sum(holder.bytes or 0 for holder in going))
+            yield Finding("freed_first", "info", f"Counted as free: {size} of {names}, which stops first.")
+
+
+def _about_the_length(inputs: PlanInputs) -> Iterator[Finding]:
+    """The plan's own figures count memory only."""
+    launch, variable = inputs.launch, inputs.engine.longer_length_variable
+    own, asked = (launch.size and launch.size.own_length) or 0, launch.args.max_model_len or 0
+    is_stretched = variable in launch.env or "rope-scaling" in launch.args.memory_flags
+    if variable and 0 < own < asked and not is_stretched and not inputs.known.last_ready:
+        text = (
+            f"{asked:,} tokens are more than the {own:,} that the model's config.json allows. "
+            f"{inputs.engine.title} refuses such a length, whatever fits in memory."
+        )
+        yield Finding("beyond_own_length", "warning", text)

@@ -21,6 +21,7 @@ from sidecar.state.store import Store, unless_broken
 from sidecar.survey.fingerprint import setup_of
 
 START_TIME_FACTOR = 1.2  # the next start may be this much slower than the last
+_TIMEOUT_SLACK = 10  # seconds between llama-swap's giving up and the engine's end
 
 
 class ResolvedCommand(Struct, kw_only=True):
@@ -85,3 +86,11 @@ def gather_inputs(resolved: ResolvedCommand, snapshot: Snapshot, store: Store, p
 def last_start_seconds(history: Iterable[LaunchRecord]) -> float | None:
     """Of the newest cold start that became ready."""
     return next((each.seen.ready_after for each in history if each.seen.ready_after and not is_wake(each)), None)
+
+
+def would_time_out_again(history: list[LaunchRecord], timeout: int) -> bool:
+    """Not if the limit has been raised since."""
+    last = next((each for each in history if each.seen.ready_after or each.seen.cause == "timeout"), None)
+    if last is None or last.seen.cause != "timeout" or last.seen.leader_gone is None:
+        return False
+    return last.seen.leader_gone - last.began + _TIMEOUT_SLACK >= timeout

@@ -14,7 +14,8 @@ def get(url: str, headers: str = "") -> tuple[int, bytes] | None:
 
     try:
         parts = urlsplit(url)
-        if parts.scheme != "http":
+        # An entry's proxy may point at a llama-swap, where this route starts a model.
+        if parts.scheme != "http" or "/upstream/" in parts.path:
             return None
         with socket.create_connection((parts.hostname, parts.port or 80), _SECONDS) as connection:
             host = parts.netloc.rpartition("@")[2]

@@ -9,6 +9,7 @@ from msgspec import structs
 from sidecar.core.launches import Changes
 from sidecar.core.plans import Finding, Plan
 from sidecar.core.probes import ProbeResult
+from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import mask_argv, mask_env, mask_text, secret_values
 from sidecar.core.settings import Settings
 from sidecar.core.text import storable
@@ -16,6 +17,7 @@ from sidecar.launch.shapes import rewrite
 from sidecar.occupancy.holders import Occupancy, with_full_budgets
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.plan import make_plan
+from sidecar.state.learning import learn
 from sidecar.state.store import Store
 from sidecar.survey.inputs import ResolvedCommand, gather_inputs
 
@@ -36,12 +38,24 @@ class Assembler:
         self._swap_config = swap_config
 
     def plan(
-        self, resolved: ResolvedCommand, occupancy: Occupancy, probe: ProbeResult | None, *, for_launch: bool
+        self,
+        resolved: ResolvedCommand,
+        occupancy: Occupancy,
+        probe: ProbeResult | None,
+        *,
+        for_launch: bool,
+        running: LaunchRecord | None = None,
     ) -> tuple[Plan, PlanInputs]:
-        """`occupancy` lacks whatever will be gone by the start. Only a plan `for_launch` writes the guard's files."""
+        """`occupancy` lacks whatever will be gone by the start. Only a plan `for_launch` writes the guard's files.
+
+        `running` is the model's running launch, with figures that are not on record.
+        """
         starting = [tenant for tenant in occupancy.tenants if tenant.phase == "starting"]
         snapshot = with_full_budgets(occupancy.snapshot, starting)
         inputs = gather_inputs(resolved, snapshot, self._store, probe)
+        if running and running.plan:
+            newest = 1 + max((record.id for record in inputs.history), default=0)
+            inputs.learned = learn(inputs.learned, structs.replace(running, id=newest))
         if resolved.settings.mode == "max" and self._neighbours:
             inputs.beside = self._neighbours.room_beside(resolved, snapshot)
         try:
@@ -81,6 +95,7 @@ def masked_plan(plan: Plan) -> Plan:
         argv=mask_argv(plan.argv),
         env=mask_env(plan.env),
         findings=findings,
+        options=[structs.replace(each, change=mask_text(each.change, secrets)) for each in plan.options],
         reasons=[finding.text for finding in findings],
     )
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from sidecar.core.readings import HeldGpu, Holder
 from sidecar.core.records import GpuSeen, LaunchRecord, Role, Sample
 from sidecar.core.units import GIB, MIB
+from sidecar.occupancy.strays import SMALLEST_CONTEXT, StrayFinder
 from sidecar.watch.frame import Frame, size_of
-from sidecar.watch.strays import SMALLEST_CONTEXT, StrayFinder
 
 LOADING = 3 * GIB // 2  # a process this large holds more than a context and NCCL
 DISTURBANCE = 96 * MIB

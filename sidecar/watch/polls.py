@@ -16,6 +16,7 @@ EAGER_METRICS_SECONDS = 4.0  # while the answer is likely to change
 EAGER_FOR = 120.0
 PLAN_SECONDS = 60.0
 FIRST_PLAN_SECONDS = 15.0
+DESCRIPTION_SECONDS = 600.0  # the first try fails only if the daemon is busy, or the entry has been edited
 CONTAINER_SECONDS = (0.5, 30.0)  # a look-up starts a client, so the interval grows with the launch's age
 
 
@@ -32,6 +33,7 @@ class Requests(Struct, kw_only=True):
     health: list[Poll] = []  # answer with `Watcher.health_answer`
     metrics: list[Poll] = []  # `Watcher.engine_report`
     containers: list[LaunchRecord] = []  # `Watcher.found_containers`
+    unwrapped: list[LaunchRecord] = []  # `Watcher.described`, with what a wrapper would have recorded
     plans: list[LaunchRecord] = []  # `Watcher.fresh_plan`, from a dry run of the record's model
 
 
@@ -52,6 +54,8 @@ class Polls:
         requests.fast |= is_starting or (has_new_error and tracker.log.facts.cause is not None)
         if record.launched is None:
             return
+        if not record.wrapped and not record.plan and self._is_due("unwrapped", DESCRIPTION_SECONDS):
+            requests.unwrapped.append(record)
         least, most = CONTAINER_SECONDS
         if tracker.needs_containers and self._is_due("containers", min(max(age / 10, least), most)):
             requests.containers.append(record)

@@ -6,37 +6,16 @@ import stat
 from collections.abc import Iterable
 from contextlib import suppress
 
-from sidecar.core.clock import boot_id
-from sidecar.core.launches import Command
 from sidecar.core.readings import Process, ProcessId
 from sidecar.core.records import LaunchRecord, Member, Role
 from sidecar.engines.roles import role_of
-from sidecar.host import process_table, processes
+from sidecar.host.process_table import ProcessTable
 
 MOST_MEMBERS = 128
 
 
-class System:
-    """The host's process table. Tests replace it to replay a launch."""
-
-    def boot(self) -> str:
-        return boot_id()
-
-    def is_alive(self, process: ProcessId) -> bool:
-        return processes.is_alive(process)
-
-    def process(self, pid: int) -> Process | None:
-        return processes.read_process(pid)
-
-    def command(self, pid: int) -> Command:
-        return Command(
-            argv=process_table.command_line(pid),
-            env=process_table.environment(pid) or {},
-            cwd=process_table.working_directory(pid) or "/",
-        )
-
-    def children(self, pid: int) -> list[Process]:
-        return list(filter(None, map(processes.read_process, process_table.child_pids(pid))))
+class System(ProcessTable):
+    """What the watcher reads of processes, and does to them. Tests replace it to replay a launch."""
 
     def open_output(self, process: ProcessId) -> int | None:
         """A descriptor for the process's stdout if that is a regular file. Reading a pipe would consume it."""

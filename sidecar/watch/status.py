@@ -10,7 +10,7 @@ from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.status import GpuStatus, ModelState, ModelStatus, Share, ShareKind
 from sidecar.core.units import MIB
 from sidecar.engines.registry import find_engine
-from sidecar.occupancy.holders import Phase
+from sidecar.occupancy.holders import STATE_OF_PHASE
 from sidecar.swap.config import Entry
 from sidecar.swap.wrapping import unwrap
 from sidecar.watch.frame import Frame, size_of
@@ -19,14 +19,6 @@ from sidecar.watch.tracker import LaunchTracker
 SMALLEST_IDLE = 64 * MIB
 
 _ORDER: tuple[ShareKind, ...] = ("weights", "kv", "overhead", "model", "stray", "orphan", "outsider", "idle", "free")
-_OF_PHASE: dict[Phase, ModelState] = {
-    "waiting": "waiting",
-    "starting": "starting",
-    "serving": "ready",
-    "asleep": "asleep",
-    "leaving": "stopping",
-    "orphan": "orphaned",
-}
 _OF_SWAP: dict[str, ModelState] = {"starting": "starting", "ready": "ready", "stopping": "stopping"}
 _PRECEDENCE = ("ready", "starting", "waiting", "asleep", "orphaned", "stopping")  # when a model has two launches
 
@@ -110,8 +102,8 @@ def model_status(
     for tracker in trackers:
         record = tracker.record
         phase = frame.phases.get(record.id, "waiting") if frame and record.seen.ended is None else "gone"
-        if phase in _OF_PHASE:
-            live[_OF_PHASE[phase]] = record
+        if phase in STATE_OF_PHASE:
+            live[STATE_OF_PHASE[phase]] = record
     has_failed = latest is not None and latest.seen.outcome in FAILURES
     state: ModelState = "failed" if has_failed else _OF_SWAP.get(swap_state or "", "stopped")
     if live and not (has_failed and live.keys() == {"stopping"}):

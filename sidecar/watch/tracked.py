@@ -127,6 +127,21 @@ class TrackedLaunches:
             seen = tracker.record.seen
             seen.containers = sorted({*seen.containers, *containers})
 
+    def described(self, launch: int, description: LaunchRecord) -> None:
+        if not (tracker := self.trackers.get(launch)):
+            return
+        record = tracker.record
+        described = {name: getattr(description, name) for name in ("plan", "setup", "gpus")}
+        try:
+            if record.id > 0:
+                self._store.save_launch(structs.replace(record, **described))
+        except StateError as error:
+            self._failed(error)
+            return
+        for name, value in described.items():
+            setattr(record, name, value)
+        record.seen.disturbed |= description.seen.disturbed
+
     def swap_changed(self, states: Mapping[str, str] | None) -> None:
         self._states = states
         for tracker in self.trackers.values():

@@ -65,7 +65,7 @@ class Watcher:
 
     def swap_process(self, pid: int | None) -> None:
         """llama-swap's process, if it is known. Its children are models even if they never use a GPU."""
-        self._adopter.swap_pid = pid
+        self._adopter.matcher.swap_pid = pid
         self._adopter.look_again()
 
     def reload(self) -> None:
@@ -116,6 +116,10 @@ class Watcher:
 
     def found_containers(self, launch: int, containers: Sequence[str]) -> None:
         self._tracked.found_containers(launch, containers)
+
+    def described(self, launch: int, description: LaunchRecord) -> None:
+        """The set-up and the plan of a launch that had no wrapper to record them."""
+        self._tracked.described(launch, description)
 
     def fresh_plan(self, launch: int, plan: Plan) -> None:
         """What a reload of this running launch would be given now."""

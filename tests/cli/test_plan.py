@@ -45,7 +45,7 @@ def site(sim):
 WRAPPER = f"{' '.join(SIDECAR)} exec --model ${{MODEL_ID}} --"
 
 
-def test_a_plan_shows_the_holder_the_sum_the_cost_and_both_commands(site):
+def test_a_plan_shows_the_holder_the_sum_the_cost_and_the_command_once(site):
     here = site(8)
     desktop = here.host.hold(0, 3072, name="Xorg", graphics=True)
     here.entry("big", "-tp 8 --gpu-memory-utilization 0.9 --api-key hunter2", weights=8 * 15626, aliases=["b"])
@@ -60,8 +60,8 @@ def test_a_plan_shows_the_holder_the_sum_the_cost_and_both_commands(site):
         "tokens",
     ):
         assert part in " ".join(result.stdout.split())
-    old, new = (next(line for line in result.stdout.splitlines() if line.startswith(word)) for word in ("old ", "new "))
-    assert new.removeprefix("new") == old.removeprefix("old").replace(" 0.9 ", " 0.81 ")
+    (command,) = [line for line in result.stdout.splitlines() if " serve " in line]
+    assert " -tp 8 --gpu-memory-utilization [0.9 -> 0.81] --api-key " in command
     assert "hunter2" not in result.stdout
     assert not any(line.endswith(" ") for line in result.stdout.splitlines())
 
@@ -82,6 +82,39 @@ def test_exit_statuses_and_an_overview_of_all_models(site):
     assert [plan["verdict"] for plan in here.plan()["models"].values()] == ["unchanged", "will_not_fit"]
     misspelt = here.run("plan", "fien")
     assert (misspelt.returncode, "did you mean 'fine'" in misspelt.stderr.replace('"', "'")) == (2, True)
+
+
+def test_the_overview_gives_short_reasons_shows_a_known_refusal_and_says_once_what_is_common(site):
+    here = site()
+    here.host.hold(0, 3072, name="Xorg", graphics=True)
+    here.entry("lowered", "--gpu-memory-utilization 0.9")
+    here.entry("watched", "--gpu-memory-utilization 0.9", prefix=WRAPPER.replace("exec", "exec --mode observe"))
+    here.entry("small", "--gpu-memory-utilization 0.5")
+    here.run("off")
+    text = here.run("plan", "--no-probe").stdout
+    rows = {line.split()[0]: line for line in text.splitlines() if line[:1].isalpha()}
+    assert ("corrected" in rows["lowered"], "will be refused" in rows["watched"]) == (True, True)
+    text = " ".join(text.split())
+    assert (text.count("vLLM would refuse to start"), "Xorg" in text, "Lowers" in text) == (2, False, False)
+    assert [text.count(part) for part in ("The sidecar is off", "are estimates")] == [1, 1]
+    assert "watched: The mode is `observe`" in text
+    assert "nothing is applied" in here.run("plan", "lowered").stdout
+    here.run("on")
+    assert "is off" not in here.run("plan", "lowered").stdout
+
+
+def test_a_start_that_is_likely_to_outlast_the_health_check_is_named(site):
+    here = site(8)
+    here.entry("small")
+    here.entry("large", "-tp 8", weights=8 * 15626)
+
+    def slow():
+        return [name for name, plan in here.plan("--no-probe")["models"].items() if "outlast" in str(plan["reasons"])]
+
+    assert slow() == ["large"]
+    assert "`healthCheckTimeout`: large." in here.run("plan", "--no-probe").stdout
+    here.save(healthCheckTimeout=400)
+    assert slow() == []
 
 
 def test_the_mode_comes_from_the_flag_then_the_entrys_wrapper_then_the_settings(site):

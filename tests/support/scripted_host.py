@@ -43,6 +43,9 @@ class ScriptedSystem(System):
     def children(self, pid):
         return [each for each in self.table.values() if each.ancestors and each.ancestors[0].pid == pid]
 
+    def listening_ports(self, pid):
+        return set()
+
     def open_output(self, process):
         return None
 

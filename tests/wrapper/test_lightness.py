@@ -34,4 +34,4 @@ def test_the_usual_launch_imports_nothing_heavy(make_site, tmp_path):
     modules, said = imported_by(code, arguments, site.host.env, tmp_path / "notes")
     assert "0.9 passes" in said
     assert "sidecar.planner.plan" in modules
-    assert modules & HEAVY == set()
+    assert modules & {*HEAVY, "sidecar.survey.options"} == set()

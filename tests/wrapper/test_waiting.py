@@ -13,7 +13,7 @@ from sidecar.core.units import GIB, MIB
 from sidecar.host.processes import identify
 from sidecar.sim.host import card
 from sidecar.state.store import note_key
-from sidecar.survey.cards import Noticed
+from sidecar.survey.surveyor import Noticed
 from tests.support.processes import wait_for
 from tests.support.wrapped import SHORTEST_TIMEOUT, port_of, shell_words
 

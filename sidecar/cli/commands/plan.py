@@ -13,12 +13,13 @@ from rich.text import Text
 from sidecar.cli.output import console, print_json, warn
 from sidecar.cli.plan_view import show_overview, show_plan
 from sidecar.core.errors import InputError
-from sidecar.core.plans import Mode, Plan
+from sidecar.core.plans import Mode
 from sidecar.core.text import printable
 from sidecar.core.units import size_text
 from sidecar.occupancy.holders import Occupancy
 from sidecar.survey.cards import survey
 from sidecar.survey.dry_run import DryRun, Probing
+from sidecar.survey.options import full_plan
 from sidecar.survey.packing import Packing, check_packing, fitting_combinations
 from sidecar.survey.planning import masked_plan, storable_plan
 from sidecar.survey.workspace import Workspace, load_snapshot, open_workspace
@@ -28,6 +29,11 @@ _USABLE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*", re.ASCII)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTION...] [MODEL [-- FLAG...] | -- COMMAND...]"
+    parser.epilog = (
+        "After `--`, give engine flags to add to MODEL or replace in it, as in `sidecar plan qwen -- --max-model-len "
+        "65536`; or, with no MODEL, a whole command, as in `sidecar plan -- vllm serve /models/new -tp 2`."
+    )
     parser.add_argument("model", metavar="MODEL", nargs="?", help="a model's ID or alias; all models if left out")
     parser.add_argument("--json", action="store_true", help="print the plan as JSON, with its secrets unmasked")
     parser.add_argument("--mode", choices=get_args(Mode), help="in place of the mode in the settings")
@@ -37,13 +43,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.matrix and (arguments.model or arguments.json):
+    model, words = arguments.model, arguments.words
+    if arguments.matrix and (model or words or arguments.json):
         raise InputError("--matrix covers all models and prints YAML, so it takes neither a MODEL nor --json")
     workspace = open_workspace(arguments.config, arguments.swap_config)
-    config = workspace.swap_config()
-    chosen = config.find(arguments.model).id if arguments.model else None
-    for warning in workspace.warnings():
-        warn(warning)
+    if not model and len(words) == 1 and _is_model(workspace, words[0]):  # an ID may start with a dash
+        model, words = words[0], []
+    if model or not words:
+        model = model and workspace.swap_config().find(model).id
+        for warning in workspace.warnings():
+            warn(warning)
     occupancy = Occupancy(load_snapshot(arguments.snapshot), []) if arguments.snapshot else survey(workspace)
     if arguments.matrix:
         return _print_matrix(workspace, occupancy)
@@ -51,28 +60,43 @@ def run(arguments: argparse.Namespace) -> int:
     probing: Probing = "cache" if arguments.snapshot or arguments.no_probe else "run"
     progress = (lambda step: warn(f"probe: {step}")) if sys.stderr.isatty() else None
     dry_run = DryRun(workspace, occupancy, mode=arguments.mode, probing=probing, progress=progress)
-    plans = [dry_run.plan(model) for model in ([chosen] if chosen else config.models)]
-    if arguments.json and chosen:
-        print_json(storable_plan(plans[0]))
-        return int(plans[0].verdict == "will_not_fit")
-    packing = check_packing(workspace, occupancy.snapshot, chosen)
-    if arguments.json:
+    if model or words:
+        return _plan_one(dry_run, model, words, as_json=arguments.json)
+    return _plan_all(dry_run, as_json=arguments.json)
+
+
+def _is_model(workspace: Workspace, name: str) -> bool:
+    try:
+        return bool(workspace.swap_config().find(name))
+    except InputError:
+        return False
+
+
+def _plan_one(dry_run: DryRun, model: str | None, words: list[str], *, as_json: bool) -> int:
+    plan = full_plan(dry_run, model, words)
+    if as_json:
+        print_json(storable_plan(plan))
+    else:
+        show_plan(console(), masked_plan(plan))
+        if model and not words:
+            _show_packing(console(), check_packing(dry_run.workspace, dry_run.snapshot, model))
+    return int(plan.verdict == "will_not_fit")
+
+
+def _plan_all(dry_run: DryRun, *, as_json: bool) -> int:
+    workspace, terminal = dry_run.workspace, console()
+    models = list(workspace.swap_config().models)
+    plans = [full_plan(dry_run, models[0])] if len(models) == 1 else [dry_run.plan(model) for model in models]
+    packing = check_packing(workspace, dry_run.snapshot)
+    if as_json:
         print_json({"models": {plan.model: storable_plan(plan) for plan in plans}, "together": packing})
-    else:
-        _show(workspace, [masked_plan(plan) for plan in plans])
-        _show_packing(console(), packing)
-    return int(any(plan.verdict == "will_not_fit" for plan in plans) or bool(packing.shortfalls and not chosen))
-
-
-def _show(workspace: Workspace, plans: list[Plan]) -> None:
-    terminal = console()
-    if len(plans) == 1:
-        show_plan(terminal, plans[0])
-    elif plans:
-        show_overview(terminal, plans)
-        terminal.print("\n`sidecar plan MODEL` shows one model's memory, card by card.", style="dim")
-    else:
+    elif not plans:
         terminal.print(printable(f"{workspace.source} has no models."))
+    else:
+        masked = [masked_plan(plan) for plan in plans]
+        show_plan(terminal, masked[0]) if len(plans) == 1 else show_overview(terminal, masked)
+        _show_packing(terminal, packing)
+    return int(any(plan.verdict == "will_not_fit" for plan in plans) or bool(packing.shortfalls))
 
 
 def _print_matrix(workspace: Workspace, occupancy: Occupancy) -> int:

@@ -1,25 +1,19 @@
-"""`sidecar status`: the daemon's status, or without a daemon the GPUs and their holders."""
+"""`sidecar status`: the daemon's status, or without a daemon the GPUs, their holders and the running models."""
 
 import argparse
-import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing
 
 import msgspec
 from rich.live import Live
 
-from sidecar import __version__
 from sidecar.cli import output
 from sidecar.cli.daemon_client import NoDaemon, fetch_status, local_url
 from sidecar.cli.status_view import status_view
-from sidecar.core.readings import HeldGpu
-from sidecar.core.status import GpuStatus, Share, ShareKind, Status
+from sidecar.core.status import Status
 from sidecar.daemon.access import Address, token_for
-from sidecar.host.nvml import MODULE_VARIABLE
-from sidecar.state.signals import is_enabled
-from sidecar.survey.cards import survey
+from sidecar.diagnosis.direct_status import direct_status
 from sidecar.survey.workspace import Workspace, open_workspace
 
 WATCH_SECONDS = 2.0
@@ -61,32 +55,7 @@ def _statuses(workspace: Workspace, url: str, repeats: bool) -> Iterator[tuple[S
         try:
             yield fetch_status(url, token), None
         except NoDaemon as cause:
-            yield _status_without_daemon(workspace), f"No daemon answers at {url} ({cause})."
+            yield direct_status(workspace), f"No daemon answers at {url} ({cause})."
         if not repeats:
             return
         time.sleep(WATCH_SECONDS)
-
-
-def _status_without_daemon(workspace: Workspace) -> Status:
-    with closing(workspace.store):
-        snapshot = survey(workspace).snapshot
-    return Status(
-        version=__version__,
-        time=snapshot.time,
-        sample_age=0.0,
-        simulated=bool(os.environ.get(MODULE_VARIABLE)),
-        enabled=is_enabled(workspace.state_dir),
-        error=snapshot.error,
-        gpus=[GpuStatus(**msgspec.structs.asdict(gpu), shares=_shares(gpu)) for gpu in snapshot.gpus],
-    )
-
-
-def _shares(gpu: HeldGpu) -> list[Share]:
-    """By holder alone: telling a model's parts apart takes watching its start."""
-    sizes: dict[tuple[ShareKind, str], int] = {}
-    for holder in gpu.holders:
-        kind: ShareKind = "orphan" if holder.kind == "orphan" else "model" if holder.model else "outsider"
-        key = (kind, holder.model or holder.name)
-        sizes[key] = sizes.get(key, 0) + (holder.bytes or 0)
-    sizes = dict(sorted(sizes.items())) | {("free", ""): gpu.total - sum(sizes.values())}
-    return [Share(kind=kind, name=name, bytes=size) for (kind, name), size in sizes.items() if size > 0]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 from sidecar.core.demand import SizeUnknown
+from sidecar.engines.base import WrittenFlag
 
 _PREFIX = "LLAMA_ARG_"
 # Each option by its long name: its variable after the prefix, if it has one, and its other spellings.
@@ -60,6 +61,13 @@ _SWITCHES = {  # a spelling with `no-` turns its switch off, as does -nkvo
     "mmproj-offload": "MMPROJ_OFFLOAD --no-mmproj-offload",
 }
 SPELLINGS = {word: name for name, words in (_VALUED | _SWITCHES).items() for word in (f"--{name}", *words.split())}
+# Common flags that have no bearing on GPU memory, besides those with one of the parts below in their name.
+_HARMLESS = """
+    --host --port -a --alias -t -tb -n -s --seed --temp --temperature --top-k --top-p --min-p --samplers --jinja
+    --no-jinja --mlock --mmap --no-mmap --numa --metrics --props --slots --no-slots -cb --cont-batching -to --timeout
+    --warmup --no-warmup --context-shift --no-context-shift --cache-reuse -cram --cache-ram -v --verbose --offline
+"""
+_HARMLESS_PARTS = {"threads", "log", "penalty", "template", "reasoning", "webui", "ui", "api", "ssl", "token", "dry"}
 _CUMULATIVE = ("override-tensor", "override-tensor-draft", "override-kv", "spec-type")  # of others, the last counts
 _NOT_FOR_THE_DRAFT = ("hf-file", "model-url", "docker-repo", "spec-type", "override-kv")
 _ON, _OFF = ("on", "1", "true", "enabled"), ("off", "0", "false", "disabled")
@@ -105,6 +113,20 @@ class Flags:
 def written_options(words: Sequence[str]) -> dict[str, str]:
     """Those of a command's own words."""
     return _merged(_in_words(words))
+
+
+def flags_in(words: Sequence[str]) -> list[WrittenFlag]:
+    """A flag that is not known to be a switch is taken to have the next word as its value, unless that is a flag."""
+    starts = [at for at, word in enumerate(words) if re.match("--?[A-Za-z]", word)]
+    found = []
+    for at in starts:
+        written, equals, _ = words[at].partition("=")
+        flag = written.replace("_", "-")
+        name = SPELLINGS.get(flag, flag)
+        has_value = not equals and name not in _SWITCHES and at + 1 < len(words) and at + 1 not in starts
+        is_harmless = flag in _HARMLESS.split() or not _HARMLESS_PARTS.isdisjoint(flag.split("-"))
+        found.append(WrittenFlag(name, written, at, at + 1 + has_value, flag in SPELLINGS, is_harmless))
+    return found
 
 
 def read_flags(written: Mapping[str, str], env: Mapping[str, str], config_files: Sequence[str] = ()) -> Flags:

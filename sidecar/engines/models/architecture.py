@@ -116,6 +116,11 @@ class Architecture:
             period = self.size("sliding_window_pattern") or _FULL_LAYER_EVERY.get(self.family, 0)
         return ["full" if period and number % period == 0 else other for number in range(1, self.layer_count + 1)]
 
+    def splits_among(self, ranks: int) -> bool:
+        """Each rank needs whole heads and an equal share of the feed-forward layer. A KV head may be copied."""
+        has_whole_kv_heads = self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0
+        return self.heads % ranks == 0 and has_whole_kv_heads and self.size("intermediate_size") % ranks == 0
+
     def own_length(self, *, yarn_stretches: bool) -> int | None:
         """The context length that vLLM takes when none is given."""
         length = self.positions

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from sidecar.core.launches import EngineArgs, Launch
 from sidecar.core.plans import Finding, GpuPlan
+from sidecar.core.readings import Gpu
 from sidecar.core.records import LaunchRecord
 from sidecar.core.units import GIB, MIB, size_text
 from sidecar.engines.flags import Dialect, ReadFile
@@ -100,6 +101,9 @@ class Sglang(PythonEngine):
     name_parts = ("sglang",)
     serve_programs = ("sglang",)
     server_modules = ("sglang.launch_server",)
+    length_flag = "--context-length"
+    longer_length_variable = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
+    tp_flag = "--tp-size"
     official_image = "lmsysorg/sglang"
     default_port = 30000
     value_flag = "--mem-fraction-static"
@@ -167,6 +171,9 @@ class Sglang(PythonEngine):
 
     def takes_what_is_free(self, regime: object) -> bool:
         return True
+
+    def savings(self, launch: Launch, cards: Sequence[Gpu]) -> list[list[str]]:
+        return [["--kv-cache-dtype", "fp8_e5m2"]] if launch.args.kv_dtype in (None, "auto") else []
 
     def findings(self, launch: Launch, cards: Sequence[GpuPlan]) -> list[Finding]:
         least, most = (pick(cards, key=lambda card: card.available) for pick in (min, max))

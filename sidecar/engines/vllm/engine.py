@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from sidecar.core.launches import GUARD_PLUGIN, EngineArgs, Installation, Launch, Regime
 from sidecar.core.plans import Finding, GpuPlan
+from sidecar.core.readings import Gpu
 from sidecar.core.records import LaunchRecord
 from sidecar.core.units import GIB, size_text
 from sidecar.engines.flags import ReadFile
@@ -26,6 +27,7 @@ _EARLY_SNAPSHOT = "VLLM_INIT_SNAPSHOT_BEFORE_NCCL"
 _NCCL_TUNING = ("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_BUFFSIZE", "NCCL_MAX_NCHANNELS", "NCCL_NVLS_ENABLE")
 _LEAST_MARGIN = GIB  # that a release which sizes itself leaves free
 _MOST_REPACKED = 1.05  # weights in memory, against their estimate
+_FEW_TOKENS, _FEW_SEQUENCES = 2048, 16
 
 
 class Vllm(PythonEngine):
@@ -38,6 +40,14 @@ class Vllm(PythonEngine):
     value_flag = "--gpu-memory-utilization"
     value_abbreviations = ("--gpu-mem",)
     cache_flags = ("--kv-cache-memory-bytes", "--num-gpu-blocks-override")
+    length_flag = "--max-model-len"
+    longer_length_variable = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
+    tp_flag = "--tensor-parallel-size"
+    partition_variable = "VLLM_PP_LAYER_PARTITION"
+    sized_flags = (
+        *("max-model-len", "kv-cache-dtype", "max-num-batched-tokens", "max-num-seqs", "enforce-eager"),
+        "language-model-only",
+    )
     dialect = flags.DIALECT
     plugin_groups = ("vllm.general_plugins", "vllm.platform_plugins")
     code_scan = code_scan
@@ -127,6 +137,19 @@ class Vllm(PythonEngine):
             text = f"{size_text(card.preloaded)} on GPU{card.index} is taken to be its weights, held by `vllm preload`."
             found.append(Finding("preloaded", "info", text))
         return found
+
+    def savings(self, launch: Launch, cards: Sequence[Gpu]) -> list[list[str]]:
+        args, found = launch.args, [["--enforce-eager"]]
+        if args.kv_dtype in (None, "auto") and all((gpu.capability or (8, 0)) >= (8, 0) for gpu in cards):
+            found.append(["--kv-cache-dtype", "fp8"])
+        tokens = max(_FEW_TOKENS, args.max_seqs or 0, launch.size.least_batch if launch.size else 0)
+        if (args.max_batched_tokens or tokens + 1) > tokens:
+            found.append(["--max-num-batched-tokens", str(tokens)])
+        if (args.max_seqs or _FEW_SEQUENCES + 1) > _FEW_SEQUENCES:
+            found.append(["--max-num-seqs", str(_FEW_SEQUENCES)])
+        if release_of(launch.installation).since >= (0, 20):
+            return [*found, ["--language-model-only"]]
+        return [*found, ["--limit-mm-per-prompt", '{"image":0,"video":0}']]
 
     def nccl_before_snapshot(self, launch: Launch) -> bool:
         return self.regime(launch) not in ("A", "B")

@@ -21,6 +21,7 @@ from sidecar.launch.container.run import read_env_file, read_shared_options, run
 from sidecar.launch.container.shape import ContainerShape
 from sidecar.launch.guard import GuardFiles
 from sidecar.launch.options import has_option, last_value, name_set, read_options, values_of
+from sidecar.launch.scripts import is_shell_string
 from sidecar.launch.shape import Rewritten, block, block_flag
 
 OWN_VALUES = name_set(
@@ -161,6 +162,8 @@ class ComposeShape(ContainerShape):
         self.project = self._project({})
         self.service = self._choose_service()
         self.spec = self._spec(self.project)
+        command = self.spec.command
+        self.takes_service_flags = bool(command) and not self.written and not is_shell_string(command)
 
     def read(self, process: ContainerProcess) -> Launch:
         launch = super().read(process)
@@ -284,6 +287,7 @@ class ComposeShape(ContainerShape):
         if not self.service or self.service not in project.services:
             return ContainerSpec(problem="it does not start exactly one engine's service")
         spec = _spec_of(project, self.service)
+        spec.command += self.inner.command.service_flags
         spec.pulls |= last_value(self.options, "--pull") == "always"
         if self.verb == "run":
             self._apply_run_options(spec)

@@ -139,9 +139,13 @@ class ContainerProcess:
         if self.by_settings:
             flag = None if self.settings.value_env else self.settings.value_flag
             return with_flag_value(command, flag, str(value)) if flag else command
-        inner = self._written_engine()
-        start = max(0, len(command) - len(_arguments(inner))) if inner else 0
+        start = self.arguments_at()
         return command[:start] + engine_for(engine).with_value(command[start:], value)
+
+    def arguments_at(self) -> int:
+        """Where the engine's own arguments begin in the command as written."""
+        inner = self._written_engine()
+        return max(0, len(self.spec.command) - len(_arguments(inner))) if inner else 0
 
     def _entrypoint(self) -> list[str]:
         if self.spec.entrypoint is not None:

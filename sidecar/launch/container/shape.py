@@ -1,7 +1,7 @@
 """What `run` and Compose have in common, once the container that they ask for is known."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sidecar.core.launches import Changes, Container, Launch, ModelSize
 from sidecar.core.readings import Gpu
@@ -13,8 +13,9 @@ from sidecar.launch.container.process import ALL, ContainerProcess, ContainerSpe
 from sidecar.launch.devices import NAME_THE_GPUS, place, place_as_set, use_no_gpu
 from sidecar.launch.guard import GuardFiles
 from sidecar.launch.options import Option, whole_number
-from sidecar.launch.scripts import count_ranks_by_gpus
+from sidecar.launch.scripts import count_ranks_by_gpus, is_shell_string
 from sidecar.launch.shape import (
+    Rewritten,
     Shape,
     block,
     block_guard,
@@ -119,6 +120,17 @@ class ContainerShape(Shape):
                 added += ["-e", f"{name}={value}"]
         at = self.options[-1].end if self.options else self.operand_at - (words[self.operand_at - 1] == "--")
         return [*words[:at], *added, *words[at:]]
+
+    def arguments_at(self) -> int | None:
+        written, process = self.inner.words[self.operand_at + 1 :], self.process(None)
+        if not written or written != self.spec.command or is_shell_string(process.entrypoint + written):
+            return None
+        return self.operand_at + 1 + process.arguments_at()
+
+    def with_variables(self, launch: Launch, env: Mapping[str, str]) -> Rewritten | None:
+        return (
+            self.deliver(self.with_run_options(launch, Changes(env=dict(env)), None), {}) if launch.takes_env else None
+        )
 
     def _replace_variable(self, words: list[str], name: str, value: str) -> bool:
         uses = [use for use in self.options if use.name in ("-e", "--env") and (use.value or "").split("=")[0] == name]

@@ -1,0 +1,136 @@
+"""Plans a command that is not in the config as it stands: an entry with other flags, or a new command."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from itertools import takewhile
+
+from msgspec import structs
+
+from sidecar.core.errors import InputError
+from sidecar.core.guard import GuardReport
+from sidecar.core.launches import Command, Launch
+from sidecar.core.plans import Finding
+from sidecar.core.secrets import mask_text
+from sidecar.core.settings import ModelSettings
+from sidecar.engines.base import WrittenFlag
+from sidecar.engines.registry import engine_for
+from sidecar.launch.shapes import describe, edit, engine_arguments, resolve
+from sidecar.survey.dry_run import DryRun
+from sidecar.survey.fingerprint import entry_env
+from sidecar.survey.inputs import ResolvedCommand, resolve_command
+from sidecar.swap.wrapping import unwrap
+
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+
+
+def changed(
+    dry_run: DryRun,
+    base: ResolvedCommand,
+    flags: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+    *,
+    drop: str | None = None,
+) -> ResolvedCommand | None:
+    """With those flags and variables added or replaced, and without the flag `drop`. None if they cannot reach it."""
+    report = base.launch.report and _changed_report(base.launch, base.launch.report, flags, env or {}, drop)
+    command = base.command if report else edit(base.command, base.settings, base.launch, flags, env or {}, drop)
+    if not command:
+        return None
+    gpus, store = dry_run.snapshot.gpus, dry_run.workspace.store
+    launch = resolve(command, base.settings, gpus, store, may_run=False, report=report)
+    return structs.replace(base, command=command, launch=launch)
+
+
+def _changed_report(
+    launch: Launch, report: GuardReport, flags: Sequence[str], env: Mapping[str, str], drop: str | None
+) -> GuardReport:
+    """For an engine that a script hides: what the guard would report if the script were edited so."""
+    engine = engine_for(launch.engine)
+    value = [f"{engine.value_flag}={report.value}"] if report.value else []
+    words = engine.with_flags([*report.flags, *value], flags, drop)
+    return structs.replace(report, flags=words, value=None, env=report.env | dict(env))
+
+
+def entry_with_flags(dry_run: DryRun, model: str, words: list[str]) -> tuple[ResolvedCommand, list[Finding]]:
+    """Also what there is to say about the flags."""
+    base = dry_run.resolve(model)
+    engine = engine_for(base.launch.engine)
+    if not (resolved := changed(dry_run, base, words)):
+        raise InputError(
+            f"the command of {base.model} does not show its engine's flags, so they cannot be changed; "
+            "plan the engine's own command, as in `sidecar plan -- vllm serve ...`"
+        )
+    flags = engine.flags_in(words)
+    covered = {at for flag in flags for at in range(flag.start, flag.end)}
+    if loose := [word for at, word in enumerate(words) if at not in covered]:
+        raise InputError(f"{loose[0]!r} belongs to no flag; to plan a whole command, leave MODEL out")
+    if (problem := resolved.launch.args.problem) and problem != base.launch.args.problem:
+        raise InputError(problem)
+
+    def has_effect(flag: WrittenFlag) -> bool:
+        alone = changed(dry_run, base, words[flag.start : flag.end])
+        return alone is not None and _figures(alone.launch) != _figures(base.launch)
+
+    findings = list(_about_flags(dry_run, resolved, [flag for flag in flags if not has_effect(flag)]))
+    if resolved.command.argv == base.command.argv and (resolved.command.service_flags or resolved.launch.report):
+        place = "Compose service" if base.launch.launcher == "compose" else "script"
+        text = f"Planned as if the engine's command in its {place} ended in {shlex.join(words)}."
+        findings.append(Finding("flags_elsewhere", "info", text))
+    return resolved, findings
+
+
+def new_command(dry_run: DryRun, words: list[str]) -> tuple[ResolvedCommand, list[Finding]]:
+    """As a shell would take it: in this folder and environment, with any leading `NAME=value`."""
+    if len(words) == 1 and not os.path.exists(words[0]):
+        try:
+            words = shlex.split(words[0].replace("\\\n", " "))
+        except ValueError as error:
+            raise InputError(f"the command cannot be split into words: {error}") from None
+    variables = list(takewhile(_ASSIGNMENT.match, words))
+    if not (argv := unwrap(words[len(variables) :]).argv):
+        raise InputError("no command follows `--`")
+    if argv[0].startswith("-"):
+        raise InputError(f"{argv[0]} is a flag, so name the model before it: sidecar plan MODEL -- FLAG...")
+    command = Command(argv=argv, env=os.environ | entry_env(variables), cwd=os.getcwd())
+    name = mask_text(os.path.basename((describe(command, ModelSettings()).args.model or argv[0]).rstrip("/")))
+    if dry_run.config and name in dry_run.config.models:  # that entry's settings and groups are not this command's
+        name += " (new)"
+    workspace, snapshot = dry_run.workspace, dry_run.snapshot
+    resolved = resolve_command(
+        name, command, workspace.settings, dry_run.mode, snapshot, workspace.store, may_run=dry_run.may_run
+    )
+    if problem := resolved.launch.args.problem:
+        raise InputError(problem)
+    flags = engine_for(resolved.launch.engine).flags_in(engine_arguments(command, resolved.settings))
+    return resolved, list(_about_flags(dry_run, resolved, flags))
+
+
+def _about_flags(dry_run: DryRun, resolved: ResolvedCommand, flags: list[WrittenFlag]) -> Iterator[Finding]:
+    """Names each flag that may bear on memory, but without which the plan would be the same."""
+    engine, unknown, uncounted = engine_for(resolved.launch.engine), [], []
+    known = engine.known_flags()
+    for flag in {flag.name: flag for flag in flags if not flag.harmless}.values():
+        without = changed(dry_run, resolved, drop=flag.name)
+        if not without or _figures(without.launch) != _figures(resolved.launch):
+            continue
+        if flag.known:
+            uncounted.append(flag.written)
+        else:
+            near = get_close_matches(flag.written.replace("_", "-"), known, n=1, cutoff=0.8)
+            unknown.append(flag.written + "".join(f" (did you mean {each}?)" for each in near))
+    if unknown:
+        text = f"Not understood, and so not counted: {', '.join(unknown)}."
+        yield Finding("unknown_flags", "warning", text)
+    if uncounted:
+        text = f"No figure here changes with {', '.join(uncounted)}, although what {engine.title} takes may."
+        yield Finding("uncounted_flags", "info", text)
+
+
+def _figures(launch: Launch) -> Launch:
+    """All that is understood of a launch. Only an engine with a `demand` lists no flag but those that it counts."""
+    if engine_for(launch.engine).has_demand:
+        return structs.replace(launch, demand=None)
+    return structs.replace(launch, report=None, args=structs.replace(launch.args, memory_flags={}))
