@@ -124,7 +124,7 @@ def _context_warnings(draft: Draft, value: float) -> Iterator[Finding]:
         yield Finding("size_unknown", "info", text)
     elif args.kv_cache_bytes:
         card = draft.sizing.tightest(value)
-        if (short := args.kv_cache_bytes + kv.non_kv - card.available) > 0:
+        if (short := args.kv_cache_bytes + kv.non_kv - card.preloaded - card.available) > 0:
             text = (
                 f"The KV cache that the command fixes may not fit: GPU{card.index} is about {size_text(short)} short."
             )
@@ -163,7 +163,7 @@ def _no_value(draft: Draft) -> Iterator[Finding]:
     has = f"GPU{card.index} ({card.name}) has {size_text(max(0, card.available))} for a rank"
     if fixed := draft.args.kv_cache_bytes:
         text = f"The model and its fixed KV cache of {size_text(fixed)} will not fit: {has}."
-    elif kv and kv.non_kv >= card.available and not kv.stages:
+    elif kv and kv.non_kv - card.preloaded >= card.available and not kv.stages:
         text = f"No fraction helps: {has}, which needs {size_text(kv.non_kv)} before any KV cache ({kv.source})."
     elif kv and kv.context_bytes and sizing.spendable(value) > kv.non_kv:
         text = f"The context will not fit. {_gap_text(draft, kv, value)}"

@@ -128,11 +128,11 @@ def test_a_log_that_shows_self_sizing_off_does_too_until_one_shows_it_on(seen):
     assert make_plan(after(given, Seen(sizes_itself=True, ready_after=9))).changes.utilization is None
 
 
-def preloaded(version, value=0.92, flags=PRELOAD, name="python3", others=0):
+def preloaded(version, value=0.92, flags=PRELOAD, name="python3", others=0, **more):
     weights = int(8.1 * GIB)
     card = gpu(0, weights + CONTEXT + others)
     card.holders = [Holder(pid=5, name=name, bytes=weights + CONTEXT), Holder(pid=6, name="python3", bytes=others)]
-    given = inputs([card], value, memory_flags=flags, model_size=size(weights + GIB // 2))
+    given = inputs([card], value, memory_flags=flags, model_size=size(weights + GIB // 2), **more)
     given.launch.installation = engine_for("vllm").installation_of_version(version)
     return make_plan(given)
 
@@ -145,6 +145,11 @@ def test_preloaded_weights_count_inside_the_budget():
     beside = preloaded("0.33.0", others=3 * GIB)
     assert (beside.changes.utilization, "of 3.00 GiB" in text_of(beside, "free_the_card")) == (0.805, True)
     assert "others_cost" not in codes(preloaded("0.35.0", None))
+
+
+def test_preloaded_weights_are_not_counted_twice_beside_a_fixed_cache():
+    plan = preloaded("0.33.0", kv_cache_bytes=12 * GIB)
+    assert (plan.verdict, plan.gpus[0].budget, "fixed_kv" in codes(plan)) == ("unchanged", 12.5 * GIB, False)
 
 
 def test_weights_are_not_taken_as_preloaded_without_the_flag_or_from_another_program():
