@@ -55,8 +55,10 @@ class _Sizes:
                 excess -= change
         return usage
 
-    def excess_on(self, gpu: int) -> int:
-        return (self._excess or {}).get(gpu, 0)
+    @property
+    def usable(self) -> dict[int, int]:
+        """What is free for the estimate's own figures."""
+        return {gpu: size - (self._excess or {}).get(gpu, 0) for gpu, size in self.free.items()}
 
     def with_overheads(self, usage: Usage) -> dict[int, int]:
         return {gpu: card.total + self.overheads[gpu] for gpu, card in sorted(usage.cards.items())}
@@ -107,7 +109,7 @@ def claim_of(inputs: PlanInputs) -> Claim | None:
         return None
     need = ask = sizes.with_overheads(sizes.need)
     if demand.picks_context and not demand.unknown:
-        written = sizes.with_overheads(sizes.corrected(demand.start(sizes.free)))
+        written = sizes.with_overheads(sizes.corrected(demand.start(sizes.usable)))
         ask = {gpu: max(size, written[gpu]) for gpu, size in need.items()}
     adapts = demand.picks_context or demand.spills
     return Claim(
@@ -134,7 +136,7 @@ def fill_in(plan: Plan, inputs: PlanInputs, demand: Demand, leave: Mapping[int, 
         text = f"Size unknown: {sentence(demand.unknown or 'none of it goes to a GPU')} The command runs as written."
         plan.findings.append(Finding("size_unknown", "info", text))
         return
-    usage = as_written = sizes.corrected(demand.start(sizes.free))
+    usage = as_written = sizes.corrected(demand.start(sizes.usable))
     leave = {gpu: size for gpu, size in leave.items() if size > 0 and gpu in demand.margins}
     if leave and sizes.elastic:
         limits = {gpu: sizes.free[gpu] - demand.margins[gpu] - size for gpu, size in leave.items()}
@@ -193,7 +195,7 @@ def _write_context(plan: Plan, sizes: _Sizes, usage: Usage, as_written: Usage) -
         plan.kv_tokens, plan.full_requests = usage.kv_tokens, usage.kv_tokens * 100 // usage.context / 100
         plan.kv_tokens_range = (_tokens_with(-1, plan, sizes, usage), _tokens_with(1, plan, sizes, usage))
     error = _ESTIMATE_ERROR if sizes.source == "estimated" else 0
-    room = {card.index: card.available - card.reserve - sizes.excess_on(card.index) - error for card in plan.gpus}
+    room = {card.index: sizes.usable[card.index] - card.reserve - error for card in plan.gpus}
     plan.max_context = sizes.demand.longest_context(room)
 
 
@@ -212,14 +214,15 @@ def _outcome(plan: Plan, sizes: _Sizes, usage: Usage) -> Finding:
     about = "at least " if sizes.lower_bound else "" if sizes.source == "learned" else "about "
     at_context = f" with a context of {usage.context:,}" if usage.context and not demand.unknown else ""
     in_the_way = "".join(f" {holders_text(each)}" for each in plan.gpus if each.parts and _is_shared(each))
-    if demand.spills and (usage.spilled or card.room < 0):
+    if demand.spills and (usage.spilled or card.room < 0) and any(each.available > 0 for each in plan.gpus):
         moved = size_text(usage.spilled - sum(min(0, each.room) for each in plan.gpus))
         text = f"--fit will move {about}{moved} of it to the CPU, so it starts but runs slowly"
-        if sizes.lower_bound:
+        if demand.unknown:
             text = f"{about}{moved} of it must stay on the CPU"
         return Finding("spill", "warning", f"It will not fit on its GPUs{at_context}: {text}.{in_the_way}")
     if card.room < 0:
-        needs = f"it needs {about}{size_text(card.budget + card.overhead.bytes)} on {gpu}{at_context}"
+        size = sizes.need.cards[card.index].total if usage.spilled else card.budget
+        needs = f"it needs {about}{size_text(size + card.overhead.bytes)} on {gpu}{at_context * (not usage.spilled)}"
         text = f"{needs}, and {size_text(card.free)} is free.{in_the_way}"
         if all(-each.room <= _doubt(each, sizes) for each in plan.gpus):
             return Finding("may_not_fit", "warning", f"It may not fit: {text}")

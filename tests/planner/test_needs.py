@@ -76,7 +76,8 @@ def test_an_automatic_context_needs_8192_tokens_and_takes_what_is_left(case):
         ("-c 65536 --fit off", 9000, "will_not_fit", "will_not_fit"),
         ("-ngl 99", 16_000, "will_not_fit", "will_not_fit"),
         ("-c 65536", 7000, "spill", "unchanged"),
-        ("", 23_900, "spill", "unchanged"),
+        ("", 23_500, "spill", "unchanged"),
+        ("", 24_100, "will_not_fit", "will_not_fit"),
     ],
 )
 def test_when_memory_is_short(case, flags, held_mib, code, verdict):
@@ -120,6 +121,9 @@ def test_the_target_is_left_out_after_a_launch_failed_with_it(case):
 def test_a_watched_launch_replaces_the_estimate(case):
     assert need(watched(case("-c 32768"), 13_000)) == (13_000, "learned")
     assert need(watched(case("-c 32768 -ngl 99"), 10_000)) == (10_000, "learned")
+    assert codes(
+        make_plan(structs.replace(watched(case("-c 32768"), 14_000), snapshot=case(held_mib=9500).snapshot))
+    ) == ["spill"]
     crowded = watched(case("-c 32768 -ngl 99", 11_000), 13_100)
     assert make_plan(structs.replace(crowded, snapshot=case(held_mib=11_300).snapshot)).verdict == "will_not_fit"
 

@@ -15,6 +15,7 @@ TARGET_VARIABLE = "LLAMA_ARG_FIT_TARGET"
 _DEFAULT_TARGET_MIB = 1024
 _SHORTEST_CONTEXT = 4096
 _ESTIMATE_ERROR = 256 * MIB  # a target stays this far from where the estimate says that layers would spill
+_PROJECTOR_BUFFERS = 1024 * MIB  # at most; the estimate leaves them out, but --fit counts them
 _STEPS = 4096  # from the engine's own targets to those that leave just the limits
 _UNORDERED = "its cards differ, and without CUDA_DEVICE_ORDER=PCI_BUS_ID their order is not certain"
 
@@ -83,7 +84,8 @@ class ServerDemand:
     def held_to(self, free: Mapping[int, int], limits: Mapping[int, int]) -> tuple[dict[str, str], Usage]:
         """With fixed layers only the sum of the targets counts, so they rise together until each limit is met."""
         split = self._split(free)
-        as_written, least = self._fitted(split, free, self.margins), self.least(free).total
+        as_written = self._fitted(split, free, self.margins)
+        least = self.least(free).total + (_PROJECTOR_BUFFERS if self._projector else 0)
         needed = self.need(free).kv_tokens or 0
         more = {gpu: max(0, free[gpu] - margin - limits.get(gpu, free[gpu])) for gpu, margin in self.margins.items()}
         if not self._is_ordered:

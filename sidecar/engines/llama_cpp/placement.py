@@ -4,6 +4,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import Literal
 
 from msgspec import Struct, structs
 
@@ -11,6 +12,8 @@ from sidecar.core.demand import Allocation, SizeUnknown
 from sidecar.engines.llama_cpp.architectures import ENCODERS, KNOWN, Architecture
 from sidecar.engines.llama_cpp.flags import Flags
 from sidecar.engines.llama_cpp.gguf import Header
+
+Attention = Literal["full", "window"]
 
 CELL_STEP = 256
 _BYTES_PER_32 = {
@@ -38,8 +41,8 @@ class Part(Struct):
     per_cell: float = 0
     per_window_cell: float = 0
     state: float = 0
-    masks: set[bool] = set()  # of its attention, wherever the cache is: whether each has a window
-    own_masks: set[bool] = set()  # those that no earlier card has
+    masks: set[Attention] = set()  # one for each kind of attention in it, wherever the cache is
+    own_masks: set[Attention] = set()  # those that no earlier card has
     has_output: bool = False
     is_first: bool = False
 
@@ -66,7 +69,7 @@ class Model:
         self._predicts = "draft-mtp" in flags.items("spec-type")
         self._overrides = _tensor_overrides(flags)
         self._pinned: dict[int, int] = {}  # weights that -ot puts on a device
-        self._masks_on_cpu: set[bool] = set()
+        self._masks_on_cpu: set[Attention] = set()
         self._largest_on_cpu = 0  # such tensors are copied to the first device for each batch
         self._layers = self._offloaded_layers(header)
         is_layered = flags.text("split-mode", "layer") == "layer" and flags.is_on("kv-offload", True)
@@ -103,14 +106,11 @@ class Model:
         if not self._flags.is_on("swa-full"):
             window = _padded(min(cells, self.architecture.window * self._slots // self.streams + self._step))
         cache = self.streams * (cells * part.per_cell + window * part.per_window_cell) + part.state
-        buffers = (
-            self._buffers(part, {False: cells, True: window}, self._is_pipeline and not is_spilled)
-            if part.weights
-            else 0
-        )
+        is_pipeline = self._is_pipeline and not is_spilled
+        buffers = self._buffers(part, {"full": cells, "window": window}, is_pipeline) if part.weights else 0
         return Allocation(int(part.weights), int(cache), buffers)
 
-    def _buffers(self, part: Part, cells: Mapping[bool, int], is_pipeline: bool) -> int:
+    def _buffers(self, part: Part, cells: Mapping[Attention, int], is_pipeline: bool) -> int:
         """One buffer serves each step of the graph in turn, so the widest step decides."""
         model, step = self.architecture, self._step
         if model.name not in KNOWN:
@@ -120,9 +120,9 @@ class Model:
             attended = own = step
         # Bytes for each token of a batch. A mask arrives as 32-bit values, and its first card halves it for all.
         mask = 2 * (attended + own)
-        scores = 2 * own + (
-            0 if self._flags.is_on("flash-attn", True) else 4 * model.heads * min(attended, cells[False])
-        )
+        scores = 2 * own
+        if not self._flags.is_on("flash-attn", True):
+            scores += 4 * model.heads * min(attended, cells["full"])
         experts = model.number("expert_used_count") * model.number("expert_feed_forward_length")
         feed_forward = 4 * (3 * (experts or model.number("feed_forward_length")) + 2 * model.width)
         logits = 4 * (model.vocabulary + model.width) if part.has_output and model.name not in ENCODERS else 0
@@ -167,7 +167,7 @@ class Model:
 
     def _cache(self, layer: int) -> Part:
         cache, flags = self.architecture.cache(layer), self._flags
-        part = Part(masks={cache.has_window} if cache.keys else set())
+        part = Part(masks={"window" if cache.has_window else "full"} if cache.keys else set())
         if flags.is_on("kv-offload", True):
             size = cache.keys * self._type_bytes("cache-type-k") + cache.values * self._type_bytes("cache-type-v")
             part.per_cell, part.per_window_cell = (0, size / 32) if cache.has_window else (size / 32, 0)

@@ -1,13 +1,21 @@
 """From a command to its files and its size. The formulas' values are the real server's, so they hold without it too."""
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from sidecar.core.launches import Changes
+from sidecar.core.readings import Snapshot
+from sidecar.core.settings import ModelSettings
 from sidecar.core.units import MIB
+from sidecar.engines.llama_cpp.flags import SPELLINGS
 from sidecar.launch.container import client
+from sidecar.planner.inputs import PlanInputs
+from sidecar.planner.plan import make_plan
 from sidecar.sim.gguf import write_gguf
 from tests.support import container_client
-from tests.support.ggufs import keys_and_tensors, sized, small_gguf, unhindered
+from tests.support.ggufs import MODELS, keys_and_tensors, sized, small_gguf, unhindered
+from tests.support.planning import gpu
 from tests.support.recording_engine import cards, command, resolved, rewritten
 
 
@@ -205,3 +213,50 @@ def test_a_container_is_sized_through_its_mounts_and_takes_the_variable(tmp_path
     assert "in no folder of this host" in resolved(run("-v named:/models")).demand.unknown
     new = rewritten(run(mount), Changes(env={"LLAMA_ARG_FIT_TARGET": "3000"}))
     assert new.argv[-5:-2] == ["-e", "LLAMA_ARG_FIT_TARGET=3000", "llama.cpp:server-cuda"]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    return [str(small_gguf(folder / name, name)) for name in MODELS]
+
+
+VALUES = [
+    "0",
+    "1",
+    "2",
+    "-1",
+    "3,1",
+    "0,0",
+    "300",
+    "70000",
+    "2147483647",
+    "off",
+    "none",
+    "row",
+    "all",
+    "q8_0",
+    "CUDA1",
+    "exps=CPU",
+    ".=CUDA1",
+    "draft-mtp",
+    "é",
+    "\x00",
+]
+OPTIONS = st.tuples(st.sampled_from([flag for flag in SPELLINGS if flag[0] == "-"]), st.sampled_from(VALUES))
+
+
+@settings(max_examples=500)
+@given(
+    st.integers(0, len(MODELS) - 1),
+    st.lists(OPTIONS, max_size=4),
+    st.lists(st.integers(0, 24_123), min_size=1, max_size=3),
+)
+def test_any_flags_give_a_plan_that_adds_up(models, model, options, held_mib):
+    gpus = [gpu(index, size * MIB) for index, size in enumerate(held_mib)]
+    words = ["llama-server", "-m", models[model], *(word for option in options for word in option)]
+    launch, own = resolved(command(words, HOME="/none"), gpus), ModelSettings(reserve={0: 22_500 * MIB})
+    plan = make_plan(PlanInputs(model="m", launch=launch, snapshot=Snapshot(gpus=gpus), settings=own))
+    assert plan.reasons and all(0 < need.bytes < 2**63 for need in plan.needs)
+    assert all(card.free - card.overhead.bytes - card.budget == card.room for card in plan.gpus if card.parts)
+    assert plan.verdict != "will_not_fit" or min(card.room for card in plan.gpus) < 0
