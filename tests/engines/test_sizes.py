@@ -295,7 +295,6 @@ def test_half_a_download_is_not_taken_for_the_model(size_of):
     [
         ({"torch_dtype": "float32"}, "", 32.12e9, 16.06e9),
         ({}, "--quantization fp8", 16.06e9, 9.08e9),
-        ({}, "--cpu-offload-gb 10", 16.06e9, 16.06e9 - 10 * GIB),
         ({"tie_word_embeddings": True}, "", 16.06e9, 15.01e9),
         ({"vision_config": {"depth": 1}}, "--language-model-only", 20e9, 16.06e9),
         ({"num_local_experts": 8, "vocab_size": 32000}, "-dp 2", 93.4e9, 48.3e9),
@@ -304,6 +303,21 @@ def test_half_a_download_is_not_taken_for_the_model(size_of):
 def test_the_lower_bound_holds_where_less_is_loaded_than_is_stored(size_of, change, flags, stored, loaded):
     size = size_of({**LLAMA_8B, **change}, flags, {"model.safetensors": int(stored)})
     assert 0.85 * loaded < size.non_kv_low < loaded + size.non_kv - size.weights < size.non_kv_high
+
+
+@pytest.mark.parametrize(
+    ("flags", "loaded"),
+    [
+        ("--cpu-offload-gb 10", 93.4e9 - 10 * GIB),
+        ("--kt-weight-path w --kt-num-gpu-experts 0", 3.2e9),
+        ("--kt-weight-path w --kt-num-gpu-experts 4", 48.3e9),
+    ],
+)
+def test_weights_that_go_to_the_cpu_are_estimated_but_have_no_lower_bound(size_of, flags, loaded):
+    mixtral = {**LLAMA_8B, "num_local_experts": 8, "vocab_size": 32000}
+    size = size_of(mixtral, flags, {"model.safetensors": int(93.4e9)})
+    assert size.weights == pytest.approx(loaded, rel=0.05)
+    assert size.non_kv_low < size.non_kv - size.weights
 
 
 def test_a_gguf_file_in_parts(tmp_path):

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
@@ -13,35 +12,10 @@ from tests.support.daemon import running_daemon
 from tests.support.http import request
 from tests.support.processes import SIDECAR, free_port, started
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
+expect = pytest.importorskip("playwright.sync_api").expect
 
-PATIENCE_MS = 60_000
 TAG = "<img src=x id=pwn>"
 NARROW = {"width": 360, "height": 640}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    """Not for the whole session: while Playwright runs, no other test can start an event loop."""
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("needs chromium on PATH")
-    expect.set_options(timeout=PATIENCE_MS)
-    with playwright.sync_playwright() as driver, driver.chromium.launch(executable_path=program) as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    """A script's error, a breach of the content security policy, or a request elsewhere fails the test."""
-    faults = []
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.set_default_timeout(PATIENCE_MS)
-        page.on("pageerror", lambda error: faults.append(str(error)))
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda call: call.url.startswith("http://127.0.0.1:") or faults.append(call.url))
-        yield page
-    assert not faults
 
 
 def region(page, name):
@@ -136,9 +110,10 @@ def test_it_asks_for_the_token_and_keeps_it_out_of_addresses(sim, page):
         field = page.get_by_label("Token", exact=True)
         expect(field).to_be_focused()
         expect(region(page, "GPU memory")).to_have_count(0)
-        field.fill("wrong")
-        field.press("Enter")
-        expect(page.get_by_role("alert")).to_contain_text("did not accept")
+        for wrong, message in (("wrong", "did not accept"), ("  ", "Enter the token"), ("x" * 20_000, "too long")):
+            field.fill(wrong)
+            field.press("Enter")
+            expect(page.get_by_role("alert")).to_contain_text(message)
         field.fill(token)
         field.press("Enter")
         expect(headline(page)).to_have_text("All is well")

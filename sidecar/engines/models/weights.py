@@ -36,7 +36,8 @@ class Weights:
         part = len(stage.layers) / model.layer_count
         sparse = self._experts / (sum(self._dense) + self._experts)
         # Data-parallel replicas each hold the dense layers, but divide the experts among them.
-        layers = self._layers * (part * (1 - sparse + sparse / run.replicas))
+        experts = self._layers * (part * sparse / run.replicas)
+        layers = self._layers * (part * (1 - sparse)) + _kept_on_gpus(experts, run)
         draft = self._layers * (run.draft_layers * stage.last / model.layer_count / run.replicas)
         embeds = stage.first or model.family.startswith(("gemma3", "gemma4", "qwen3_5"))  # these, on every stage
         samples = stage.last and not (run.pooling or model.is_encoder) and not (model.tied and embeds)
@@ -50,7 +51,9 @@ class Weights:
         # Kernels repack quantised weights, and ranks round their parts up.
         doubt = 0.01 + 0.02 * self._is_quantised + 0.01 * (run.tp > 1)
         total += Range(0, -total.likely * doubt / 2, total.likely * doubt)
-        is_unsure = any(name.startswith("offload-") for name in run.flags) or "mm-encoder-only" in run.flags
+        # What goes to the CPU depends on the engine's release and on the model's layers, so there is no lower bound.
+        uses_cpu = run.args.offloaded_bytes or any(name.startswith(("offload-", "kt-")) for name in run.flags)
+        is_unsure = uses_cpu or "mm-encoder-only" in run.flags
         sizes = (total.likely, 0 if is_unsure else total.low, total.high)
         return Range(*(max(size - run.args.offloaded_bytes, 0) for size in sizes))
 
@@ -138,6 +141,14 @@ def _dense_parameters(model: Architecture, kind: Layer) -> int:
     shared = model.size("shared_expert_intermediate_size") or model.size("n_shared_experts") * model.expert_width
     width = (1 - sparse) * (model.intermediate or 4 * hidden) + sparse * shared
     return mixing + int(_matrices(model) * hidden * width)
+
+
+def _kept_on_gpus(experts: Range, run: Deployment) -> Range:
+    """Under SGLang, KTransformers computes all but a number of each layer's experts on the CPU."""
+    if "kt-weight-path" not in run.flags or not run.model.experts:
+        return experts
+    kept = run.flags.get("kt-num-gpu-experts", "")
+    return experts * min(float(kept) / run.model.experts, 1) if kept.isdecimal() else Range(0, 0, experts.high)
 
 
 def _expert_parameters(model: Architecture) -> int:
