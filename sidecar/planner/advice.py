@@ -16,7 +16,7 @@ _WORTH_MOVING = 256 * MIB
 GUARD_DOES = {
     "pin": "Adds the guard (pin): each worker selects its own GPU before other plugins run.",
     "full": "Adds the guard (full): workers select their own GPU first, and the API server and engine core drop "
-    "contexts that hold nothing.",
+    "CUDA contexts that hold nothing.",
 }
 
 
@@ -42,7 +42,7 @@ def about_the_guard(draft: Draft, returned: int) -> Iterator[Finding]:
         parts.append(f"Third-party plugins: {plugins}.")
     if strays.most:
         where = ", ".join(f"{size_text(size)} on GPU{gpu}" for gpu, size in sorted(strays.most.items()))
-        parts.append(f"Stray contexts on record: {where} ({', '.join(strays.roles).replace('_', ' ')}).")
+        parts.append(f"Stray CUDA contexts on record: {where} ({', '.join(strays.roles).replace('_', ' ')}).")
         if returned:
             tokens = f", or {gained:,} tokens" if (gained := _tokens_gained(draft, "off", guard)) else ""
             parts.append(f"The guard gives back {size_text(returned)} over the model's cards{tokens}.")
@@ -52,7 +52,7 @@ def about_the_guard(draft: Draft, returned: int) -> Iterator[Finding]:
         count = launch.args.ranks + 1 if inputs.engine.has_own_workers(launch) else 1
         size = count * estimated_context(first)
         parts.append(
-            f"If one touches CUDA as it loads, up to {count} stray context{'s' * (count > 1)} may land on "
+            f"If one touches CUDA as it loads, up to {count} stray CUDA context{'s' * (count > 1)} may land on "
             f"GPU{first.index}: about "
             f"{size_text(size)}, which would cost {size_text(size * len(inputs.gpus))} over the model's cards."
         )
@@ -85,7 +85,7 @@ def about_the_launch(inputs: PlanInputs, sizing: Sizing) -> Iterator[Finding]:
         yield Finding("version_unknown", "info", text)
     if any(card.overhead.source == "estimated" for card in sizing.cards):
         cause = f"the probe could not run ({probe.error})" if probe and probe.error else "there is no probe result"
-        yield Finding("estimated", "info", f"The context and NCCL are estimates: {cause}.")
+        yield Finding("estimated", "info", f"The CUDA context and NCCL are estimates: {cause}.")
     if launch.size and launch.size.from_parameters and not any(record.seen.weights for record in inputs.history):
         yield Finding("no_weights", "info", "No weight files were found, so their size comes from the parameter count.")
     yield from engine.findings(launch, sizing.cards)
@@ -116,7 +116,7 @@ def ways_back(inputs: PlanInputs, sizing: Sizing, value: float) -> Iterator[Find
     if movable and not (size and size.non_kv_low > tightest.total):
         held = size_text(sum(holder.bytes or 0 for holder in movable))
         names = ", ".join(dict.fromkeys(holder.model or holder.name for holder in movable))
-        text = f"No fraction gives that memory back. Freeing GPU{tightest.index} of {held} ({names}) would."
+        text = f"No value gives that memory back. Freeing GPU{tightest.index} of {held} ({names}) would."
         yield Finding("free_the_card", "advice", text)
     largest = max(sizing.cards, key=lambda card: card.available)
     is_lopsided = largest.available > 2 * tightest.available

@@ -36,11 +36,11 @@ def holders_text(card: GpuPlan) -> str:
     if len(named) > _MOST_NAMED:
         parts.append(f"{len(named) - _MOST_NAMED} more")
     if card.strays.bytes:
-        parts.append(f"the engine's own stray contexts take {size_text(card.strays.bytes)}")
+        parts.append(f"the engine's own stray CUDA contexts take {size_text(card.strays.bytes)}")
     if card.reserve:
         parts.append(f"{size_text(card.reserve)} is reserved for others")
     if not parts:
-        return f"On GPU{card.index}, the engine's context and NCCL take {size_text(card.overhead.bytes)}."
+        return f"On GPU{card.index}, the engine's CUDA context and NCCL take {size_text(card.overhead.bytes)}."
     return f"On GPU{card.index}: {'; '.join(parts)}."
 
 
@@ -164,14 +164,14 @@ def _no_value(draft: Draft) -> Iterator[Finding]:
     if fixed := draft.args.kv_cache_bytes:
         text = f"The model and its fixed KV cache of {size_text(fixed)} will not fit: {has}."
     elif kv and kv.non_kv - card.preloaded >= card.available and not kv.stages:
-        text = f"No fraction helps: {has}, which needs {size_text(kv.non_kv)} before any KV cache ({kv.source})."
+        text = f"No value helps: {has}, which needs {size_text(kv.non_kv)} before any KV cache ({kv.source})."
     elif kv and kv.context_bytes and sizing.spendable(value) > kv.non_kv:
         text = f"The context will not fit. {_gap_text(draft, kv, value)}"
     elif kv:
         budget = size_text(max(0, sizing.spendable(value)))
         text = f"No KV cache is left: {value:g} gives {budget}, and a rank needs {size_text(kv.non_kv)} ({kv.source})."
     else:
-        text = f"No fraction helps: {has}."
+        text = f"No value helps: {has}."
     yield Finding("will_not_fit", "warning", f"{text} {holders_text(card)} The value is left as written.")
     if kv and not fixed:
         holding = sizing.value_spending(kv.non_kv_high + (kv.context_bytes or 0))

@@ -16,8 +16,7 @@ from sidecar.survey.dry_run import resolve_entry
 from sidecar.survey.inputs import gather_inputs, known_probe
 from sidecar.survey.local_http import swap_states
 from sidecar.survey.planning import masked_plan
-from sidecar.survey.surveyor import READING_SECONDS as READING_SECONDS
-from sidecar.survey.surveyor import Surveyor
+from sidecar.survey.surveyor import READING_SECONDS, Surveyor
 from sidecar.survey.unwrapped import Finder, Matcher, runs_entry_as_written
 from sidecar.survey.workspace import Workspace
 from sidecar.swap.config import SwapConfig

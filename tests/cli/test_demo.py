@@ -58,7 +58,7 @@ def test_the_story_ends_with_the_memory_given_back(env):
     unaided, plan, fitted, guarded = re.split(r" [1-4]\. (?=[A-Z])", text)[1:]
 
     assert "Free memory on device cuda:0" in unaided
-    strays, held = figures(r"(\d+) of vLLM's own processes held a stray context on GPU0, (\S+) GiB", unaided)
+    strays, held = figures(r"(\d+) of vLLM's own processes held a stray CUDA context on GPU0, (\S+) GiB", unaided)
     assert (strays, held) == (9, pytest.approx(3, abs=0.2))
     [planned] = figures(r"corrected \(0.9 -> ([\d.]+)", plan)
 

@@ -22,7 +22,7 @@ def test_a_refused_value_goes_down_to_leave_a_gib_and_names_the_holder():
     assert GIB <= plan.gpus[0].room < GIB + RTX_3090 / 1000
     assert sum(card.idle for card in plan.gpus) == 21 * GIB
     assert "Xorg (pid 4242, desktop) holds 3.00 GiB" in said(plan)
-    assert "No fraction gives that memory back" in said(plan)
+    assert "No value gives that memory back" in said(plan)
     assert plan.kv_tokens_requested - plan.kv_tokens == pytest.approx(0.087 * RTX_3090 / (64 * KIB), abs=16)
 
 
@@ -102,7 +102,7 @@ def test_unequal_cards_get_no_fraction_and_the_small_one_is_named():
     host = [gpu(0), gpu(1, total=7.79 * GIB)]
     plan = make_plan(inputs(host, model_size=size(7.7 * GIB)))
     assert (plan.verdict, plan.limiting_gpu, plan.changes) == ("will_not_fit", 1, Changes())
-    assert "No fraction helps: GPU1" in said(plan)
+    assert "No value helps: GPU1" in said(plan)
     assert "GPU0 alone" in said(plan)
 
 

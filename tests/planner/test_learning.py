@@ -38,7 +38,7 @@ def test_the_eight_card_case_without_the_guard():
     best = make_plan(structs.replace(given, settings=structs.replace(given.settings, mode="max")))
     assert best.utilization.limit == 0.872
     assert best.gpus[0].strays.source == "learned"
-    assert "engine's own stray contexts take 2.60 GiB" in said(best)
+    assert "engine's own stray CUDA contexts take 2.60 GiB" in said(best)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_the_guard_pins_at_once_and_releases_when_strays_are_on_record():
     first, seen, given = engine.run(given)
     assert (first.changes, seen.cause) == (Changes(guard="pin", rescue=ANY), None)
     assert "genesis_v7" in said(first)
-    assert "up to 9 stray contexts" in said(first)
+    assert "up to 9 stray CUDA contexts" in said(first)
     for _ in range(30):  # longer than the history, in which the strays no longer show
         plan, seen, given = engine.run(given)
         assert (plan.changes, seen.strays) == (Changes(guard="full", rescue=ANY), [])

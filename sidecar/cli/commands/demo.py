@@ -152,7 +152,7 @@ class Demo:
         self._print(seen.detail or "", "dim")
         cards = ", ".join(str(gpu) for gpu in sorted({stray.gpu for stray in seen.strays}))
         self._print(
-            f"The daemon saw why: {len(seen.strays)} of vLLM's own processes held a stray context on GPU{cards}, "
+            f"The daemon saw why: {len(seen.strays)} of vLLM's own processes held a stray CUDA context on GPU{cards}, "
             f"{size_text(sum(stray.bytes for stray in seen.strays))} in all."
         )
 

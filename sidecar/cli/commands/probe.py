@@ -79,14 +79,14 @@ def _table(first: str, *figures: str) -> Table:
 def _show_result(out: Console, model: str, result: ProbeResult) -> None:
     count = len(result.ranks)
     out.print(f"{printable(model)}: {count} rank{'s' * (count > 1)}, probed in {result.seconds:.1f} s", style="bold")
-    table = _table("Rank", "GPU", "Context", "After NCCL init", "After all-reduce", "Total", "On other GPUs")
+    table = _table("Rank", "GPU", "CUDA context", "After NCCL init", "After all-reduce", "Total", "On other GPUs")
     for rank in result.ranks:
         sizes = map(_mebibytes, (rank.context, rank.after_init, rank.after_all_reduce, rank.total))
         elsewhere = ", ".join(f"{size_text(size)} on GPU{gpu}" for gpu, size in rank.elsewhere.items())
         table.add_row(str(rank.rank), str(rank.gpu), *sizes, elsewhere or "-")
     out.print(table)
     if count == 1:
-        out.print("With one rank the engine sets up no NCCL, so the context is all there is.")
+        out.print("With one rank the engine sets up no NCCL, so the CUDA context is all there is.")
     else:
         out.print(f"NCCL {printable(result.nccl or '')}, transport {result.transport or 'unknown'}.")
         out.print(f"The all-reduce is correct: latency {_latency(result)}, bandwidth {_bandwidth(result)}.")

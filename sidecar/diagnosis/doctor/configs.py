@@ -5,18 +5,16 @@ import os
 from collections.abc import Iterator
 
 from sidecar.core.errors import InputError
-from sidecar.core.records import LaunchRecord
 from sidecar.core.text import listed
 from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, launcher_in, sentence
 from sidecar.diagnosis.entries import Understood, understood
 from sidecar.launch.programs import find_program
-from sidecar.survey.inputs import START_TIME_FACTOR
+from sidecar.survey.inputs import START_TIME_FACTOR, would_time_out_again
 from sidecar.swap.config import Entry
 from sidecar.swap.wrapping import unwrap
 
 _TIME_TO_WAIT = 30  # seconds: as long as an earlier model may take to leave
 _DEFAULT_TIMEOUT = 120
-_TIMEOUT_SLACK = 10  # between llama-swap's giving up and the engine's end
 _WRAP = "Run `sidecar install`, or put `sidecar exec --model ${MODEL_ID} --` in front of each `cmd`."
 
 
@@ -117,7 +115,7 @@ def check_timeout(setup: Setup) -> Iterator[Check]:
         if (start := next((each.seen.ready_after for each in history if each.seen.ready_after), None))
     }
     has = f"healthCheckTimeout is {timeout} s"
-    if late := [model for model, history in histories.items() if _would_time_out_again(history, timeout)]:
+    if late := [model for model, history in histories.items() if would_time_out_again(history, timeout)]:
         fix = f"Raise it in llama-swap's config; try {max(2 * timeout, 300)}."
         yield Check("timeout", "failed", f"{has}, and the last start timed out: {listed(late)}.", fix)
     elif starts:
@@ -135,11 +133,3 @@ def check_timeout(setup: Setup) -> Iterator[Check]:
         hint = "A large model in vLLM can take minutes; raise it if starts time out."
         text = f"{has}. No start has been watched, so it is not known whether that is enough."
         yield Check("timeout", "note", text, hint if timeout <= _DEFAULT_TIMEOUT else None)
-
-
-def _would_time_out_again(history: list[LaunchRecord], timeout: int) -> bool:
-    """Not if the limit has been raised since."""
-    last = next((each for each in history if each.seen.ready_after or each.seen.cause == "timeout"), None)
-    if last is None or last.seen.cause != "timeout" or last.seen.leader_gone is None:
-        return False
-    return last.seen.leader_gone - last.began + _TIMEOUT_SLACK >= timeout

@@ -43,7 +43,7 @@ def check_pids(setup: Setup) -> Iterator[Check]:
     if not reading.gpus:
         return
     if reading.foreign_pids:
-        text = "The driver's PIDs belong to another namespace, so memory cannot be traced to models or stray contexts."
+        text = "The driver's PIDs belong to another namespace, so memory cannot be traced to models or strays."
         yield Check("pids", "failed", text, "Start this container with `--pid=host` (in Compose, `pid: host`).")
     elif reading.wsl or any(use.bytes is None for use in uses):
         yield Check("pids", "note", "This driver gives no memory by process, so plans go by each card's free memory.")

@@ -21,8 +21,8 @@ from sidecar.host.processes import identify
 from sidecar.install.derived import derived_path
 from sidecar.state import database, signals
 from sidecar.state.store import Store, unless_broken
-from sidecar.survey.cards import READING_SECONDS
 from sidecar.survey.local_http import get
+from sidecar.survey.surveyor import READING_SECONDS
 from sidecar.survey.workspace import Workspace
 from sidecar.swap.config import Entry, SwapConfig, load_config
 from sidecar.swap.source import ConfigSource, origin_of, original

@@ -7,7 +7,7 @@ from sidecar.planner.draft import Draft
 
 def isolate_workers(draft: Draft) -> None:
     if draft.engine.one_device_env and "worker" in draft.strays.roles:
-        why = "its workers were seen to leave contexts on each other's cards"
+        why = "its workers were seen to leave CUDA contexts on each other's cards"
         _set_variables(draft, dict(draft.engine.one_device_env), "one_device", why)
 
 
