@@ -16,6 +16,7 @@ AlertKind = Literal[
     "orphan",
     "stray_context",
     "sleep_residue",
+    "spill",
     "degraded",
     "launch_failed",
     "gpu_lost",

@@ -9,6 +9,7 @@ const ALERT_TITLES = {
   orphan: "Processes were left behind",
   stray_context: "Stray CUDA contexts",
   sleep_residue: "A sleeping model holds memory",
+  spill: "Running on the CPU",
   degraded: "Running with less than it could have",
   launch_failed: "A launch failed",
   gpu_lost: "A GPU does not answer",

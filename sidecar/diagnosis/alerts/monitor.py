@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec import structs
 
 from sidecar.core.status import Alert, AlertKind
-from sidecar.diagnosis.alerts import faults, holders, usage
+from sidecar.diagnosis.alerts import faults, holders, spill, usage
 from sidecar.diagnosis.alerts.detector import Debounced, Detector, DetectorInput
 from sidecar.state.database import StateError
 from sidecar.state.store import Store
@@ -32,6 +32,7 @@ class AlertMonitor:
             "stray_context": Debounced(holders.stray_contexts, 1.5),  # a CUDA context takes a moment to reach its size
             "orphan": holders.orphans,
             "sleep_residue": holders.sleep_residues,
+            "spill": Debounced(spill.spills, 4.0),
         }
         self._other_detectors: dict[AlertKind, Detector] = {
             "degraded": faults.degradations,
