@@ -79,7 +79,7 @@ def test_a_program_that_took_memory_during_a_start_is_named_after_it_has_gone(si
         site.unload()
         asking = threading.Thread(target=site.ask, args=["chat"])
         asking.start()
-        site.until(lambda: len(found := site.launches("chat")) == 2 and found[-1]["seen"]["weights"], "the weights")
+        site.until(lambda: len(found := site.launches("chat")) == 2 and found[-1]["launched"], "the plan")
         trainer = site.host.hold(1, 6000, name="trainer")
         asking.join()
         site.alert("launch_failed")
