@@ -7,8 +7,9 @@
 # max:     the highest safe value, less room for the models that may run beside this one.
 mode: fit
 
-# The vLLM plugin that removes stray CUDA contexts from the first GPU.
-# auto: pin where vLLM has third-party plugins, and release too once strays are on record.
+# The vLLM plugin that removes stray CUDA contexts, and lowers the value of a script or a Compose service from inside.
+# auto: pin where vLLM has third-party plugins, and release too once strays are on record. Unless it is off, a launch
+#       also gets the rescue or a cap where it may need one.
 # pin:  each worker selects its own GPU before other plugins run.
 # full: pin, and have the API server and the engine core drop contexts that hold nothing.
 # off:  never.

@@ -8,6 +8,7 @@ from sidecar.core.launches import Engine, Launch, Launcher
 from sidecar.core.secrets import mask_text
 from sidecar.core.text import storable
 from sidecar.launch.shapes import describe
+from sidecar.survey.inputs import last_report
 from sidecar.survey.workspace import Workspace
 from sidecar.swap.config import Entry
 from sidecar.swap.wrapping import is_wrapped
@@ -26,12 +27,16 @@ class Understood(Struct, kw_only=True):
     utilization: float | None
     wrapped: bool  # in this file; a derived config wraps the rest
     handling: Handling
+    guard_only: bool  # the guard is what rescues or caps it
     obstacle: str | None
     remedy: str | None
 
 
 def understood(workspace: Workspace, entry: Entry) -> Understood:
-    launch = describe(workspace.command_for(entry), workspace.settings.for_model(entry.id))
+    command, settings = workspace.command_for(entry), workspace.settings.for_model(entry.id)
+    launch = describe(command, settings)
+    if report := last_report(entry.id, launch, settings, workspace.store):
+        launch = describe(command, settings, report)
     return Understood(
         argv=[storable(word) for word in entry.argv],
         env=[storable(item) for item in entry.env],
@@ -43,6 +48,7 @@ def understood(workspace: Workspace, entry: Entry) -> Understood:
         utilization=launch.args.utilization,
         wrapped=is_wrapped(entry.argv),
         handling=_handling(entry, launch),
+        guard_only=launch.guard_only and launch.takes_guard and settings.guard != "off",
         obstacle=launch.obstacle and mask_text(launch.obstacle),
         remedy=launch.remedy and mask_text(launch.remedy),
     )

@@ -47,7 +47,7 @@ def _about_silence(record: LaunchRecord) -> list[Finding]:
     wanted = f"the cap of {plan.changes.cap:g}" if plan.changes.cap else "the rescue"
     silence = f"No line of the guard was seen in the log, so {wanted} is not known to have reached the engine."
     if cure := cure_for_lost_guard(record):
-        return [Finding("guard_unseen", "warning", f"{silence} {cure}")]
+        return [Finding("guard_unseen", "warning" if _could_load_it(record) else "info", f"{silence} {cure}")]
     return [Finding("guard_unseen", "info", silence)] if seen.outcome or seen.ready_after is not None else []
 
 
@@ -59,8 +59,13 @@ def cure_for_lost_guard(record: LaunchRecord) -> str | None:
         return None
     kind = "container" if record.container else "native" if record.launcher == "native" else "script"
     cure = next((finding.text for finding in plan.findings if finding.code == "guard_doubt"), _CURES[kind])
-    has_core = seen.cause == "refused" or any(member.role == "engine_core" for member in seen.members)
-    return cure if engine_for(record.engine).has_guard or has_core else f"The guard works only in vLLM. {cure}"
+    return cure if _could_load_it(record) else f"It works only in vLLM. If this is vLLM: {cure[0].lower()}{cure[1:]}"
+
+
+def _could_load_it(record: LaunchRecord) -> bool:
+    """An unknown script may run any program."""
+    has_core = any(member.role == "engine_core" for member in record.seen.members)
+    return engine_for(record.engine).has_guard or has_core or record.seen.cause == "refused"
 
 
 def value_used(record: LaunchRecord) -> float | None:

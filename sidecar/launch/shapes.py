@@ -75,9 +75,10 @@ def _behind_vllm_wrapper(inner: InnerCommand, launch: Launch) -> Launch:
     return launch
 
 
-def describe(command: Command, settings: ModelSettings) -> Launch:
+def describe(command: Command, settings: ModelSettings, report: GuardReport | None = None) -> Launch:
     """The engine, its arguments, and which changes can reach it. Needs no GPU and starts no container."""
     shape = _shape_of(command, settings)
+    shape.report = report
     return _behind_vllm_wrapper(shape.inner, shape.describe())
 
 

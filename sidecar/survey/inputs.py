@@ -41,15 +41,15 @@ def resolve_command(
     own = settings.for_model(model)
     own = structs.replace(own, mode=mode or own.mode)
     launch = resolve(command, own, host.gpus, store, may_run=may_run)
-    if not (launch.guard_only and own.guard != "off" and (report := _last_report(model, launch, store))):
+    if not (report := last_report(model, launch, own, store)):
         return ResolvedCommand(model=model, command=command, settings=own, launch=launch)
     reported = resolve(command, own, host.gpus, store, may_run=may_run, report=report)
     return ResolvedCommand(model=model, command=command, settings=own, launch=reported, as_written=launch)
 
 
-def _last_report(model: str, launch: Launch, store: Store) -> GuardReport | None:
+def last_report(model: str, launch: Launch, settings: ModelSettings, store: Store) -> GuardReport | None:
     """What the guard last found behind this very command. An edit to the command or its script voids that."""
-    if not launch.command_stamp:
+    if not (launch.guard_only and launch.command_stamp) or settings.guard == "off":
         return None
     records = (record for each in unless_broken(lambda: store.learned(model)) or [] for record in each.launches)
     same = [record for record in records if record.command_stamp == launch.command_stamp and record.seen.guard]

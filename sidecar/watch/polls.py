@@ -119,4 +119,6 @@ def _could_get_more(tracker: LaunchTracker) -> bool:
         return False
     if tracker.engine.takes_what_is_free(plan.regime):
         return True
-    return plan.changes.utilization is not None or plan.mode == "max" or tracker.record.seen.disturbed
+    seen = tracker.record.seen
+    was_lowered = plan.changes.utilization is not None or seen.utilization != seen.own_value
+    return was_lowered or plan.mode == "max" or seen.disturbed

@@ -51,6 +51,8 @@ def test_a_script_is_rescued_at_its_first_launch_and_planned_from_its_second(dep
     assert (first["plan"]["verdict"], first["seen"]["utilization"]) == ("passthrough", 0.775)
     assert "so it lowered the value to 0.775" in why(site)
 
+    listed = json.loads(run_sidecar("models", "--json", env=site.env).stdout)["models"]["m"]
+    assert (listed["engine"], listed["utilization"], listed["handling"]) == ("vllm", 0.9, "corrected")
     plan = site.plan("m")
     assert (plan["engine"], [gpu["index"] for gpu in plan["gpus"]], plan["context"]) == ("vllm", [1], 8192)
     answer = again(site)
