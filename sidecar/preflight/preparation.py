@@ -320,7 +320,7 @@ def _wake_plan(resolved: ResolvedCommand, occupancy: Occupancy) -> Plan | None:
     for gpu in sleeper.record.plan.gpus if sleeper.record.plan and sleeper.phase == "asleep" else ():
         if (gap := gpu.budget + gpu.overhead.bytes - sleeper.held.get(gpu.index, 0) - free.get(gpu.index, 0)) > 0:
             text = f"The wake may not fit: GPU{gpu.index} is about {size_text(gap)} short."
-            plan.findings.append(Finding("wake_short", "warning", text))
+            plan.findings.append(Finding("wake_short", "warning", f"{text} If it fails, restart the engine."))
     return plan
 
 

@@ -62,7 +62,7 @@ def test_a_wake_that_will_not_fit_is_warned_of(site):
     put_to_sleep(start(site, engine, "outside"), engine)
     site.host.hold(0, 8000, graphics=True)
     command = ["vllm-wrapper", "serve", "--vllm-url", url_of(engine), "--listen", f"127.0.0.1:{free_port()}"]
-    site.launch("sleepy", [*command, "--", *engine]).says("The wake may not fit")
+    site.launch("sleepy", [*command, "--", *engine]).says("short. If it fails, restart the engine.")
 
 
 def test_a_quick_wake_does_not_stand_for_the_time_that_a_start_takes(site):
