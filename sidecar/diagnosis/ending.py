@@ -15,6 +15,7 @@ from sidecar.engines.cures import OUTSIDE_CAUSES
 from sidecar.engines.failures import CANNOT_RUN
 from sidecar.engines.registry import engine_for
 from sidecar.host.processes import is_alive
+from sidecar.state.learning import timed_out_after_a_wait
 from sidecar.state.signals import wake_daemon
 from sidecar.state.store import Store
 
@@ -68,9 +69,7 @@ def ending_of(record: LaunchRecord, since: Since) -> Ending:
     if seen.outcome == "stopped":
         return Ending("stopped", f"{_start_text(record)} It was stopped later, with no sign of a failure.")
     if seen.cause == "timeout":
-        lasted = f" after {seen.leader_gone - record.began:.0f} s" if seen.leader_gone else ""
-        cure = "Raise `healthCheckTimeout` in llama-swap's config, and see in the model's log where the time goes."
-        return Ending("cancelled", f"It timed out{lasted}, before it was ready.", cure, "timeout")
+        return _timeout(record)
     if not seen.outcome and (pid := _running_pid(record)):
         return Ending("running", _running_text(record, pid))
     if record.launched is None and seen.ready_after is None:
@@ -112,6 +111,19 @@ def _reason_and_cure(record: LaunchRecord) -> tuple[str, str]:
     if (seen.detail or "").startswith(CANNOT_RUN):
         return _NO_PROGRAM
     return OUTSIDE_CAUSES[seen.outside_cause] if seen.outside_cause else _CAUSES.get(seen.cause or "unknown", _UNKNOWN)
+
+
+def _timeout(record: LaunchRecord) -> Ending:
+    gone = record.seen.leader_gone
+    text = f"It timed out{f' after {gone - record.began:.0f} s' if gone else ''}, before it was ready."
+    cure = "Raise `healthCheckTimeout` in llama-swap's config, and see in the model's log where the time goes."
+    if gone and record.launched and timed_out_after_a_wait(record):
+        text += (
+            f" The sidecar first waited {record.launched - record.began:.1f} s, for its turn, for memory or for the "
+            f"probe, which left the engine only {gone - record.launched:.1f} s."
+        )
+        cure = "Request it again: with this `healthCheckTimeout` it will not wait. A higher one leaves time for both."
+    return Ending("cancelled", text, cure, "timeout")
 
 
 def _running_pid(record: LaunchRecord) -> int | None:

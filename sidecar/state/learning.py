@@ -211,7 +211,8 @@ def _shortage(record: LaunchRecord, plan: Plan, beyond: Mapping[int, int]) -> Sh
         held, had = card.overhead.bytes, card.overhead.bytes + card.room
     overhead = card.overhead.bytes
     room, growth = max(0, had - overhead), held - overhead
-    if seen.intruded >= _CROWDING and growth + allocation <= card.room:  # another program took the memory
+    # What others gained during the start came out of the KV cache, and only what they gained later out of the room.
+    if seen.intruded - seen.moved.get(card.index, 0) >= _CROWDING and growth + allocation <= card.room:
         return None
     cache = card.budget - max(plan.non_kv.bytes if plan.non_kv else 0, seen.weights or 0)
     if growth + allocation > max(room, card.room) + (cache if seen.kv_bytes is None else seen.kv_bytes):

@@ -144,6 +144,11 @@ def test_it_takes_the_latest_launch_and_needs_no_config(site):
     ("fields", "outcome", "words"),
     [
         ({"seen": Seen(outcome="cancelled", cause="timeout", leader_gone=125.0)}, "cancelled", "timed out after 120 s"),
+        (
+            {"launched": 12.5, "seen": Seen(outcome="cancelled", cause="timeout", leader_gone=35.0)},
+            "cancelled",
+            "timed out after 30 s, before it was ready. The sidecar first waited 7.5 s",
+        ),
         ({"seen": Seen(outcome="cancelled")}, "cancelled", "no error was seen"),
         ({"launched": None}, "cancelled", "while the wrapper waited"),
         ({"seen": Seen(ready_after=40.0)}, "unseen", "ready after 40 s. It has ended since, and nobody watched"),
