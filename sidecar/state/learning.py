@@ -128,7 +128,8 @@ def _kinds(record: LaunchRecord) -> Iterator[str]:
 
 
 def timed_out_after_a_wait(record: LaunchRecord) -> bool:
-    return record.seen.cause == "timeout" and (record.launched or 0) - record.began >= _A_WAIT
+    waited, lasted = (record.launched or 0) - record.began, (record.seen.leader_gone or 0) - record.began
+    return record.seen.cause == "timeout" and waited >= max(_A_WAIT, lasted / 20)
 
 
 def followed_its_plan(record: LaunchRecord, plan: Plan) -> bool:
