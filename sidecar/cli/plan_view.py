@@ -102,7 +102,10 @@ def _print_rows(console: Console, headings: list[str], rows: list[list[Text]]) -
         start = Text.assemble(
             *(cell + " " * (width - cell.cell_len) for cell, width in zip(cells, widths, strict=True))
         )
-        wrapped = [" " * indent + line for line in textwrap.wrap(last.plain, max(console.width - indent, 20))]
+        wrapped = [
+            " " * indent + line
+            for line in textwrap.wrap(last.plain, max(console.width - indent, 20), break_on_hyphens=False)
+        ]
         if indent == sum(widths) and wrapped:
             start.append(wrapped.pop(0).lstrip(), last.style)
         elif cells[0] is lines[0][0]:
@@ -113,10 +116,14 @@ def _print_rows(console: Console, headings: list[str], rows: list[list[Text]]) -
 
 def _short_reason(plan: Plan, common: Collection[Finding]) -> str:
     """The first sentence of the finding that matters most, without what the other columns show."""
-    own = [each for each in plan.findings if each not in common and each.code not in _IN_FULL]
-    telling = [each for each in own if each.level in ("change", "warning") or each is plan.findings[0]]
+    findings = [each for each in plan.findings if each.code not in _IN_FULL]
+    telling = [each for each in findings if each.level in ("change", "warning") or each is findings[0]]
     rank = {"will_not_fit": 0, "refused": 1, "change": 2, "warning": 3}
-    best = min(telling or own[:1], key=lambda each: rank.get(each.code, rank.get(each.level, 4)), default=None)
+    best = min(
+        (each for each in telling if each not in common),
+        key=lambda each: rank.get(each.code, rank.get(each.level, 4)),
+        default=None,
+    )
     if not best or best.code in _FOR_ONE_PLAN:
         return ""
     if best.code == "guard" and best.level == "change":

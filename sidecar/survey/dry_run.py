@@ -232,9 +232,10 @@ class DryRun:
             )
             yield Finding("models_unseen", "warning", text)
         if going := [holder for holder in holders if leaves(holder)]:
-            names = ", ".join(dict.fromkeys(holder.model or holder.name for holder in going))
+            names = list(dict.fromkeys(holder.model or holder.name for holder in going))
             size = size_text(sum(holder.bytes or 0 for holder in going))
-            yield Finding("freed_first", "info", f"Counted as free: {size} of {names}, which stops first.")
+            text = f"Counted as free: {size} of {listed(names)}, which stop{'s' * (len(names) == 1)} first."
+            yield Finding("freed_first", "info", text)
 
 
 def _about_the_length(inputs: PlanInputs) -> Iterator[Finding]:

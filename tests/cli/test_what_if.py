@@ -277,3 +277,23 @@ def test_a_length_beyond_the_models_own_is_named(host):
     here.entry("m", "", context=8192)
     assert "beyond_own_length" not in texts(here.ask_plan("m", "--", "--max-model-len", "8192"))
     assert "than the 8,192" in texts(here.ask_plan("m", "--", "--max-model-len", "8193"))["beyond_own_length"]
+
+
+def test_a_script_takes_flags_once_the_guard_has_reported_its_engine(host):
+    here = host()
+    here.host.hold(0, 1000)
+    here.entry("m", "--max-model-len 8192 --gpu-memory-utilization 0.85", env=["SIM_ACTIVATION_MIB=2000"])
+    script = here.folder / "start-vllm.sh"
+    script.write_text(f"#!/bin/sh\nexec {here.models['m']['cmd']}\n")
+    script.chmod(0o755)
+    here.models["m"]["cmd"] = str(script)
+    here.start(swap=False)
+    for _ in ("reported", "planned"):
+        tokens = here.ask("m")["kv_tokens"]
+        here.seen("m", "kv_tokens")
+        here.unload()
+        here.seen("m", "ended")
+    asked = here.ask_plan("m", "--", "--kv-cache-dtype", "fp8")
+    assert asked["kv_tokens"] == pytest.approx(2 * tokens, rel=0.02)
+    assert "in its script ended in --kv-cache-dtype fp8" in texts(asked)["flags_elsewhere"]
+    assert here.ask_plan("m", "--", "--gpu-memory-utilization", "0.8")["utilization"]["planned"] == 0.8
