@@ -125,8 +125,8 @@ def _models(models: dict[str, ModelStatus]) -> RenderableType:
     for name, model in models.items():
         asked = applied = None
         if (launch := model.launch) and launch.plan:
-            asked = launch.plan.utilization.requested
-            applied = launch.plan.changes.utilization or asked
+            asked = None if launch.plan.utilization.is_default else launch.plan.utilization.requested
+            applied = launch.plan.changes.utilization or launch.plan.utilization.requested
         if launch:
             applied = launch.seen.utilization or applied
         cause = f" ({launch.seen.cause.replace('_', ' ')})" if launch and launch.seen.cause else ""

@@ -38,6 +38,7 @@ class Finding(Struct, frozen=True):
 
 class Utilization(Struct, kw_only=True):
     requested: float | None = None  # the user's value, or else the engine's default
+    is_default: bool = False  # the command gives no value
     planned: float | None = None
     limit: float | None = None  # the highest value that passes the engine's start check
 

@@ -103,7 +103,7 @@ def account_of(workspace: Workspace, record: LaunchRecord, reading: Reading | No
 
 def _change_texts(record: LaunchRecord, plan: Plan) -> list[str]:
     changes, requested = plan.changes, plan.utilization.requested
-    was = f"{requested:g}" if requested else "unset"
+    was = f"{requested:g}{' (the default)' * plan.utilization.is_default}" if requested else "unset"
     value = [f"memory fraction {was} -> {changes.utilization:g}"] if changes.utilization else []
     is_known = record.seen.guard or not record.command_stamp  # a script may drop the guard
     guard = [f"guard {changes.guard}"] if changes.guard != "off" and is_known else []
@@ -218,7 +218,7 @@ def _in_plan(before: LaunchRecord, after: LaunchRecord) -> Iterator[Difference]:
         return
     was, now = before.plan, after.plan
     for part, values in (
-        ("value asked", (was.utilization.requested, now.utilization.requested)),
+        ("value asked", [None if each.utilization.is_default else each.utilization.requested for each in (was, now)]),
         ("value used", (value_used(before), value_used(after))),
     ):
         yield Difference(part, *(f"{value:g}" if value else "" for value in values))

@@ -78,7 +78,8 @@ def explain_value(draft: Draft) -> Iterator[Finding]:
             left = f"only {size_text(max(0, sizing.room(card, value)))} of room stays on GPU{card.index}"
             yield Finding("thin_room", "warning", f"To hold the context, {left}; heavy load may run out of memory.")
         yield from _cost(draft)
-    yield from _context_warnings(draft, value)
+    if draft.why != "has_served":
+        yield from _context_warnings(draft, value)
     if draft.why in ("fine", "raised"):
         yield from _cost_of_others(draft)
 

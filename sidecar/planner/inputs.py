@@ -8,7 +8,7 @@ from sidecar.core.launches import Launch
 from sidecar.core.learned import LAPSES_AFTER, CardPeriod, LearnedSetup
 from sidecar.core.plans import Plan
 from sidecar.core.probes import ProbeResult, Tuning
-from sidecar.core.readings import HeldGpu, Snapshot
+from sidecar.core.readings import CLEAN_BELOW, HeldGpu, Snapshot
 from sidecar.core.records import LaunchRecord
 from sidecar.core.settings import ModelSettings
 from sidecar.core.units import GIB, MIB
@@ -59,6 +59,12 @@ class PlanInputs(Struct, kw_only=True):
     def history(self) -> list[LaunchRecord]:
         """The launches that were kept, of every set-up, newest first."""
         return [record for record, _ in self.alike(())]
+
+    def started_with_no_more(self) -> list[tuple[LaunchRecord, Plan]]:
+        """The launches of this set-up that became ready, and had no more free on any card than there is now."""
+        free = {gpu.index: gpu.free + CLEAN_BELOW for gpu in self.gpus}
+        ready = [(record, plan) for record, plan in self.alike() if record.seen.ready_after is not None and plan.gpus]
+        return [each for each in ready if all(card.free <= free.get(card.index, 0) for card in each[1].gpus)]
 
     def alike(self, parts: Sequence[str] | None = None) -> list[tuple[LaunchRecord, Plan]]:
         """The launches that were kept, newest first: of this set-up, or of all that agree with it in these parts."""

@@ -33,6 +33,7 @@ class KvModel(Struct, kw_only=True):
     context: int | None  # the length to hold
     context_bytes: int | None  # None: not known
     size: ModelSize | None = None  # what the files say
+    logged: CacheLayout | None = None  # what the error of a start with too little cache says
     stages: dict[int, tuple[float, float]] = {}  # for `Sizing.stages`
     from_files: FileEstimate | None = None
     is_compiled: bool = False  # it has started with these very flags
@@ -76,6 +77,8 @@ class KvModel(Struct, kw_only=True):
     def _length_in(self, cache: int, limit: int, *, starting: bool) -> int:
         """The files say how a request's cost grows with its length, and a watched launch what it comes to."""
         layout = self.size.cache if self.size else CacheLayout(per_token=math.ceil(self.per_token or 0))
+        if self.logged:
+            limit = self.logged.longest_in(cache, limit)
         length = self.context or self.longest
         if self.size and length and self.per_token and layout.request_bytes(length):
             cache = int(cache * layout.request_bytes(length) / (self.per_token * length))
@@ -206,7 +209,18 @@ def _from_launches(
         stages=stages,
         from_files=estimated.from_files if estimated else None,
         is_compiled=not disturbed,
+        logged=next(filter(None, (_logged_layout(start, context) for start in starts)), None),
     )
+
+
+def _logged_layout(start: _Start, context: int | None) -> CacheLayout | None:
+    """The error gives what two lengths take. A line through both shows the fixed state of a request."""
+    fitting, needed = start.seen.fitting_context, start.seen.context_bytes
+    if not (fitting and needed and context) or fitting >= context or start.cache >= needed:
+        return None
+    per_token = math.ceil((needed - start.cache) / (context - fitting))
+    state = start.cache - per_token * fitting
+    return CacheLayout(per_token=per_token, state=state) if state > _LOGGED_DOUBT else None
 
 
 def _with_true_budgets(

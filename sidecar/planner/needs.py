@@ -150,6 +150,9 @@ def fill_in(plan: Plan, inputs: PlanInputs, demand: Demand, leave: Mapping[int, 
                 plan.changes, usage = Changes(env=env), held
     _write_cards(plan, sizes, usage, leave)
     outcome = _outcome(plan, sizes, usage)
+    if outcome.code in ("will_not_fit", "may_not_fit") and inputs.started_with_no_more():
+        text = "The sums say that it is too large, but it has started with no more free memory."
+        outcome = Finding("has_served", "warning", text)
     plan.findings += [outcome, *_about_the_figures(sizes)]
     plan.verdict = "will_not_fit" if outcome.code == "will_not_fit" else "unchanged"
     if plan.changes.env:

@@ -120,6 +120,7 @@ def _write_figures(plan: Plan, draft: Draft) -> None:
     is_unset = sizing.sizes_itself and args.utilization is None
     plan.utilization = Utilization(
         requested=None if is_unset else draft.requested,
+        is_default=args.utilization is None and draft.inputs.launch.launcher != "script",
         planned=plan.changes.value if is_unset else value,
         limit=sizing.limit() if sizing.checks_at_start else None,
     )

@@ -106,6 +106,7 @@ def test_a_program_that_took_memory_during_a_start_is_named_after_it_has_gone(si
         expect(page.locator(".plan")).to_contain_text("The plan that launch 2 got")
         assert page.locator(".ending").bounding_box()["y"] < page.locator(".plan").bounding_box()["y"]
         expect(detail(page)).to_contain_text("Since the last good launch")
+        expect(page.locator("button.model")).to_contain_text("Asked not set")
 
         figure = page.get_by_role("figure")
         expect(figure).to_contain_text("Others on GPU1trainer")

@@ -147,6 +147,13 @@ def test_a_new_file_is_estimated_again(case):
     assert need(inputs) == need(case("-c 32768"))
 
 
+def test_a_launch_that_has_served_with_less_than_its_weights_on_the_card_is_not_said_not_to_fit(case):
+    crowded = case("-c 32768 -ngl 99", 18_000)
+    assert make_plan(crowded).verdict == "will_not_fit"
+    plan = make_plan(watched(crowded, 5000, served=True))
+    assert (plan.verdict, codes(plan)[0]) == ("unchanged", "has_served")
+
+
 def test_an_unknown_size_until_it_has_been_watched(case, tmp_path):
     odd = case(path=small_gguf(tmp_path / "odd.gguf", "rwkv7", like="llama"))
     plan = make_plan(odd)

@@ -33,6 +33,10 @@ def desktop_moved_a_little():
     return on(given, cards(1, 3 * GIB + 40 * MIB))
 
 
+def started_against_the_estimate():
+    return after(inputs(cards(1), model_size=size(40 * GIB)), Seen(ready_after=9, outcome="stopped"))
+
+
 def after_a_huge_allocation():
     return Engine(load=[11 * GIB]).run(inputs(cards(1)))[2]
 
@@ -76,6 +80,7 @@ CASES = {
     "await_leavers": (lambda: inputs([gpu(0, 13 * GIB, kind="leaving")]), 0.9, "kept_for_leavers"),
     "keep_last_value": (desktop_moved_a_little, 0.817, "refused"),
     "give_up": (lambda: inputs(cards(1, 21 * GIB)), 0.9, "will_not_fit"),
+    "trust_served_launch": (started_against_the_estimate, 0.9, "has_served"),
     "add_rescue": (lambda: inputs(cards(1, 3 * GIB), guard_only=True), 0.817, "rescue"),
     "keep_unreachable_value": (lambda: inputs(cards(1, 3 * GIB), takes_value=False), 0.9, "passthrough"),
     "only_observe": (lambda: inputs(cards(1, 3 * GIB), mode="observe"), 0.9, "observing"),

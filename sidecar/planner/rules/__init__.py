@@ -22,6 +22,7 @@ RULES: tuple[Callable[[Draft], None], ...] = (
     limits.await_leavers,
     limits.keep_last_value,
     limits.give_up,
+    limits.trust_served_launch,
     guard.add_rescue,
     limits.keep_unreachable_value,
     limits.only_observe,

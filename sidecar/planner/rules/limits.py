@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from sidecar.core.plans import Finding
+from sidecar.core.plans import SAME_VALUE, Finding
 from sidecar.core.readings import CLEAN_BELOW
 from sidecar.core.units import MIB
 from sidecar.planner.draft import Draft
@@ -143,6 +143,19 @@ def give_up(draft: Draft) -> None:
         draft.choose(draft.requested, "no_value", "no value would start it.")
     else:
         _keep_for_context(draft)
+
+
+def trust_served_launch(draft: Draft) -> None:
+    """A start that was seen to work outweighs any sum that says it cannot."""
+    if draft.why != "no_value":
+        return
+    for record, plan in draft.inputs.started_with_no_more():
+        value = record.seen.utilization or plan.utilization.planned or draft.requested
+        if value <= draft.requested + SAME_VALUE:
+            draft.squeezed = False
+            reason = "the sums say that it is too large, but it has started with that value and no more free memory."
+            draft.choose(min(value, draft.requested), "has_served", reason)
+            return
 
 
 def keep_unreachable_value(draft: Draft) -> None:
