@@ -39,7 +39,11 @@ def test_strays_that_no_guard_removes_are_fitted_around_and_the_value_stays(depl
     site.add_model("m", tp=tp, value=value, SIM_STRAY_MIB=330, SIM_STEP_SECONDS=0.5)
     site.start(swap=swap)
     served = first_answer(site)[VALUE]
-    assert site.launches("m")[0]["seen"]["cause"] == "refused"
+    if plugin:  # it loads the guard, whose rescue saves even the first start
+        assert site.seen("m", "guard")["rescued"] and len(site.launches("m")) == 1
+        served = again(site)[VALUE]
+    else:
+        assert site.launches("m")[0]["seen"]["cause"] == "refused"
     assert served < value
     assert again(site)[VALUE] == served
     site.seen("m", "ready_after")
@@ -89,8 +93,10 @@ def test_a_guard_that_breaks_the_start_is_withdrawn_and_stays_so(deploy):
     site.start()
     assert site.ask("m") is None
     assert site.ask("m")
+    assert again(site) is None
+    assert site.ask("m")
     assert again(site)
-    assert guards(site) == ["pin", "off", "off"]
+    assert [guard != "off" for guard in guards(site)] == [True, False, True, False, False]
     assert "withdrawn" in [finding["code"] for finding in site.plan("m")["findings"]]
 
 
