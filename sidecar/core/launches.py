@@ -85,6 +85,7 @@ class CacheLayout(Struct, kw_only=True, frozen=True):
     window: int = 0  # the most tokens that those hold at a time
     state: int = 0  # in the recurrent layers, whatever the length
     least: int = 0  # the engine does not start with a smaller cache, whatever the length
+    checked_for: float = 1  # how many requests its start check asks room for
 
     def request_bytes(self, length: int) -> int:
         blocks = -(-length // self.block)
@@ -93,7 +94,7 @@ class CacheLayout(Struct, kw_only=True, frozen=True):
 
     def needed_for(self, length: int) -> int:
         """The smallest cache with which the engine starts at that length."""
-        return max(self.request_bytes(length), self.least)
+        return max(int(self.checked_for * self.request_bytes(length)), self.least)
 
     def longest_in(self, cache: int, limit: int) -> int:
         """The longest length up to `limit` at which the engine starts with that cache; 0 if there is none."""

@@ -143,14 +143,14 @@ def _gap_text(draft: Draft, kv: KvModel, value: float) -> str:
     budget, needed = draft.sizing.spendable(value), kv.context_bytes or 0
     cache, least = budget - kv.non_kv, draft.spendable_range(value)[0] - kv.non_kv_high
     subject = f"{kv.context:,} tokens need" if kv.context else "It needs"
-    if needs_state_blocks := bool(kv.size and kv.size.cache.least >= needed):
+    if kv.size and kv.size.cache.least >= needed:
         subject = "One state block for each of `--max-num-seqs` comes to"
     text = f"{subject} {size_text(needed)} of KV cache, and {value:g} leaves {size_text(max(0, cache))} ({kv.source})"
     if cache >= needed:
         text += f", but perhaps only {size_text(max(0, least))}."
     else:
         text += f": {size_text(needed - cache)} short."
-        if (likely := kv.tokens(budget)) and kv.source == "estimated" and not needs_state_blocks:
+        if (likely := kv.tokens(budget)) and kv.source == "estimated" and likely < (kv.context or 0):
             text += f" About {likely:,} tokens would fit."
     surely = draft.max_context(value)
     return f"{text} `--max-model-len {surely}` is safe." if surely else text

@@ -146,7 +146,7 @@ def _limiting_stage(
     _, limiting = max(placed, key=lambda pair: (pair[1].non_kv_high + pair[1].cache.needed_for(length)) / pair[0].total)
     stages = {}
     for gpu, stage in placed:
-        factor = (limiting.cache.request_bytes(length) or 1) / (stage.cache.request_bytes(length) or 1)
+        factor = (limiting.cache.needed_for(length) or 1) / (stage.cache.needed_for(length) or 1)
         stages[gpu.index] = (limiting.non_kv - factor * stage.non_kv, factor)
     return limiting, stages
 

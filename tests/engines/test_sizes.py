@@ -262,6 +262,11 @@ def test_nvfp4_is_read_from_a_file_of_its_own(tmp_path, size_of):
     assert (size.weights, size.cache.per_token) == (pytest.approx(6.03e9, rel=0.02), 64 * KIB)
 
 
+@pytest.mark.parametrize(("version", "layers"), [("0.13.0", 16), ("0.14.0", 32), ("0.16.0", 32), ("0.17.0", 16)])
+def test_some_releases_check_each_stage_against_the_whole_model(size_of, version, layers):
+    assert size_of(LLAMA_8B, "-pp 2", version=version).cache.needed_for(1024) == 1024 * layers * 4 * KIB
+
+
 @pytest.mark.parametrize(
     ("version", "flashinfer", "env", "logit_bytes"),
     [

@@ -46,6 +46,7 @@ def cache_layout(run: Deployment, stage: Stage, draft: Architecture | None) -> C
         window=model.window - 1 + _steps_in_flight(run) * run.tokens if kinds["window"] else 0,
         state=state,
         least=least,
+        checked_for=model.layer_count / (len(stage.layers) or 1) if run.behaviour.checks_all_stages else 1,
     )
 
 

@@ -45,6 +45,7 @@ class Behaviour(Struct, kw_only=True, frozen=True):
     reserved_peak: float = 1  # what it keeps for activations when it sizes itself, as a multiple of their peak
     keeps_expert_workspace: bool = True  # from one step to the next
     steps_in_flight: bool = False  # a sliding window holds the tokens of every step that is in flight
+    checks_all_stages: bool = False  # each pipeline stage must have room for a request in every layer of the model
     yarn_stretches: bool = True  # YaRN's factor scales the default length
     state_block_floor: bool = False  # full CUDA graphs need a state block for every sequence
     caches_state_prefixes: bool = False  # prefix caching is on by default for models with recurrent layers

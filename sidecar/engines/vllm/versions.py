@@ -44,8 +44,8 @@ _CHANGES: dict[tuple[int, ...], dict[str, Any]] = {
     (0, 11, 1): {"logit_bytes": Range.around(38), "prefers_flashinfer": False},
     (0, 12): {"mxfp4_needs_marlin": False},
     (0, 13): {"keeps_expert_workspace": True},
-    (0, 14): {"always_groups_experts": False},
-    (0, 17): {"logit_bytes": Range.around(14)},  # a Triton kernel replaces the sort
+    (0, 14): {"always_groups_experts": False, "checks_all_stages": True},
+    (0, 17): {"logit_bytes": Range.around(14), "checks_all_stages": False},  # a Triton kernel replaces the sort
     (0, 20): {"regime": "C2", "default_value": 0.92, "graphs": Range.around(1), "state_block_floor": True},
     (0, 20, 2): {"undercounts_hybrids": False},
     (0, 21): {"logit_bytes": Range(10, 10, 14), "prefers_flashinfer": True},
