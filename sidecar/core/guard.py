@@ -15,6 +15,7 @@ class GuardReport(Struct, kw_only=True, frozen=True):
 
     stamp: str  # of all but the value
     model: str
+    weights: str = ""  # changes when they do
     version: str | None = None
     value: float | None = None  # before any cap
     flags: list[str] = []
@@ -22,7 +23,13 @@ class GuardReport(Struct, kw_only=True, frozen=True):
 
     def as_setup(self) -> dict[str, str]:
         """The part that it adds to the set-up of a launch, so that one model's figures are not used for another."""
-        words = [self.version or "", self.model, *self.flags, *(f"{name}={text}" for name, text in self.env.items())]
+        words = [
+            self.version or "",
+            self.model,
+            self.weights,
+            *self.flags,
+            *(f"{name}={text}" for name, text in self.env.items()),
+        ]
         return {"reported": " ".join(words)}
 
 

@@ -230,6 +230,15 @@ def _value_of(cache: Any) -> float:
     return float(getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization))
 
 
+def _weights_of(model: Any) -> str:
+    """Tells other weights under the same name: the size of a folder's, or the commit of a hub's."""
+    if not os.path.isdir(model.model):
+        return str(getattr(getattr(model, "hf_config", None), "_commit_hash", None) or "")
+    names = [name for name in os.listdir(model.model) if name.endswith((".safetensors", ".bin", ".gguf"))]
+    paths = (os.path.join(model.model, name) for name in names)
+    return str(sum(os.path.getsize(path) for path in paths if os.path.isfile(path)))
+
+
 def _report(args: Any, config: Any) -> dict[str, Any]:
     """What the engine was asked to do. The stamp leaves out the value, which a script may work out anew each time."""
     model, cache = str(config.model_config.model), config.cache_config
@@ -247,6 +256,7 @@ def _report(args: Any, config: Any) -> dict[str, Any]:
     report = {
         "version": getattr(sys.modules["vllm"], "__version__", None),
         "model": os.path.abspath(model) if os.path.exists(model) else model,
+        "weights": _weights_of(config.model_config),
         "flags": flags,
         "env": {name: os.environ[name] for name in _REPORTED_ENV.split() if name in os.environ},
     }

@@ -17,8 +17,8 @@ WRAP_INSIDE = "put `sidecar exec --` before the engine's own command"
 
 _PREFIX = "SIDECAR_GUARD"
 _COMMENT = re.compile(r"(?m)^[ \t]*#.*\n?")
-_PORT = re.compile(r"\b[0-9]{4,5}\b")
-_WRAPPER = re.compile(r"""\bsidecar(-launch)?["']?\s+(--\S+\s+(\S+\s+)?)*exec\b""")
+_SIZE_OR_PORT = re.compile(r"(?i)((?:len|length|ctx|context|tokens|size)[ =][0-9]+)|\b[0-9]{4,5}\b")
+_WRAPPER = re.compile(r"""\bsidecar(-launch)?["']?\s+(--\S+\s+(\S+\s+)?){0,2}exec\b""")
 # With these, the guard is not given: it could not arrive, or its variable would change what the script does.
 _OBSTACLES = (
     (
@@ -107,7 +107,8 @@ class ScriptText:
 
     def stamp(self) -> str:
         """Changes when the command or a script is edited. Ports are left out: they shift when a model is added."""
-        return f"{zlib.crc32(os.fsencode(_PORT.sub('', self._command) + self._scripts)):08x}"
+        without_ports = _SIZE_OR_PORT.sub(r"\1", self._command)
+        return f"{zlib.crc32(os.fsencode(without_ports + self._scripts)):08x}"
 
     def mentions(self, names: Sequence[str]) -> bool:
         return any(name in self._text.lower().replace("_", "-") for name in names)
@@ -130,4 +131,5 @@ def take_report(launch: Launch, report: GuardReport) -> None:
     args = engine.read_arguments([f"--model={report.model}", *report.flags, *value], lambda _: None)
     args.host, args.port = launch.args.host, launch.args.port
     launch.engine, launch.args, launch.report = engine.name, args, report
+    launch.notes.append(f"It is planned as the guard last found it, with the model {report.model}.")
     launch.env = {name: text for name, text in launch.env.items() if name != "CUDA_VISIBLE_DEVICES"} | report.env

@@ -22,6 +22,7 @@ from sidecar.launch.prefixes import InnerCommand
 from sidecar.launch.programs import SHELLS, read_small_file
 from sidecar.launch.shape import Rewritten, Shape, block, local_url
 from sidecar.state.store import Store
+from sidecar.swap.wrapping import unwrap
 
 WITHOUT_GPU = name_set("ssh autossh kubectl socat nc ncat sleep tail cat true echo curl caddy nginx haproxy")
 # These ask a service to start the engine, which then has that service's environment and not the command's.
@@ -187,7 +188,7 @@ class ScriptShape(Shape):
                 launch, f"{culprit} does not pass {settings.value_env} on", "use `value_flag` in place of `value_env`"
             )
         script = self._script_text()
-        if script.has_wrapper() and not launch.takes_value:
+        if unwrap(loose_words(inner.tail)).wrapped or (script.has_wrapper() and not launch.takes_value):
             launch.obstacle = None
             block(launch, "the `sidecar exec` inside it makes the changes")
         elif inner.tail and self._may_hide_guarded_engine(launch, script):

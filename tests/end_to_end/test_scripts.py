@@ -12,7 +12,7 @@ GUARD_VARIABLES = {"PYTHONPATH", "SIDECAR_GUARD_RESCUE_MIB"}
 
 def add_script(site, *flags, name="m", before="", weights_mib=4000):
     """The script leaves its environment in a file, and its name and command say nothing of vLLM."""
-    port, model = free_port(), site.host.model(f"{name}-{weights_mib}", weights_mib)
+    port, model = free_port(), site.host.model(name, weights_mib)
     port = site.models[name]["proxy"].rpartition(":")[2] if name in site.models else port
     serve = " ".join(map(str, [site.host.vllm, "serve", model, "--port", port, *flags]))
     write_program(site.folder / f"{name}.inc", f"exec {serve}\n" if "exec" not in before else f"{before} {serve}\n")
@@ -66,7 +66,7 @@ def test_a_script_is_rescued_at_its_first_launch_and_planned_from_its_second(dep
     assert site.plan("m")["non_kv"]["source"] == "learned"
 
 
-def test_a_cap_is_not_applied_to_another_model_behind_the_same_script(deploy):
+def test_a_cap_is_not_applied_to_other_weights_behind_the_same_script(deploy):
     site = deploy(1)
     site.settings["reserve"] = {0: "12GiB"}
     site.host.hold(0, 512)

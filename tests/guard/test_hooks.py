@@ -108,6 +108,7 @@ def test_the_report_holds_chosen_fields_and_a_cap_is_for_that_engine_alone(start
     assert start.report == {
         "version": "0.20.2",
         "model": "org/model",
+        "weights": "",
         "value": 0.9,
         "flags": ["--max-model-len=4096", "--tensor-parallel-size=2", "--enforce-eager"],
         "env": {"CUDA_VISIBLE_DEVICES": "1,2"},

@@ -105,8 +105,9 @@ def test_the_entrys_cards_count_unless_the_command_shows_otherwise(line, gpus):
     assert resolved(command(line, CUDA_VISIBLE_DEVICES="1")).gpus == gpus
 
 
-def test_a_wrapper_further_in_is_left_to_make_the_changes():
-    found = resolved(command("sh -c 'cd /x; exec /bin/sidecar exec -- vllm serve m'"), 1)
+@pytest.mark.parametrize("settings", [{}, {"value_env": "SHARE"}])
+def test_a_wrapper_further_in_is_left_to_make_the_changes(settings):
+    found = resolved(command("sh -c 'cd /x; exec /bin/sidecar exec -- vllm serve m'"), 1, **settings)
     assert (found.takes_value, found.remedy) == (False, None) and "sidecar exec" in found.obstacle
 
 
@@ -171,6 +172,7 @@ def test_the_stamp_follows_the_script_and_not_its_port(tmp_path):
     write_program(tmp_path / "start.sh", SCRIPT)
     first = stamp("bash start.sh 5800 small")
     assert stamp("bash start.sh 10001 small") == first != stamp("bash start.sh 5800 large")
+    assert stamp("bash start.sh --max-model-len 8192") != stamp("bash start.sh --max-model-len 32768")
     write_program(tmp_path / "start.sh", SCRIPT + "# a remark\n")
     assert stamp("bash start.sh 5800 small") == first
     write_program(tmp_path / "start.sh", SCRIPT.replace("serve m", "serve other"))
