@@ -68,9 +68,7 @@ class PlanInputs(Struct, kw_only=True):
 
     def alike(self, parts: Sequence[str] | None = None) -> list[tuple[LaunchRecord, Plan]]:
         """The launches that were kept, newest first: of this set-up, or of all that agree with it in these parts."""
-        setups = [self.known] if parts is None else self.setups_alike(parts)
-        records = sorted((record for each in setups for record in each.launches), key=lambda record: -record.id)
-        return [(record, record.plan) for record in records if record.plan]
+        return _launches_of([self.known] if parts is None else self.setups_alike(parts))
 
     def alike_but_for(self, flags: Collection[str]) -> list[tuple[LaunchRecord, Plan]]:
         """Those whose set-up differs from this one at most in these flags, which are named without dashes."""
@@ -79,8 +77,8 @@ class PlanInputs(Struct, kw_only=True):
             words = " ".join(setup.get(part, "") for part in _WITH_FLAGS).split()
             return [word for word in words if word.removeprefix("--").partition("=")[0] not in flags]
 
-        launches = self.alike([part for part in self.setup if part not in _WITH_FLAGS])
-        return [(record, plan) for record, plan in launches if rest(record.setup) == rest(self.setup)]
+        setups = self.setups_alike([part for part in self.setup if part not in _WITH_FLAGS])
+        return _launches_of([each for each in setups if rest(each.setup) == rest(self.setup)])
 
     def desktop_rise(self, gpu: int) -> int:
         """How far the desktop's usual peak is above what it holds now. A desktop that has gone is not expected back."""
@@ -94,6 +92,11 @@ class PlanInputs(Struct, kw_only=True):
         periods = self.card_periods.get(gpu, ())
         swing = _usual([period.desktop_high - period.desktop_low for period in periods])
         return max(min(_usual([period.moved for period in periods]), _LARGEST_MOVE), min(swing, _LARGEST_SWING))
+
+
+def _launches_of(setups: list[LearnedSetup]) -> list[tuple[LaunchRecord, Plan]]:
+    records = sorted((record for each in setups for record in each.launches), key=lambda record: -record.id)
+    return [(record, record.plan) for record in records if record.plan]
 
 
 def _usual(sizes: list[int]) -> int:
