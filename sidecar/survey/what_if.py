@@ -50,8 +50,13 @@ def _changed_report(
     """For an engine that a script hides: what the guard would report if the script were edited so."""
     engine = engine_for(launch.engine)
     value = [f"{engine.value_flag}={report.value}"] if report.value else []
-    words = engine.with_flags([*report.flags, *value], flags, drop)
-    return structs.replace(report, flags=words, value=None, env=report.env | dict(env))
+    spans = (flags[flag.start : flag.end] for flag in engine.flags_in(flags))
+    spelled = [word for span in spans for word in (["=".join(span)] if len(span) == 2 else span)]  # as the guard does
+    words = engine.with_flags([*report.flags, *value], spelled, drop)
+    args = engine.read_arguments(words, lambda _: None)
+    if not args.problem:  # the value is no part of a set-up, so it is kept apart from the flags
+        words = engine.with_flags(words, [], (engine.value_flag or "").lstrip("-"))
+    return structs.replace(report, flags=words, value=args.utilization, env=report.env | dict(env))
 
 
 def entry_with_flags(dry_run: DryRun, model: str, words: list[str]) -> tuple[ResolvedCommand, list[Finding]]:
