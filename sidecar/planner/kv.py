@@ -250,7 +250,7 @@ def _under_other_flags(inputs: PlanInputs, estimated: KvModel) -> KvModel | None
     other_length = inputs.alike_but_for([(engine.length_flag or "").lstrip("-")])
     for record, plan in (*other_length, *inputs.alike_but_for(engine.sized_flags)) if engine.sized_flags else ():
         seen, old = record.seen, plan.from_files
-        if not (old and old.per_token and seen.kv_tokens) or seen.disturbed or not followed_its_plan(record, plan):
+        if not (old and old.per_token) or seen.disturbed or not followed_its_plan(record, plan):
             continue
         if is_near := (record, plan) in other_length:  # the length leaves the engine's own margin as it was
             record = structs.replace(record, setup=inputs.setup)
@@ -259,7 +259,12 @@ def _under_other_flags(inputs: PlanInputs, estimated: KvModel) -> KvModel | None
         if not (start := _start(seen, _with_true_budgets(record, plan, inputs, {}), old.per_token, {})):
             continue
         error, moved = start.budget - start.cache - old.non_kv, abs(estimated.non_kv - old.non_kv)
-        factor = start.cache / seen.kv_tokens / old.per_token
+        # A start that had too little cache gives no tokens, but says what its context needs.
+        cache, tokens = (start.cache, seen.kv_tokens) if seen.kv_tokens else (seen.context_bytes, plan.context)
+        factor = cache / tokens / old.per_token if cache and tokens else 1
+        has_same_cache = is_near or estimated.per_token == old.per_token
+        logged = _logged_layout(start, plan.context) if has_same_cache else None
+        needed = estimated.context_bytes and int(estimated.context_bytes * factor)
         # The part that the flags move is still an estimate, and the old error may have been in it.
         doubt = (_LOGGED_DOUBT if is_near else _OTHER_KERNELS_DOUBT) + moved // 2 + min(abs(error), moved)
         non_kv = estimated.non_kv + error
@@ -272,7 +277,8 @@ def _under_other_flags(inputs: PlanInputs, estimated: KvModel) -> KvModel | None
             non_kv_low=non_kv - doubt - (size.first_compile - compiling),
             non_kv_high=non_kv + doubt + compiling,
             per_token=estimated.per_token * factor,
-            context_bytes=estimated.context_bytes and int(estimated.context_bytes * factor),
+            context_bytes=needed and max(needed, logged.needed_for(estimated.context or 0) if logged else 0),
+            logged=logged,
         )
     return None
 

@@ -30,3 +30,16 @@ def test_a_launch_that_has_served_will_fit_until_it_has_less_than_it_had(engine)
     assert make_plan(on(served, cards(2, 15 * GIB))).verdict == "will_not_fit"
     smaller = structs.replace(served.launch, args=structs.replace(served.launch.args, utilization=0.2))
     assert make_plan(structs.replace(served, launch=smaller)).verdict == "will_not_fit"
+
+
+@pytest.mark.parametrize(
+    ("flags", "limit"),
+    [("max-model-len=40000", 32_768), ("enforce-eager=true max-model-len=131072", 32_768), ("of-a-fork=1", None)],
+)
+def test_what_a_failed_start_showed_outlasts_an_edit_of_flags_whose_effect_is_known(flags, limit):
+    given = inputs(cards(1), model_size=size(12 * GIB, 72 * KIB, 131_072), max_model_len=131_072)
+    given.setup = {"flags": "max-model-len=131072"}
+    facts = {"kv_bytes": 3 * GIB, "context": 131_072, "context_bytes": 9 * GIB, "fitting_context": 32_768}
+    failed = after(given, Seen(outcome="failed_start", cause="kv_too_small", **facts))
+    plan = make_plan(structs.replace(failed, setup={"flags": flags}))
+    assert 20_000 < plan.max_context <= limit if limit else plan.max_context == make_plan(given).max_context > 100_000
