@@ -45,3 +45,15 @@ def test_the_plan_comes_true_is_learned_and_a_spill_is_reported(deploy):
     assert site.ask("fixed")["gpu_layers"] < 20
     assert "whisper" in site.alert("spill")["message"]
     assert site.plan("fixed")["needs"] == learned
+
+
+def test_the_plan_reads_card_by_card(site):
+    add(site, "m", "-c 65536 -ngl 99 -ts 3,1")
+    site.write_config()
+    holder = site.host.hold(0, 14_000, name="whisper")
+    done = run_sidecar("plan", "m", env=site.env)
+    text = " ".join(done.stdout.split())
+    assert done.returncode == 1
+    assert "GPU0 GPU1 GiB 23.56 23.56 CUDA's total measured - 13.67 0.00 held by others" in text
+    assert "- 6.10 1.71 weights from its files - 6.25 1.75 KV cache" in text
+    assert f"on GPU0 with a context of 65,536, and 9.89 GiB is free. On GPU0: whisper (pid {holder.pid})" in text

@@ -32,6 +32,10 @@ _ROUTED = _matrices(
     ffn_gate_inp=(WIDTH, 4), ffn_gate_exps=(WIDTH, 128, 4), ffn_up_exps=(WIDTH, 128, 4), ffn_down_exps=(128, WIDTH, 4)
 )
 _LLAMA = _norms("attn", "ffn") | _ATTENTION | _DENSE
+_GEMMA = _LLAMA | _HEAD_NORMS | _norms("post_attention", "post_ffw")
+_WIDE_HEADS = _norms("attn_q", "attn_k", size=128) | _matrices(
+    attn_q=(WIDTH, 512), attn_k=(WIDTH, 256), attn_v=(WIDTH, 256), attn_output=(512, WIDTH)
+)
 _MAMBA = (
     _norms("attn")
     | _matrices(ssm_in=(WIDTH, 1288), ssm_conv1d=(4, 768), ssm_norm=(512, 1), ssm_out=(512, WIDTH))
@@ -61,9 +65,14 @@ _BERT = (
 MODELS = {
     "llama": ({}, [_LLAMA]),
     "qwen3moe": (_EXPERTS, [_norms("attn", "ffn") | _ATTENTION | _HEAD_NORMS | _ROUTED]),
-    "gemma3": (
-        {"block_count": 12, "attention.sliding_window": 1024},
-        [_LLAMA | _HEAD_NORMS | _norms("post_attention", "post_ffw")],
+    "gemma3": ({"block_count": 12, "attention.sliding_window": 1024}, [_GEMMA]),
+    "gemma-embedding": ({"attention.sliding_window": 1024}, [_GEMMA]),
+    "gemma4": (
+        {"block_count": 6, "attention.shared_kv_layers": 2, "embedding_length_per_layer_input": 0}
+        | {"attention.sliding_window": 1024, "attention.sliding_window_pattern": [True, False] * 3}
+        | {"attention.key_length": 128, "attention.key_length_swa": 64}
+        | {"attention.value_length": 128, "attention.value_length_swa": 64},
+        [_GEMMA, _GEMMA | _WIDE_HEADS],
     ),
     "qwen35": (
         _STATE
@@ -100,6 +109,8 @@ def keys_and_tensors(architecture, like=None, words=WORDS, **more):
         tensors |= _matrices(position_embd=(WIDTH, 8192), token_embd_norm=(WIDTH,)) | {"token_embd_norm.bias": [WIDTH]}
     else:
         tensors |= _norms("output")
+    if (like or architecture) == "gemma4":
+        tensors |= _matrices(rope_freqs=(64,))
     for layer in range(shape["block_count"]):
         tensors |= {f"blk.{layer}.{name}": size for name, size in pattern[layer % len(pattern)].items()}
     return keys, tensors

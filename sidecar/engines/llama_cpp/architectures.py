@@ -23,9 +23,8 @@ _WINDOW_PERIODS = {"gemma2": 2, "gpt-oss": 2, "cohere2": 4, "olmo2": 4, "gemma3"
 _HYBRID = _names("jamba granitehybrid nemotron_h nemotron_h_moe")
 _RECURRENT = _names("mamba mamba2")
 _DELTA_NET = _names("qwen3next qwen35 qwen35moe")
-ENCODERS = _names("""
-    bert modern-bert nomic-bert nomic-bert-moe neo-bert jina-bert-v2 jina-bert-v3 eurobert gemma-embedding
-""")
+BERT_FAMILY = _names("bert modern-bert nomic-bert nomic-bert-moe neo-bert jina-bert-v2 jina-bert-v3 eurobert")
+ENCODERS = BERT_FAMILY | {"gemma-embedding"}  # they keep no cache
 KNOWN = _FULL.union(_WINDOW_PERIODS, _HYBRID, _RECURRENT, _DELTA_NET, ENCODERS)
 # Far beyond any model, so that a damaged header does not pass for a huge one.
 _LARGEST = {

@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from sidecar.core.demand import Allocation, SizeUnknown
-from sidecar.engines.llama_cpp.architectures import ENCODERS, KNOWN, Architecture
+from sidecar.engines.llama_cpp.architectures import BERT_FAMILY, ENCODERS, KNOWN, Architecture
 from sidecar.engines.llama_cpp.flags import Flags
 from sidecar.engines.llama_cpp.gguf import Header
 
@@ -135,7 +135,7 @@ class Model:
         """The last `-ngl` of the model's layers and its output."""
         model, flags = self.architecture, self._flags
         output = {name: size for name, size in header.others.items() if name.partition(".")[0] not in _INPUTS}
-        if "output.weight" not in output and model.name not in ENCODERS and "token_embd.weight" in header.others:
+        if "output.weight" not in output and model.name not in BERT_FAMILY and "token_embd.weight" in header.others:
             output["token_embd.weight"] = header.others["token_embd.weight"]
         wanted = gpu_layers(flags)
         first = max(0, model.layers + 1 - wanted) if wanted is not None else 0

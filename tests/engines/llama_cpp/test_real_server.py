@@ -3,6 +3,7 @@
 import pytest
 
 from sidecar.core.units import MIB
+from sidecar.engines.llama_cpp.architectures import ENCODERS
 from tests.support.ggufs import MODELS, sized, small_gguf
 from tests.support.llama_server import build_devices, loaded
 
@@ -63,7 +64,7 @@ def assert_same_sizes(usage, real):
 )
 def test_one_card(server, tmp_path, architecture, flags):
     path = small_gguf(tmp_path / "m.gguf", architecture)
-    assert_same_sizes(*both(server, f"-m {path} {flags} {'--embedding' * (architecture == 'bert')}", [8000]))
+    assert_same_sizes(*both(server, f"-m {path} {flags} {'--embedding' * (architecture in ENCODERS)}", [8000]))
 
 
 @pytest.mark.parametrize(
