@@ -40,7 +40,10 @@ _REPORTED_FLAGS = """
     decode_context_parallel_size nnodes distributed_executor_backend device_ids revision download_dir runner convert
     dtype quantization kv_cache_dtype kv_cache_memory_bytes num_gpu_blocks_override cpu_offload_gb max_num_seqs
     max_num_batched_tokens enforce_eager enable_sleep_mode enable_expert_parallel enable_lora language_model_only
+    max_loras max_lora_rank max_cudagraph_capture_size mamba_cache_dtype mamba_ssm_cache_dtype skip_mm_profiling
+    limit_mm_per_prompt disable_hybrid_kv_cache_manager spec_method spec_model
 """
+_REPORTED_IF_OFF = ("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling")
 _REPORTED_ENV = """
     CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER HF_HOME HF_HUB_CACHE VLLM_PP_LAYER_PARTITION VLLM_ENABLE_STARTUP_PLAN
     ENABLE_KVCACHED KVCACHED_AUTOPATCH
@@ -230,6 +233,26 @@ def _value_of(cache: Any) -> float:
     return float(getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization))
 
 
+def _flags_of(args: Any, config: Any) -> list[str]:
+    speculation = getattr(args, "speculative_config", None) or {}
+    values = {
+        "max_model_len": "auto" if args.max_model_len == -1 else config.model_config.max_model_len,
+        **{name: value for name in _REPORTED_FLAGS.split() if (value := getattr(args, name, None)) != "auto"},
+        **{f"no_{name}": getattr(args, name, None) is False for name in _REPORTED_IF_OFF},
+        "no_enable_extensible_kv_cache": getattr(config.cache_config, "enable_extensible_kv_cache", None) is False,
+        "spec_tokens": getattr(getattr(config, "speculative_config", None), "num_speculative_tokens", None),
+        **{f"spec_{name}": speculation[name] for name in ("method", "model") if name in speculation},
+    }
+    flags = []
+    for name, value in values.items():
+        flag = "--" + name.replace("_", "-")
+        if value and isinstance(value, (list, dict)):
+            flags.append(f"{flag}={json.dumps(value, default=lambda _: None)}")
+        elif value and isinstance(value, (str, int, float)):
+            flags.append(flag if value is True else f"{flag}={value}")
+    return flags
+
+
 def _weights_of(model: Any) -> str:
     """Tells other weights under the same name: the size of a folder's, or the commit of a hub's."""
     if not os.path.isdir(model.model):
@@ -242,22 +265,11 @@ def _weights_of(model: Any) -> str:
 def _report(args: Any, config: Any) -> dict[str, Any]:
     """What the engine was asked to do. The stamp leaves out the value, which a script may work out anew each time."""
     model, cache = str(config.model_config.model), config.cache_config
-    flags = [f"--max-model-len={'auto' if args.max_model_len == -1 else config.model_config.max_model_len}"]
-    for name in _REPORTED_FLAGS.split():
-        value, flag = getattr(args, name, None), "--" + name.replace("_", "-")
-        if isinstance(value, list):
-            value = ",".join(map(str, value))
-        if value and value != "auto" and isinstance(value, (str, int, float)):
-            flags.append(flag if value is True else f"{flag}={value}")
-    if getattr(cache, "enable_extensible_kv_cache", None) is False:
-        flags.append("--no-enable-extensible-kv-cache")
-    if tokens := getattr(getattr(config, "speculative_config", None), "num_speculative_tokens", None):
-        flags.append(f"--spec-tokens={tokens}")
     report = {
         "version": getattr(sys.modules["vllm"], "__version__", None),
         "model": os.path.abspath(model) if os.path.exists(model) else model,
         "weights": _weights_of(config.model_config),
-        "flags": flags,
+        "flags": _flags_of(args, config),
         "env": {name: os.environ[name] for name in _REPORTED_ENV.split() if name in os.environ},
     }
     return {**report, "value": cache.gpu_memory_utilization, "stamp": f"{zlib.crc32(json.dumps(report).encode()):08x}"}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import structs
 
-from sidecar.core.guard import GuardReport
+from sidecar.core.guard import GuardReport, GuardSeen
 from sidecar.core.learned import LAPSES_AFTER, LearnedSetup, Shortage
 from sidecar.core.plans import SAME_VALUE, Blame, Learned, Plan
 from sidecar.core.records import LaunchRecord, Seen, Stray
@@ -31,8 +31,9 @@ def learn(known: Sequence[LearnedSetup], record: LaunchRecord) -> list[LearnedSe
         return list(known)
     plan = _plan_of(record)
     # What a script ran is known only once the guard has reported it.
-    setup = record.setup | (report.as_setup() if (report := report_of(record)) else {})
-    before = next((each for each in known if each.setup == setup), None) or _from_old_plan(record, plan)
+    if report := report_of(record):
+        record = structs.replace(record, setup=record.setup | report.as_setup())
+    before = next((each for each in known if each.setup == record.setup), None) or _from_old_plan(record, plan)
     seen, beyond = record.seen, beyond_budget(record, plan)
     early = [stray for stray in seen.strays if not stray.late]
     neighbours = {
@@ -40,7 +41,7 @@ def learn(known: Sequence[LearnedSetup], record: LaunchRecord) -> list[LearnedSe
     }
     blame, blamed_once = _blame(before.blame, before.blamed_once, record, plan)
     after = LearnedSetup(
-        setup=setup,
+        setup=record.setup,
         launches=_newest_of_each_kind([_trimmed(record, plan), *before.launches]),
         most_beyond_budget=largest(before.most_beyond_budget, beyond if _served_to_the_end(seen) else {}),
         shortages=_shortages(before.shortages, record, plan, beyond),
@@ -66,7 +67,22 @@ def is_wake(record: LaunchRecord) -> bool:
 
 def _plan_of(record: LaunchRecord) -> Plan:
     """The budgets that the launch ran with, and the changes that it got."""
-    return record.plan or Plan(model=record.model, verdict="passthrough")
+    plan, guard = record.plan or Plan(model=record.model, verdict="passthrough"), record.seen.guard
+    is_unplanned = plan.limiting_gpu is None and report_of(record)
+    return _as_the_guard_saw_it(plan, record.seen, guard) if guard and (guard.rescued or is_unplanned) else plan
+
+
+def _as_the_guard_saw_it(plan: Plan, seen: Seen, guard: GuardSeen) -> Plan:
+    """With the budgets of the value in force. They stay unknown where the ranks' differ, since the log mixes them."""
+    used = {gpu.index for gpu in seen.gpus if gpu.peak}
+    cards = [card for card in plan.gpus if card.index in used or len(plan.gpus) == 1]
+    if len({card.total for card in cards}) != 1 or (guard.rescued and len(cards) > 1):
+        return plan
+    budget = math.ceil((guard.value or 1.0) * cards[0].total)
+    cards = [structs.replace(card, budget=budget, room=max(0, card.available - budget)) for card in cards]
+    is_checked = guard.value is not None and not seen.sizes_itself
+    values = structs.replace(plan.utilization, planned=guard.value, limit=guard.value if is_checked else None)
+    return structs.replace(plan, gpus=cards, utilization=values)
 
 
 def _from_old_plan(record: LaunchRecord, plan: Plan) -> LearnedSetup:
@@ -163,7 +179,8 @@ def largest(*tables: Mapping[int, int]) -> dict[int, int]:
 
 def beyond_budget(record: LaunchRecord, plan: Plan) -> dict[int, int]:
     """By GPU, what the launch held at its peak beyond its budget. Empty where that was not seen."""
-    if not followed_its_plan(record, plan):
+    had_only_a_ceiling = plan.limiting_gpu is None and plan.utilization.limit is None
+    if not followed_its_plan(record, plan) or had_only_a_ceiling:
         return {}
     budgets = {gpu.index: gpu.budget for gpu in plan.gpus}
     measured = (gpu for gpu in record.seen.gpus if 0 < gpu.peak <= gpu.total and gpu.index in budgets)

@@ -55,7 +55,9 @@ def test_a_script_is_rescued_at_its_first_launch_and_planned_from_its_second(dep
     assert (listed["engine"], listed["utilization"], listed["handling"]) == ("vllm", 0.9, "corrected")
     plan = site.plan("m")
     assert (plan["engine"], [gpu["index"] for gpu in plan["gpus"]], plan["context"]) == ("vllm", [1], 8192)
+    assert plan["non_kv"]["source"] == "learned"
     answer = again(site)
+    assert answer["kv_tokens"] == pytest.approx(plan["kv_tokens"], rel=0.002)
     assert answer["gpu_memory_utilization"] == site.seen("m", "guard")["capped"]["after"] < 0.8
     assert site.launches("m")[-1]["seen"]["guard"]["rescued"] is None
     assert site.opened() == []
@@ -63,7 +65,6 @@ def test_a_script_is_rescued_at_its_first_launch_and_planned_from_its_second(dep
     holder.end()
     assert again(site)["gpu_memory_utilization"] == 0.9
     assert added_variables(site) == set()
-    assert site.plan("m")["non_kv"]["source"] == "learned"
 
 
 def test_a_cap_is_not_applied_to_other_weights_behind_the_same_script(deploy):

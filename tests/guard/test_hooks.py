@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from sidecar.engines.registry import engine_for
 from sidecar.survey.guard_files import install_guard
 
 STAND_INS = [(version, None) for version in ("0.9.1", "0.11.0", "0.13.0", "0.14.0", "0.31.0", "0.32.0", "0.35.0")]
@@ -119,6 +120,21 @@ def test_the_report_holds_chosen_fields_and_a_cap_is_for_that_engine_alone(start
         0.9,
         ["not capped: 0.5 was planned for another model, or for other flags"],
     )
+
+
+def test_the_sidecar_reads_the_reported_flags_as_it_would_a_commands(start):
+    fields = {
+        "speculative_config": {"model": "org/draft", "method": "eagle", "target_model_config": "hf_SECRET"},
+        "limit_mm_per_prompt": {"image": 0},
+        "device_ids": [2, 3],
+        "enable_chunked_prefill": False,
+    }
+    start(RESCUE, after=f"[setattr(EngineArgs, *field) for field in {fields}.items()]")
+    args = engine_for("vllm").read_arguments(start.report["flags"], lambda _: None)
+    assert (args.problem, args.device_ids, args.speculative_tokens) == (None, [2, 3], 1)
+    flags = args.memory_flags
+    assert (flags["spec-model"], flags["enable-chunked-prefill"]) == ("org/draft", "false")
+    assert json.loads(flags["limit-mm-per-prompt"]) == {"image": 0}
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import pytest
 
 from sidecar.core.guard import GuardSeen, Lowering, Rescue
 from sidecar.core.launches import Changes
-from sidecar.core.records import Seen
+from sidecar.core.records import GpuSeen, Seen
 from sidecar.core.units import GIB, MIB
 from sidecar.planner.plan import make_plan
-from tests.support.planning import after, cards, codes, gpu, inputs, said, size
+from tests.support.planning import RTX_3090, after, cards, codes, gpu, inputs, said, size
 
 CRASH = Seen(outcome="failed_start", cause="cuda_error")
 
@@ -86,10 +86,18 @@ def test_a_script_that_is_refused_without_the_guard_gets_it_back():
     ("guard", "source"),
     [
         (GuardSeen(capped=Lowering(0.9, 0.817)), "learned"),
-        (GuardSeen(capped=Lowering(0.9, 0.817), rescued=Lowering(0.817, 0.7)), "estimated"),
+        (GuardSeen(capped=Lowering(0.9, 0.817), rescued=Lowering(0.817, 0.7)), "learned"),
         (None, "estimated"),
     ],
 )
 def test_a_size_is_learned_only_from_the_budget_that_the_engine_had(guard, source):
     seen = Seen(ready_after=9, kv_bytes=7 * GIB, kv_tokens=114_688, guard=guard, utilization=guard and guard.value)
-    assert make_plan(after(reported(cards(1, 3 * GIB)), seen)).non_kv.source == source
+    non_kv = make_plan(after(reported(cards(1, 3 * GIB)), seen)).non_kv
+    assert non_kv.source == source
+    assert not guard or non_kv.bytes == pytest.approx(guard.value * RTX_3090 - 7 * GIB, abs=MIB)
+
+
+def test_no_size_is_learned_where_only_some_ranks_were_rescued():
+    guard, held = GuardSeen(rescued=Lowering(0.9, 0.7)), [GpuSeen(index=n, total=RTX_3090, peak=GIB) for n in (0, 1)]
+    seen = Seen(ready_after=9, kv_bytes=12 * GIB, kv_tokens=114_688, gpus=held, guard=guard, utilization=0.7)
+    assert make_plan(after(inputs(cards(2), guard="pin"), seen)).non_kv.source == "estimated"
