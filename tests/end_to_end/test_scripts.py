@@ -4,22 +4,11 @@ import json
 
 import pytest
 
-from tests.support.processes import SIDECAR, free_port, run_sidecar
+from tests.support.processes import SIDECAR, run_sidecar
 from tests.support.recording_engine import write_program
+from tests.support.scripts import add_script
 
 GUARD_VARIABLES = {"PYTHONPATH", "SIDECAR_GUARD_RESCUE_MIB"}
-
-
-def add_script(site, *flags, name="m", before="", weights_mib=4000):
-    """The script leaves its environment in a file, and its name and command say nothing of vLLM."""
-    port, model = free_port(), site.host.model(name, weights_mib)
-    port = site.models[name]["proxy"].rpartition(":")[2] if name in site.models else port
-    serve = " ".join(map(str, [site.host.vllm, "serve", model, "--port", port, *flags]))
-    write_program(site.folder / f"{name}.inc", f"exec {serve}\n" if "exec" not in before else f"{before} {serve}\n")
-    lines = ["#!/bin/sh", f"env > {site.folder}/env", "" if "exec" in before else before, f". {site.folder}/{name}.inc"]
-    script = write_program(site.folder / f"{name}.sh", "\n".join(lines))
-    site.models[name] = {"cmd": str(script), "proxy": f"http://127.0.0.1:{port}"}
-    site.write_config()
 
 
 def added_variables(site):
@@ -125,7 +114,7 @@ def test_a_script_that_the_guards_variable_breaks_goes_without_it(deploy):
 def test_a_wrapper_deep_inside_a_script_takes_the_guard_over(deploy, mode):
     site = deploy(1)
     site.host.hold(0, 4096)
-    add_script(site, "--gpu-memory-utilization 0.9", before=f"exec {' '.join(SIDECAR)} exec --mode {mode} --")
+    add_script(site, "--gpu-memory-utilization 0.9", prefix=f"{' '.join(SIDECAR)} exec --mode {mode} --")
     site.start()
     answer = site.ask("m")
     assert added_variables(site) == GUARD_VARIABLES
