@@ -33,7 +33,11 @@ _OBSTACLES = (
 )
 # With these it is given all the same, since the line may not apply to the engine.
 _DOUBTS = (
-    (r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)", "replaces PYTHONPATH", 'Begin its value with "$PYTHONPATH:".'),
+    (
+        r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)",
+        "replaces PYTHONPATH",
+        "Begin its value with `${PYTHONPATH:+$PYTHONPATH:}`.",
+    ),
     (r"\b(unset|-u)\s+PYTHONPATH|\benv\s+-i\b", "clears PYTHONPATH", f"In it, {WRAP_INSIDE}."),
     (rf"\bVLLM_PLUGINS=(?!\S*{GUARD_PLUGIN})", "sets VLLM_PLUGINS", f"Add {GUARD_PLUGIN} to that list."),
     (r"\bpython[\d.]*\s+-[IE]\b", "runs Python with -I or -E", "Remove that option."),

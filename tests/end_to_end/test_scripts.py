@@ -93,8 +93,10 @@ def test_where_the_guard_is_lost_nothing_is_claimed_and_the_cure_works(deploy):
     site.start()
     assert site.ask("m") is None
     assert (site.seen("m", "cause"), site.launches("m")[-1]["seen"]["guard"]) == ("refused", None)
-    assert "No line of the guard was seen" in why(site) and 'Begin its value with "$PYTHONPATH:"' in why(site)
-    add_script(site, "--gpu-memory-utilization 0.9", before='export PYTHONPATH="$PYTHONPATH:/opt/mine"')
+    assert "No line of the guard was seen" in why(site) and "Begin its value with `${PYTHONPATH:+$PYTHONPATH:}`" in why(
+        site
+    )
+    add_script(site, "--gpu-memory-utilization 0.9", before="export PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}/opt/mine")
     assert site.ask("m")
 
 
