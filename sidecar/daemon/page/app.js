@@ -5,6 +5,7 @@ import { h, update } from "./dom.js";
 import { gpusView } from "./gpus.js";
 import { modelsView } from "./models.js";
 import { badge } from "./parts.js";
+import { sharingView } from "./sharing.js";
 import { afterDrawing, onChange } from "./state.js";
 import { verdictOf, verdictView } from "./verdict.js";
 
@@ -37,7 +38,7 @@ function draw() {
   update(
     byId("view"),
     link !== "locked" && verdictView(state),
-    status && [gpusView(status), modelsView(status)],
+    status && [gpusView(status), sharingView(status), modelsView(status)],
     link !== "locked" &&
       h(
         "footer.bottom",
