@@ -15,10 +15,12 @@ from sidecar.core.units import MIB, size_text
 from sidecar.diagnosis.cures import find_since, was_good
 from sidecar.diagnosis.ending import Ending, ending_of, with_outcome
 from sidecar.diagnosis.guard import guard_changes, value_used, with_guard_findings
+from sidecar.diagnosis.shortage import is_own
 from sidecar.engines.registry import engine_for
 from sidecar.planner.explain import holders_text
 from sidecar.state.store import unless_broken
 from sidecar.survey.workspace import Workspace
+from sidecar.watch.footprint import AT_FAILURE
 
 _NOTABLE = 64 * MIB
 _MOST_LAUNCHES = 500
@@ -170,7 +172,8 @@ def _ways_to_overrule(model: str) -> list[Overruling]:
 def _differences(before: LaunchRecord, after: LaunchRecord) -> list[Difference]:
     """A part that one of the records lacks is unknown, and so no difference."""
     found = [*_in_setup(before, after), *_in_plan(before, after), *_in_holders(before, after)]
-    if before.seen.kv_tokens and (tokens := _tokens(after)):
+    is_as_planned = not after.seen.kv_tokens and after.plan and after.plan.kv_tokens == before.seen.kv_tokens
+    if before.seen.kv_tokens and not is_as_planned and (tokens := _tokens(after)):
         found.append(Difference("KV tokens", f"{before.seen.kv_tokens:,}", tokens))
     return [each for each in found if each.before != each.after]
 
@@ -240,12 +243,13 @@ def _in_holders(before: LaunchRecord, after: LaunchRecord) -> Iterator[Differenc
 
 
 def _holders(record: LaunchRecord) -> dict[int, Counter[str]]:
-    """By name, since PIDs differ from one day to the next."""
+    """By name, since PIDs differ from one day to the next. At its failure, or else as it began."""
     held: dict[int, Counter[str]] = {}
     for gpu in record.plan.gpus if record.plan else ():
         sizes = held[gpu.index] = Counter()
-        for holder in gpu.holders:
-            sizes[holder.model or holder.name] += holder.bytes or 0
+        for holder in record.seen.holders.get(AT_FAILURE, {}).get(gpu.index, gpu.holders):
+            if not is_own(holder, record):
+                sizes[holder.model or holder.name] += holder.bytes or 0
     return held
 
 

@@ -306,7 +306,7 @@ class Timeline:
         return before != after and self._distance(before, after) >= SMALLEST_MOVE
 
     def _distance(self, before: Sizes, after: Sizes) -> int:
-        pairs = ((before.get(gpu, (0, 0)), after.get(gpu, (0, 0))) for gpu in self.gpus)
+        pairs = ((before.get(gpu, (0, 0)), after.get(gpu, (0, 0))) for gpu in self.gpus or after)
         return max((max(abs(one[0] - other[0]), abs(one[1] - other[1])) for one, other in pairs), default=0)
 
     def _thin(self) -> None:

@@ -67,6 +67,12 @@ function comparisonView(model, { launch, time, differences }) {
   );
 }
 
+/** The stored copy of an open alert has the figures with which it opened. */
+function withLiveAlerts(detail, open) {
+  const isSame = (one, other) => ["key", "opened", "launch"].every((name) => one[name] === other[name]);
+  return { ...detail, alerts: detail.alerts.map((stored) => open.find((live) => isSame(live, stored)) ?? stored) };
+}
+
 function launchView(detail) {
   const { launch, why } = detail;
   const { id, plan, seen } = launch;
@@ -90,7 +96,7 @@ function detailView(answer, heading, view) {
   return [answer.error && !answer.data && title(heading), loaded(answer, view)];
 }
 
-function chosenView(id, shown, records, version) {
+function chosenView(id, shown, records, version, alerts) {
   if (shown === "next") {
     const heading = "The plan, if it started now";
     const answer = answerOf(`plan/${encodeURIComponent(id)}`, version, DRY_RUN_MS);
@@ -99,7 +105,8 @@ function chosenView(id, shown, records, version) {
   const record = records.find((each) => each.id === shown);
   const maxAge = record && !record.seen.outcome ? RUNNING_MS : record === records[0] ? DRY_RUN_MS : Infinity;
   const ofAnother = ({ model }) => [title(`Launch ${shown}`), h("p.muted", `It is a launch of ${model}.`)];
-  const view = (detail) => (detail.launch.model === id ? launchView(detail) : ofAnother(detail.launch));
+  const view = (detail) =>
+    detail.launch.model === id ? launchView(withLiveAlerts(detail, alerts)) : ofAnother(detail.launch);
   return detailView(answerOf(`launches/${shown}`, version, maxAge), `Launch ${shown}`, view);
 }
 
@@ -133,6 +140,6 @@ export function launchesView(id, { launch: latest, state }, status) {
       records.slice(0, limit).map(pastChoice),
       records.length > limit && limit < MOST_LAUNCHES && h("button.link", { onClick: showEarlier }, "Show earlier ones"),
     ),
-    h("div.launch-detail", chosenView(id, shown, records, version)),
+    h("div.launch-detail", chosenView(id, shown, records, version, status.alerts)),
   );
 }

@@ -100,7 +100,7 @@ function figuresView(plan) {
   const share = ({ gpu, bytes, beside }) => [`Share of GPU${gpu}`, [size(bytes), note(`beside ${beside.join(", ")}`)]];
   const hasOwnSizes = plan.gpus.some((gpu) => gpu.parts) || planned == null;
   return factsView([
-    ["Value", planned != null && [`${before}${planned}`, note(isDefault && `default: ${requested ?? "none"}`)]],
+    ["Value", planned != null && [`${before}${planned}`, note(isDefault && "none is written")]],
     ["KV tokens", tokens > 0 && [count(tokens), note(low !== high && `${count(low)} to ${count(high)}`)]],
     [
       "Longest context",

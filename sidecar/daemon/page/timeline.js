@@ -115,7 +115,7 @@ function alertsView(launch, marks) {
       h(
         "div",
         h("p", prose(alert.message)),
-        cureView(alert.cure),
+        alert.kind !== "launch_failed" && cureView(alert.cure), // the launch's own is above, and newer
         alert.closed && h("p.muted", `Closed ${date(alert.closed)}.`),
       ),
     );
