@@ -62,9 +62,10 @@ export function factsView(pairs) {
 export function copyable(text) {
   const onClick = async ({ currentTarget }) => {
     getSelection().selectAllChildren(currentTarget.previousSibling);
-    await navigator.clipboard?.writeText(text).catch(() => {});
+    await navigator.clipboard?.writeText(text).then(() => choose("copied", text), () => {});
   };
-  return h("span.copyable", h("code", text), h("button.link", { onClick, "aria-label": `Copy ${text}` }, "Copy"));
+  const label = chosen("copied") === text ? "Copied" : "Copy";
+  return h("span.copyable", h("code", text), h("button.link", { onClick, "aria-label": `${label} ${text}` }, label));
 }
 
 /** Messages put commands between backticks. */

@@ -77,7 +77,7 @@ function optionsView(options) {
   return h(
     "div.part",
     h("h4", "What would help", h("span.muted", " Each counts by itself, and none is applied.")),
-    table("Options", ["Change", "Longest context", "KV tokens", "Enough"], options.map(row)),
+    table("Options", ["Change", "Longest context", "KV tokens", "Sure to fit"], options.map(row)),
   );
 }
 
