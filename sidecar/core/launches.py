@@ -152,6 +152,7 @@ class Launch(Struct, kw_only=True):
     takes_value: bool = False  # a new fraction can reach the engine
     takes_env: bool = False
     takes_guard: bool = False
+    has_inner_wrapper: bool = False  # a `sidecar exec` inside its script plans the engine's own command
     guard_only: bool = False  # no flag or variable carries a value to the engine, so only the guard can lower it
     guard_doubt: str | None = None  # a line of its script that may hide the guard, with the cure
     command_stamp: str | None = None  # of a command that hides an engine which the guard may reach

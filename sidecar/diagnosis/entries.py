@@ -46,7 +46,7 @@ def understood(workspace: Workspace, entry: Entry) -> Understood:
         launcher=launch.launcher,
         tp=launch.args.tp,
         utilization=launch.args.utilization,
-        wrapped=is_wrapped(entry.argv),
+        wrapped=is_wrapped(entry.argv) or launch.has_inner_wrapper,
         handling=_handling(entry, launch),
         guard_only=launch.guard_only and launch.takes_guard and settings.guard != "off",
         obstacle=launch.obstacle and mask_text(launch.obstacle),
@@ -55,6 +55,6 @@ def understood(workspace: Workspace, entry: Entry) -> Understood:
 
 
 def _handling(entry: Entry, launch: Launch) -> Handling:
-    if launch.takes_value:
+    if launch.takes_value or launch.has_inner_wrapper:
         return "corrected"
     return "untouched" if launch.gpus == [] or not entry.argv else "watched only"

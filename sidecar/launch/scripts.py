@@ -189,7 +189,7 @@ class ScriptShape(Shape):
             )
         script = self._script_text()
         if unwrap(loose_words(inner.tail)).wrapped or (script.has_wrapper() and not launch.takes_value):
-            launch.obstacle = None
+            launch.obstacle, launch.has_inner_wrapper = None, True
             block(launch, "the `sidecar exec` inside it makes the changes")
         elif inner.tail and self._may_hide_guarded_engine(launch, script):
             self._open_to_guard(launch, script)
