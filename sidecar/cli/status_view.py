@@ -12,6 +12,7 @@ from sidecar.core.clock import date_text
 from sidecar.core.status import Alert, GpuStatus, ModelStatus, ShareKind, Status
 from sidecar.core.text import printable
 from sidecar.core.units import GIB, size_text
+from sidecar.state.learning import report_of
 from sidecar.survey.running import waste_findings
 
 NOTED_A_CARD = 4
@@ -128,6 +129,7 @@ def _models(models: dict[str, ModelStatus]) -> RenderableType:
             asked = None if launch.plan.utilization.is_default else launch.plan.utilization.requested
             applied = launch.plan.changes.utilization or launch.plan.utilization.requested
         if launch:
+            asked = report.value if (report := report_of(launch)) else asked
             applied = launch.seen.utilization or applied
         cause = f" ({launch.seen.cause.replace('_', ' ')})" if launch and launch.seen.cause else ""
         table.add_row(
