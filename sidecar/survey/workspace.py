@@ -95,7 +95,10 @@ class Workspace:
         if not has_service or self.state_dir == SYSTEM_STATE or os.environ.get("SIDECAR_STATE_DIR"):
             return []
         user = user_name(os.stat(SYSTEM_STATE).st_uid)
-        return [f"the system service's records are {user}'s, and are not used here; run this with `sudo -u {user}`"]
+        return [
+            f"only {user} reads the system service's records, so here nothing is learned and its models may count "
+            f"as other programs; run this with `sudo -u {user}`"
+        ]
 
     def recorded_model(self, name: str) -> str:
         """The ID under which a model's launches are on record, even if the config no longer has it."""

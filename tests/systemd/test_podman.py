@@ -1,6 +1,7 @@
 """Launches through real Podman."""
 
 import json
+import shutil
 
 import pytest
 
@@ -72,3 +73,23 @@ def test_podman_compose_gets_advice_that_it_can_follow(guest, service):
     service.write_config({"m": "env PORT=${PORT} podman-compose -f /srv/swap/compose.yaml up vllm"})
     said = " ".join(guest.sh(f"sidecar plan m --swap-config {service.config}", USER).split())
     assert "`podman run`" in said and "with `config`" not in said
+
+
+@pytest.mark.parametrize("service", ["user"], indirect=True)
+def test_that_advice_works_with_dockers_compose(guest, service):
+    program = shutil.which("docker-compose") or pytest.skip("needs docker-compose")
+    shutil.copy(program, guest.path("/usr/local/bin/docker-compose"))
+    engine = {
+        "image": IMAGE,
+        "command": "/model --gpu-memory-utilization ${FRACTION:-0.9} --port ${PORT}",
+        "network_mode": "host",
+        "volumes": [f"{MODEL}:/model:ro", f"{GPUS}:{GPUS}"],
+    }
+    guest.write("/srv/swap/compose.yaml", json.dumps({"services": {"vllm": engine}}))
+    socket = guest.sh("systemctl --user start podman.socket; echo $XDG_RUNTIME_DIR/podman/podman.sock", USER).strip()
+    compose = "docker-compose -f /srv/swap/compose.yaml up vllm"
+    service.write_config({"m": f"env PORT=${{PORT}} DOCKER_HOST=unix://{socket} {compose}"})
+    service.start()
+    service.write_settings(probe=False, models={"m": {"gpus": [0]}})
+    service.install()
+    assert service.works()["seen"]["containers"]
