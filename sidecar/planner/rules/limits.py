@@ -130,7 +130,7 @@ def keep_last_value(draft: Draft) -> None:
     is_near = -CLEAN_BELOW <= forgone <= _WORTH_A_CHANGE or (not draft.may_raise and 0 < draft.value - last < _NEAR)
     is_same_change = (last > draft.requested) == (draft.value > draft.requested)
     has_headroom = sizing.passes(last) and sizing.room(sizing.tightest(last), last) >= draft.headroom.least
-    has_slack = last >= draft.value or last >= draft.safe_floor or (draft.kv is None and draft.why == "refused")
+    has_slack = draft.kv is None or last >= min(draft.value, draft.safe_floor)
     if moved <= _SAME_CARDS_WITHIN and is_near and is_same_change and has_headroom and has_slack:
         draft.value = last
 
