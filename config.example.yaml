@@ -7,12 +7,14 @@
 # max:     the highest safe value, less room for the models that may run beside this one.
 mode: fit
 
+# Hold each model to a share of its cards, so that those which are meant to run beside it can start too.
+share: true
+
 # The vLLM plugin that removes stray CUDA contexts, and lowers the value of a script or a Compose service from inside.
-# auto: pin where vLLM has third-party plugins, and release too once strays are on record. Unless it is off, a launch
-#       also gets the rescue or a cap where it may need one.
+# auto: pin where vLLM has third-party plugins, and release too once strays are on record.
 # pin:  each worker selects its own GPU before other plugins run.
 # full: pin, and have the API server and the engine core drop contexts that hold nothing.
-# off:  never.
+# off:  never. With any other value, a launch also gets the rescue or a cap where it may need one.
 guard: auto
 
 # Measure CUDA's and NCCL's overhead when no result is cached. With false, plans use estimates.
@@ -61,6 +63,7 @@ keep_days: 90
 #     mode: max
 #     guard: full
 #     probe: false
+#     share: false
 #     reserve: {1: 512MiB}
 #   started-by-a-script:
 #     # What the command hides.

@@ -20,6 +20,7 @@ from benchmarks.launching import measure_exec, measure_handover
 from benchmarks.probe import measure_probe
 from benchmarks.report import Row, Unmeasured, table
 from benchmarks.scaling import measure_scaling
+from benchmarks.sharing import measure_sharing
 from benchmarks.watching import measure_daemon, measure_status
 
 PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
@@ -31,6 +32,7 @@ PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "swaps": measure_swaps,
     "month": measure_month,
     "scaling": measure_scaling,
+    "sharing": measure_sharing,
     "gguf": measure_gguf,
 }
 

@@ -37,6 +37,12 @@ LOOKS = {
     "idle": Look("░", "~", "yellow"),
     "free": Look("·", ".", "dim"),
 }
+_MODEL_STYLES = ("blue", "green", "magenta", "cyan", "bright_blue", "bright_green")
+MODEL_LOOKS = {
+    f"model {plain}": Look(glyph, plain, style)
+    for glyph, plain, style in zip("█▒▓░▚▄", "#=%+@o", _MODEL_STYLES, strict=True)
+}
+LOOKS |= MODEL_LOOKS
 
 
 def bar(pieces: Sequence[tuple[str, int]], total: int, width: int) -> Text:

@@ -30,6 +30,25 @@ class Need(Struct, frozen=True):
     lower_bound: bool = False  # part of the model could not be sized
 
 
+class CardShare(Struct, kw_only=True):
+    """The most that a model may take of one card, with its CUDA context and its room for load."""
+
+    gpu: int
+    bytes: int
+    beside: list[str] = []  # the combination that leaves it least; empty if the share is a declared capacity
+
+
+class Shortfall(Struct, kw_only=True):
+    """Models that may run together, and do not fit on a card."""
+
+    models: list[str]
+    gpu: int
+    bytes: int
+    last: str | None  # the model whose start fails, if they do fit in another order
+    source: Source
+    companions: bool = True  # False: they would fit by sharing, but are not yet known to be meant to
+
+
 class Finding(Struct, frozen=True):
     code: str  # stable, for programs
     level: Level
@@ -117,6 +136,7 @@ class Plan(Struct, kw_only=True):
     limiting_gpu: int | None = None
     gpus: list[GpuPlan] = []
     needs: list[Need] = []
+    shares: list[CardShare] = []  # only of the cards that are divided
     resident: int | None = None  # over all cards; with less than this on them, part of the model runs on the CPU
     probed: float | None = None  # when the probe behind the measured figures ran
     wanted_room: Figure | None = None

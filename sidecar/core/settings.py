@@ -25,6 +25,7 @@ class ModelSettings(Struct, kw_only=True):
     mode: Mode | None = None
     guard: GuardSetting | None = None
     probe: bool | None = None
+    share: bool | None = None
     reserve: dict[GpuIndex, Size] = {}
     # The rest describes what a command hides, as a script does.
     engine: Engine | None = None
@@ -38,6 +39,7 @@ class ModelSettings(Struct, kw_only=True):
 class Settings(Struct, kw_only=True):
     mode: Mode = "fit"
     guard: GuardSetting = "auto"
+    share: bool = True
     probe: bool = True
     probe_timeout: Annotated[float, Meta(ge=1, le=3600, description="a number from 1 to 3600")] = 30.0
     reserve: dict[GpuIndex, Size] = {}
@@ -64,6 +66,7 @@ class Settings(Struct, kw_only=True):
             mode=own.mode or self.mode,
             guard=own.guard or self.guard,
             probe=self.probe if own.probe is None else own.probe,
+            share=self.share if own.share is None else own.share,
             reserve=self.reserve | own.reserve,
         )
 

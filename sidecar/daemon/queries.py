@@ -20,8 +20,9 @@ from sidecar.diagnosis.account import account_of
 from sidecar.diagnosis.cures import Since, find_since
 from sidecar.state.store import unless_broken
 from sidecar.survey.cards import survey
-from sidecar.survey.dry_run import DryRun
+from sidecar.survey.dry_run import DryRun, neighbours_in
 from sidecar.survey.options import full_plan
+from sidecar.survey.packing import Packing, check_packing
 from sidecar.survey.planning import masked_plan
 from sidecar.survey.workspace import Workspace
 from sidecar.watch.watcher import Watcher
@@ -74,6 +75,11 @@ class Queries:
             self._planners, lambda workspace: _plan(workspace, reading, model, with_options)
         )
 
+    async def together(self) -> Packing:
+        if (reading := self._watcher_thread.reading) is None:
+            raise Busy(_NOT_READ)
+        return await self._with_workspace(self._planners, lambda workspace: _together(workspace, reading))
+
     async def description(self, leader: ProcessId) -> LaunchRecord | None:
         """An unwrapped launch's record, with its set-up and plan. None if it does not run its entry as written."""
         if (reading := self._watcher_thread.reading) is None:
@@ -116,6 +122,11 @@ def _detail(
         raise NotFound(f"there is no launch {launch}")
     why = structs.asdict(account_of(workspace, record, reading))
     return LaunchDetail(why.pop("launch"), samples, alerts, why)
+
+
+def _together(workspace: Workspace, reading: Reading) -> Packing:
+    snapshot = survey(workspace, reading).snapshot
+    return check_packing(neighbours_in(workspace, snapshot), snapshot)
 
 
 def _plan(workspace: Workspace, reading: Reading, model: str, with_options: bool) -> Plan:

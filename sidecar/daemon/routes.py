@@ -91,6 +91,7 @@ class Routes:
                 web.get("/metrics", self.metrics),
                 web.get("/launches", self.launches),
                 web.get("/launches/{id}", self.launch),
+                web.get("/together", self.together),
                 web.get(r"/plan/{model:[\s\S]+}", self.plan),
             ]
         )
@@ -163,6 +164,10 @@ class Routes:
     async def plan(self, request: web.Request) -> web.Response:
         """200; 404 for an unknown model; 400 for an entry that cannot be read; 503 when busy or with no sample yet."""
         return _json(await self._queries.plan(request.match_info["model"], with_options=True))
+
+    async def together(self, request: web.Request) -> web.Response:
+        """200; 400 for a config that cannot be read; 503 when busy or with no sample yet."""
+        return _json(await self._queries.together())
 
     async def events(self, request: web.Request) -> web.StreamResponse:
         """200, or 503 with too many streams. Nothing is queued for a client: it gets the latest status when it can."""

@@ -136,10 +136,6 @@ class Engine:
 
     sized_flags: tuple[str, ...] = ()  # whose effect `estimate_size` knows, so that what was learned outlasts a change
 
-    def rough_footprint(self, model_path: str) -> int | None:
-        """What it takes over all its cards, for an engine that has no fraction."""
-        return None
-
     # How a value becomes bytes
 
     estimated_room = GIB  # what load needs beyond the budget, until a launch has been watched
@@ -164,6 +160,10 @@ class Engine:
 
     def takes_what_is_free(self, regime: Regime | None) -> bool:
         """Whether it starts with a smaller cache on a fuller card."""
+        return False
+
+    def maps_cache_on_demand(self, launch: Launch) -> bool:
+        """Whether its value is a ceiling that it overcommits on purpose, so that it has no share."""
         return False
 
     def findings(self, launch: Launch, cards: Sequence[GpuPlan]) -> list[Finding]:

@@ -38,6 +38,9 @@ class PythonEngine(Engine):
     profiles_memory = True
     health_path = "/health"
 
+    def maps_cache_on_demand(self, launch: Launch) -> bool:
+        return launch.env.get("ENABLE_KVCACHED", "").lower() in ("1", "true")
+
     def with_value(self, words: Sequence[str], value: float) -> list[str]:
         return with_fraction(words, self.dialect, value)
 

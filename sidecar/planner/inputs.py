@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from sidecar.core.launches import Launch
 from sidecar.core.learned import LAPSES_AFTER, CardPeriod, LearnedSetup
-from sidecar.core.plans import Plan
+from sidecar.core.plans import CardShare, Plan, Shortfall
 from sidecar.core.probes import ProbeResult, Tuning
 from sidecar.core.readings import CLEAN_BELOW, HeldGpu, Snapshot
 from sidecar.core.records import LaunchRecord
@@ -22,6 +22,16 @@ _LARGEST_ODD_RISE = 2 * GIB  # of a desktop, until it has recurred
 _WITH_FLAGS = ("flags", "reported")  # the parts of a set-up that list flags
 
 
+class Sharing(Struct, kw_only=True):
+    """What llama-swap's config means for one model's cards."""
+
+    companions: list[str] = []  # meant to run beside it, on one of its cards
+    shares: list[CardShare] = []
+    unknown: list[str] = []  # of itself and its companions, those whose size is not known
+    short: Shortfall | None = None  # of its fullest combination
+    router_is_known: bool = True
+
+
 class PlanInputs(Struct, kw_only=True):
     model: str
     launch: Launch
@@ -34,6 +44,7 @@ class PlanInputs(Struct, kw_only=True):
     card_periods: dict[int, list[CardPeriod]] = {}  # by GPU, newest first
     # Bytes by GPU that models which may run beside this one have yet to take; None if that is not known.
     beside: dict[int, int] | None = {}
+    sharing: Sharing = field(default_factory=Sharing)
     guard_obstacle: str | None = None  # why the guard's files cannot be put in place
 
     @property
@@ -81,11 +92,8 @@ class PlanInputs(Struct, kw_only=True):
         return _launches_of([each for each in setups if rest(each.setup) == rest(self.setup)])
 
     def desktop_rise(self, gpu: int) -> int:
-        """How far the desktop's usual peak is above what it holds now. A desktop that has gone is not expected back."""
-        holders = next((each.holders for each in self.snapshot.gpus if each.index == gpu), [])
-        desktop = [holder.bytes or 0 for holder in holders if holder.kind == "desktop"]
-        peaks = [period.desktop_high - sum(desktop) for period in self.card_periods.get(gpu, ())]
-        return max(0, min(_usual(peaks), _LARGEST_ODD_RISE), _repeated(peaks)) if desktop else 0
+        card = next((each for each in self.snapshot.gpus if each.index == gpu), None)
+        return desktop_rise(card, self.card_periods.get(gpu, [])) if card else 0
 
     def others_move(self, gpu: int) -> int:
         """The most that others' memory has been seen to move: while an engine started, or a desktop's at any time."""
@@ -97,6 +105,12 @@ class PlanInputs(Struct, kw_only=True):
 def _launches_of(setups: list[LearnedSetup]) -> list[tuple[LaunchRecord, Plan]]:
     records = sorted((record for each in setups for record in each.launches), key=lambda record: -record.id)
     return [(record, record.plan) for record in records if record.plan]
+
+
+def desktop_rise(gpu: HeldGpu, periods: Sequence[CardPeriod]) -> int:
+    """How far the desktop's usual peak is above what it holds now. A desktop that has gone is not expected back."""
+    desktop = [holder.bytes or 0 for holder in gpu.holders if holder.kind == "desktop"]
+    return max(0, _usual([period.desktop_high for period in periods]) - sum(desktop)) if desktop else 0
 
 
 def _usual(sizes: list[int]) -> int:

@@ -6,7 +6,7 @@ from msgspec import Struct, structs
 
 from sidecar.core.demand import Allocation, Demand, Usage
 from sidecar.core.launches import Changes
-from sidecar.core.plans import Figure, Finding, GpuPlan, Need, Plan, Source
+from sidecar.core.plans import CardShare, Figure, Finding, GpuPlan, Need, Plan, Source
 from sidecar.core.readings import CLEAN_BELOW
 from sidecar.core.records import Seen
 from sidecar.core.units import MIB, size_text
@@ -14,9 +14,10 @@ from sidecar.planner.blame import held_back, weigh_blame
 from sidecar.planner.explain import holders_text, sentence
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.overhead import estimated_context
+from sidecar.planner.rules.sharing import share_text
 
 _SPARE_AFTER_FITTING = 1024 * MIB  # beyond its margin; an engine that had to make do stops within a layer of that
-_ESTIMATE_ERROR = 256 * MIB  # on each card, besides the buffers
+ESTIMATE_ERROR = 256 * MIB  # on each card, besides the buffers
 _ENDLESS = 2**50
 
 
@@ -129,15 +130,19 @@ def watched_needs(inputs: PlanInputs) -> list[Need]:
     return [Need(gpu.index, gpu.peak, "learned") for gpu in seen.gpus if gpu.peak]
 
 
-def fill_in(plan: Plan, inputs: PlanInputs, demand: Demand, leave: Mapping[int, int]) -> None:
-    """`leave` is what is to stay free for others, by GPU, on top of the engine's own margin."""
+def fill_in(plan: Plan, inputs: PlanInputs, demand: Demand) -> None:
     sizes = _Sizes(inputs, demand)
     if not sizes.is_known:
         text = f"Size unknown: {sentence(demand.unknown or 'none of it goes to a GPU')} The command runs as written."
         plan.findings.append(Finding("size_unknown", "info", text))
         return
     usage = as_written = sizes.corrected(demand.start(sizes.usable))
-    leave = {gpu: size for gpu, size in leave.items() if size > 0 and gpu in demand.margins}
+    reserve = inputs.settings.reserve
+    shares = {share.gpu: share for share in inputs.sharing.shares if sizes.elastic and share.gpu in demand.margins}
+    free = {gpu.index: gpu.free for gpu in inputs.gpus}
+    beyond_share = {gpu: free[gpu] - demand.margins[gpu] - share.bytes for gpu, share in shares.items()}
+    # What is to stay free for others, on top of the engine's own margin.
+    leave = {gpu: size for gpu in demand.margins if (size := max(reserve.get(gpu, 0), beyond_share.get(gpu, 0))) > 0}
     if leave and sizes.elastic:
         limits = {gpu: sizes.free[gpu] - demand.margins[gpu] - size for gpu, size in leave.items()}
         env, held = demand.held_to(sizes.free, limits)
@@ -145,6 +150,8 @@ def fill_in(plan: Plan, inputs: PlanInputs, demand: Demand, leave: Mapping[int, 
         if blamed:
             plan.omitted, plan.findings = list(blamed), [*plan.findings, *blamed.values()]
         elif env:
+            if gpus := [gpu for gpu in shares if beyond_share[gpu] > reserve.get(gpu, 0)]:
+                plan.findings.append(_sharing(plan, shares[gpus[0]], sizes.with_overheads(sizes.corrected(held))))
             plan.findings.append(_shortening(plan, env, sizes.corrected(held), as_written))
             if plan.mode != "observe":
                 plan.changes, usage = Changes(env=env), held
@@ -158,6 +165,13 @@ def fill_in(plan: Plan, inputs: PlanInputs, demand: Demand, leave: Mapping[int, 
     if plan.changes.env:
         plan.verdict = "corrected"
     _write_context(plan, sizes, usage, as_written)
+
+
+def _sharing(plan: Plan, share: CardShare, taken: Mapping[int, int]) -> Finding:
+    text = share_text(share, taken.get(share.gpu, 0))
+    if plan.mode == "observe":
+        return Finding("shared", "warning", f"Not applied: {text}")
+    return Finding("shared", "change", text[0].upper() + text[1:])
 
 
 def _shortening(plan: Plan, env: Mapping[str, str], held: Usage, as_written: Usage) -> Finding:
@@ -197,7 +211,7 @@ def _write_context(plan: Plan, sizes: _Sizes, usage: Usage, as_written: Usage) -
     if plan.verdict != "will_not_fit":
         plan.kv_tokens, plan.full_requests = usage.kv_tokens, usage.kv_tokens * 100 // usage.context / 100
         plan.kv_tokens_range = (_tokens_with(-1, plan, sizes, usage), _tokens_with(1, plan, sizes, usage))
-    error = _ESTIMATE_ERROR if sizes.source == "estimated" else 0
+    error = ESTIMATE_ERROR if sizes.source == "estimated" else 0
     room = {card.index: sizes.usable[card.index] - card.reserve - error for card in plan.gpus}
     plan.max_context = sizes.demand.longest_context(room)
 
@@ -207,7 +221,7 @@ def _tokens_with(sign: int, plan: Plan, sizes: _Sizes, usage: Usage) -> int:
     free = {}
     for gpu, card in usage.cards.items():
         seen = card.total + sizes.demand.margins.get(gpu, 0) if plan.changes.env else sizes.free[gpu]
-        free[gpu] = seen + sign * (_ESTIMATE_ERROR + card.buffers)
+        free[gpu] = seen + sign * (ESTIMATE_ERROR + card.buffers)
     return (max if sign > 0 else min)(sizes.demand.start(free).kv_tokens or 0, usage.kv_tokens or 0)
 
 

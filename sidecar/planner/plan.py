@@ -11,6 +11,7 @@ from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.kv import KvModel
 from sidecar.planner.rules import RULES
 from sidecar.planner.rules.guard import guard_unplanned
+from sidecar.planner.rules.sharing import about_the_companions, needs_of
 
 
 def make_plan(inputs: PlanInputs) -> Plan:
@@ -33,18 +34,31 @@ def make_plan(inputs: PlanInputs) -> Plan:
         plan.findings.insert(0, Finding("passthrough", "info", f"{outcome}: {sentence(obstacle)}"))
         plan.needs = needs.watched_needs(inputs)
     elif launch.demand:
-        needs.fill_in(plan, inputs, launch.demand, inputs.settings.reserve)
+        needs.fill_in(plan, inputs, launch.demand)
     else:
-        draft = Draft(inputs, _requested(inputs) or 1.0)
-        for rule in RULES:
-            rule(draft)
+        draft = _drafted(inputs)
         _write_decision(plan, draft)
         _write_figures(plan, draft)
+        plan.needs = needs_of(draft) or needs.watched_needs(inputs)
+    plan.shares = inputs.sharing.shares
+    plan.findings += about_the_companions(inputs)
     if launch.remedy:
         plan.findings.append(Finding("remedy", "advice", launch.remedy))
     plan.findings += [*advice.about_the_host(inputs), *(Finding("note", "info", note) for note in launch.notes)]
     plan.reasons = [finding.text for finding in plan.findings]
     return plan
+
+
+def apply_rules(inputs: PlanInputs) -> Draft | None:
+    """The decision without its text. None for a launch that has no value to decide."""
+    return None if _obstacle(inputs) or inputs.launch.demand else _drafted(inputs)
+
+
+def _drafted(inputs: PlanInputs) -> Draft:
+    draft = Draft(inputs, _requested(inputs) or 1.0)
+    for rule in RULES:
+        rule(draft)
+    return draft
 
 
 def _obstacle(inputs: PlanInputs) -> str | None:

@@ -1,20 +1,30 @@
 """The llama-swap that started the wrapper, and whether it is trying to stop this launch."""
 
 import os
-from functools import cached_property
+import zlib
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
+from sidecar import __version__
 from sidecar.core.clock import uptime
 from sidecar.core.errors import InputError
 from sidecar.core.invocation import Invocation, reaped_by
-from sidecar.core.readings import ProcessId
+from sidecar.core.launches import Command
+from sidecar.core.readings import ProcessId, Snapshot
 from sidecar.core.records import LaunchRecord
 from sidecar.core.settings import Settings
 from sidecar.host import processes
+from sidecar.state.store import Store, unless_broken
+from sidecar.survey.fingerprint import entry_env
+from sidecar.survey.inputs import ResolvedCommand
 from sidecar.survey.local_http import swap_states
 from sidecar.survey.swap_lookup import RunningSwap, locate_config, parent_swap
+from sidecar.swap.wrapping import unwrap
 
 if TYPE_CHECKING:
+    from sidecar.survey.neighbours import Neighbours
     from sidecar.swap.config import Entry, SwapConfig
 
 _KILLED_WITHIN = 5.5  # seconds from a `cmdStop` to llama-swap's kill
@@ -44,6 +54,40 @@ class ParentSwap:
             return load_config(source, (self.process and self.process.env) or os.environ)
         except InputError:
             return None
+
+    def neighbours(self, resolved: ResolvedCommand, host: Snapshot, store: Store) -> "Neighbours | None":
+        """None for a model that runs alone. That answer is kept, so that its next launch need not parse the config."""
+        key, stamp = f"alone:{resolved.model}", self._config_stamp(resolved.command.argv)
+        if stamp is None or unless_broken(lambda: store.cached(key, int)) == stamp:
+            return None
+        if config := self.config:
+            from sidecar.survey.neighbours import Neighbours
+
+            command_for = partial(self._command_for, like=resolved.command, own=self.entry(resolved.model))
+            neighbours = Neighbours(config, command_for, self._settings, store, host, self.process)
+            if neighbours.bear_on(resolved):
+                return neighbours
+        unless_broken(lambda: store.remember(key, stamp))
+        return None
+
+    def _config_stamp(self, argv: list[str]) -> int | None:
+        """Changes with the config's files and the variables that they may use. None if there is no config."""
+        try:
+            if not (source := locate_config(self._named_config, self._settings, search=False)):
+                return None
+            files = [(info.st_ino, info.st_size, info.st_ctime_ns) for info in map(os.stat, source.files())]
+        except (InputError, OSError):
+            return None
+        env = (self.process and self.process.env) or os.environ
+        return zlib.crc32(ascii((__version__, files, sorted(env.items()), argv)).encode())
+
+    def _command_for(self, entry: "Entry", like: Command, own: "Entry | None") -> Command:
+        """Another entry's command, as the llama-swap that started `like` would start it."""
+        inherited = self.process and self.process.env
+        if not inherited:
+            set_by_entry = entry_env(own.env if own else ())
+            inherited = {name: value for name, value in like.env.items() if name not in set_by_entry}
+        return structs.replace(like, argv=unwrap(entry.argv).argv, env=inherited | entry_env(entry.env))
 
     def entry(self, model: str) -> "Entry | None":
         return self.config.models.get(model) if self.config else None

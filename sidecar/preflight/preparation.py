@@ -4,7 +4,7 @@ import os
 import time
 import zlib
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast, get_args
 
 from msgspec import Struct, structs
@@ -231,7 +231,8 @@ class Preparation:
             occupancy.snapshot = without_holders(
                 occupancy.snapshot, lambda each: each.kind == "leaving" and not each.pid
             )
-        assembler = Assembler(self._settings, self._store, self._state_dir, lambda: self._swap.config)
+        neighbours = partial(self._swap.neighbours, resolved, host, self._store)
+        assembler = Assembler(self._settings, self._store, self._state_dir, neighbours)
         plan, inputs = assembler.plan(resolved, occupancy, probe, for_launch=True)
         record.setup = inputs.setup
         return plan

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Literal, get_args
+from typing import Literal
 
 from msgspec import structs
 
@@ -29,7 +29,9 @@ from sidecar.survey.inputs import (
     resolve_command,
     wants_probe,
     would_time_out_again,
+    written_mode,
 )
+from sidecar.survey.neighbours import Neighbours
 from sidecar.survey.planning import Assembler
 from sidecar.survey.running import measure, running_findings, serving_tenants
 from sidecar.survey.workspace import Workspace
@@ -47,7 +49,7 @@ def resolve_entry(
 ) -> ResolvedCommand:
     entry = workspace.swap_config().find(model)
     prefix, command = unwrap(entry.argv), workspace.command_for(entry)
-    written = next((each for each in get_args(Mode) if each == prefix.mode), None)
+    written = written_mode(entry.argv)
     settings, fault = workspace.settings, None
     if named := prefix.config or (prefix.wrapped and entry_env(entry.env).get("SIDECAR_CONFIG")):
         try:  # `exec` will read that file, whichever one this command was given
@@ -59,6 +61,11 @@ def resolve_entry(
         launch = resolved.launch
         launch.obstacle, launch.takes_value, launch.takes_env, launch.takes_guard = fault, False, False, False
     return resolved
+
+
+def neighbours_in(workspace: Workspace, host: Snapshot) -> Neighbours:
+    config, settings = workspace.swap_config(), workspace.settings
+    return Neighbours(config, workspace.command_for, settings, workspace.store, host, workspace.swap)
 
 
 class DryRun:
@@ -79,7 +86,7 @@ class DryRun:
         self.may_run = probing == "run"
         self._occupancy = occupancy
         self._progress = progress
-        self._assembler = Assembler(workspace.settings, workspace.store, workspace.state_dir, lambda: self.config)
+        self._assembler = Assembler(workspace.settings, workspace.store, workspace.state_dir, lambda: self.neighbours)
         self._serving = serving_tenants(occupancy)
         self._measured: dict[str, tuple[Running, LaunchRecord]] = {}
 
@@ -90,6 +97,10 @@ class DryRun:
             return self.workspace.swap_config()
         except InputError:
             return None
+
+    @cached_property
+    def neighbours(self) -> Neighbours | None:
+        return neighbours_in(self.workspace, self.snapshot) if self.config else None
 
     def resolve(self, model: str) -> ResolvedCommand:
         return resolve_entry(self.workspace, model, self.snapshot, self.mode, may_run=self.may_run)

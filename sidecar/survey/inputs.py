@@ -1,6 +1,7 @@
 """Gathers the planner's inputs for one command: its engine and cards, the probe's result, and earlier launches."""
 
 from collections.abc import Iterable
+from typing import get_args
 
 from msgspec import Struct, structs
 
@@ -19,6 +20,7 @@ from sidecar.probe.layout import obstacle_to_probing
 from sidecar.state.learning import is_wake, report_of
 from sidecar.state.store import Store, unless_broken
 from sidecar.survey.fingerprint import setup_of
+from sidecar.swap.wrapping import unwrap
 
 START_TIME_FACTOR = 1.2  # the next start may be this much slower than the last
 _TIMEOUT_SLACK = 10  # seconds between llama-swap's giving up and the engine's end
@@ -45,6 +47,12 @@ def resolve_command(
         return ResolvedCommand(model=model, command=command, settings=own, launch=launch)
     reported = resolve(command, own, host.gpus, store, may_run=may_run, report=report)
     return ResolvedCommand(model=model, command=command, settings=own, launch=reported, as_written=launch)
+
+
+def written_mode(argv: list[str]) -> Mode | None:
+    """The `--mode` of an entry's own wrapper."""
+    written = unwrap(argv).mode
+    return next((mode for mode in get_args(Mode) if mode == written), None)
 
 
 def last_report(model: str, launch: Launch, settings: ModelSettings, store: Store) -> GuardReport | None:

@@ -1,83 +1,249 @@
-"""The footprints of a config's models, and the room to leave for those that may run beside a launch."""
+"""The models that may run beside a launch: their footprints, and the share of the cards that they leave it."""
 
-import os
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property, partial
 
 from msgspec import structs
 
 from sidecar.core.launches import Command
-from sidecar.core.readings import Snapshot
+from sidecar.core.plans import CardShare
+from sidecar.core.readings import Holder, Snapshot
 from sidecar.core.settings import Settings
-from sidecar.engines.registry import engine_for
-from sidecar.occupancy.holders import without_holders
-from sidecar.planner.overhead import estimated_context
-from sidecar.planner.plan import make_plan
-from sidecar.planner.together import Footprint, planned_footprint
-from sidecar.state.store import Store
-from sidecar.survey.fingerprint import entry_env
-from sidecar.survey.inputs import ResolvedCommand, gather_inputs, known_probe, resolve_command
+from sidecar.occupancy.holders import Tenant, without_holders
+from sidecar.planner.footprints import CardFootprint, Footprint, footprint_of
+from sidecar.planner.inputs import Sharing, desktop_rise
+from sidecar.planner.shares import MOST_PLACES, SharedCard, Space
+from sidecar.planner.together import shortfall
+from sidecar.state.store import Store, unless_broken
+from sidecar.survey.inputs import ResolvedCommand, gather_inputs, known_probe, resolve_command, written_mode
+from sidecar.survey.swap_lookup import RunningSwap
+from sidecar.swap.capacity import CapacityRouting
 from sidecar.swap.config import Entry, SwapConfig
-from sidecar.swap.wrapping import unwrap
+from sidecar.swap.routing import Combination
+from sidecar.swap.source import original
+from sidecar.swap.wrapping import is_wrapped, unwrap
 
-
-def footprint_of(resolved: ResolvedCommand, host: Snapshot, store: Store) -> Footprint | None:
-    """What the model takes at the user's own value. None if nothing tells."""
-    if resolved.launch.gpus == []:
-        return Footprint(model=resolved.model, takes={}, needs={}, source="estimated")
-    empty = without_holders(host, lambda holder: True)
-    resolved = structs.replace(resolved, settings=structs.replace(resolved.settings, mode="fit"))
-    inputs = gather_inputs(resolved, empty, store, known_probe(resolved, empty, store))
-    same = [record for record in inputs.history if record.setup in (inputs.setup, {})]
-    plan = make_plan(inputs)
-    if footprint := planned_footprint(plan, same):
-        return footprint
-    if stale := planned_footprint(plan, inputs.history):
-        return structs.replace(stale, source="estimated")
-    return _from_model_file(resolved, host)
-
-
-def _from_model_file(resolved: ResolvedCommand, host: Snapshot) -> Footprint | None:
-    launch = resolved.launch
-    path = os.path.join(resolved.command.cwd, resolved.settings.model_path or launch.args.model or "")
-    cards = [gpu for gpu in host.gpus if gpu.index in (launch.gpus or ())]
-    if not cards or (size := engine_for(launch.engine).rough_footprint(path)) is None:
-        return None
-    takes = {gpu.index: min(gpu.total, size // len(cards) + estimated_context(gpu)) for gpu in cards}
-    return Footprint(model=resolved.model, takes=takes, needs=takes, source="estimated")
+_OVER_ITS_SHARE = 1.01  # values are rounded, and a desktop moves
 
 
 class Neighbours:
-    """Keeps the footprints that it works out, for the plans of one moment."""
+    """Keeps what it works out, for the plans of one reading of the cards."""
 
-    def __init__(self, config: SwapConfig, settings: Settings, store: Store) -> None:
-        self._config, self._settings, self._store = config, settings, store
-        self._known: dict[str, tuple[list[int] | None, Footprint | None]] = {}
+    def __init__(
+        self,
+        config: SwapConfig,
+        command_for: Callable[[Entry], Command],
+        settings: Settings,
+        store: Store,
+        host: Snapshot,
+        swap: RunningSwap | None,
+    ) -> None:
+        self.config, self.routing = config, config.routing
+        self._command_for, self._settings, self._store = command_for, settings, store
+        self._empty = without_holders(host, lambda holder: True)
+        self.totals = {gpu.index: gpu.total for gpu in host.gpus if not gpu.error}
+        # Where some entries are wrapped by hand, the rest run as written, unless a derived config wraps them.
+        is_derived = bool(swap and swap.source and original(swap.source) != swap.source)
+        wrapped = set() if is_derived else {model for model, entry in config.models.items() if is_wrapped(entry.argv)}
+        self._unwrapped = config.models.keys() - wrapped if wrapped else set()
+        self._resolved: dict[str, ResolvedCommand] = {}
+        self._footprints: dict[str, Footprint | None] = {}
+        self._cards: dict[object, SharedCard] = {}
+
+    def bear_on(self, resolved: ResolvedCommand) -> bool:
+        """False if the config lets nothing run beside the model, and declares no capacity for it."""
+        model, routing = self.id_of(resolved), self.routing
+        return model is not None and (isinstance(routing, CapacityRouting) or bool(routing.overlapping(model)))
+
+    def footprints(self, models: Iterable[str]) -> dict[str, Footprint]:
+        """Of those whose size is known."""
+        return {model: footprint for model in models if (footprint := self._footprint(model))}
+
+    def gpus_of(self, model: str) -> Collection[int]:
+        """The cards that it may use."""
+        footprint, gpus = self._footprint(model), self._resolve(model).launch.gpus
+        return footprint.cards if footprint else self.totals if gpus is None else gpus
+
+    @cached_property
+    def met(self) -> frozenset[Combination]:
+        """The pairs that are companions only because one has been launched beside the other."""
+        routing, pairs = self.routing, set[Combination]()
+        for model in self.config.models:
+            if strangers := routing.overlapping(model) - routing.companions(model):
+                learned = unless_broken(partial(self._store.learned, model)) or []
+                pairs |= {frozenset((model, other)) for each in learned for other in strangers & set(each.beside)}
+        return frozenset(pairs)
+
+    def space(self, snapshot: Snapshot) -> Space:
+        """The same whichever models run, so that a share does not depend on the order of the starts."""
+        emptied = without_holders(snapshot, lambda holder: holder.kind in ("model", "starting", "leaving"))
+        desktops = [gpu for gpu in snapshot.gpus if any(holder.kind == "desktop" for holder in gpu.holders)]
+        rise = unless_broken(lambda: {g.index: desktop_rise(g, self._store.card_periods(g.uuid)) for g in desktops})
+        return Space(
+            free={gpu.index: gpu.free - self._settings.reserve.get(gpu.index, 0) for gpu in emptied.gpus},
+            residue=_held_by(snapshot, lambda holder: holder.kind == "sleeper"),
+            rise=rise or {},
+        )
+
+    def card(
+        self,
+        gpu: int,
+        models: Collection[str],
+        space: Space,
+        met: frozenset[Combination] | None,
+        replaced: Sequence[Footprint] = (),
+    ) -> SharedCard:
+        key = (gpu, frozenset(models), repr(space), met, repr(replaced))
+        if key not in self._cards:
+            footprints = self.footprints(models) | {each.model: each for each in replaced}
+            self._cards[key] = SharedCard(gpu, self.totals[gpu], footprints, space, self.routing, met)
+        return self._cards[key]
+
+    def sharing(
+        self, resolved: ResolvedCommand, snapshot: Snapshot, tenants: Sequence[Tenant], *, for_launch: bool
+    ) -> Sharing:
+        routing, model = self.routing, self.id_of(resolved)
+        if model is None or not self.bear_on(resolved):
+            return Sharing()
+        if not resolved.settings.share or not routing.is_known:
+            return Sharing(router_is_known=routing.is_known)
+        own = self._own_footprint(model, resolved)
+        ours = set(own.cards if own else self.totals if resolved.launch.gpus is None else resolved.launch.gpus)
+        held = _held_by(snapshot, lambda holder: holder.kind in ("model", "starting") and holder.model != model)
+        strangers = (held.keys() & routing.overlapping(model)) - routing.companions(model, self.met)
+        met = self.met | {frozenset((model, other)) for other in strangers if not ours.isdisjoint(held[other])}
+        meant = routing.companions(model, met)
+        companions = sorted(other for other in meant if not ours.isdisjoint(self.gpus_of(other)))
+        unknown = [other for other in companions if not self._footprint(other)]
+        sharing = Sharing(companions=companions, unknown=unknown)
+        if not own:
+            return structs.replace(sharing, unknown=[resolved.model, *unknown] if companions else [])
+        # With few combinations, a model's share follows from its own companions alone, which spares a launch the rest.
+        is_few = for_launch and routing.combinations(list(self.config.models), met, MOST_PLACES // 20) is not None
+        models = [model, *companions] if is_few or not companions else self.config.models
+        space, replaced = self.space(snapshot), [] if own == self._footprint(model) else [own]
+        for gpu in sorted(ours & self.totals.keys()):
+            card = self.card(gpu, models, space, met, replaced)
+            shares = [card.share_of(model)]
+            there = self._commitments(gpu, held | space.residue, model, tenants)
+            if overgrown := [each for each in there if each.model in card.members and _exceeds_share(each, card)]:
+                shares.append(self.card(gpu, models, space, met, [*replaced, *overgrown]).share_of(model))
+            if running := [each for each in there if each.model in held]:
+                shares.append(_what_is_left(own, running, gpu, space))
+            if share := min(filter(None, shares), key=lambda each: each.bytes, default=None):
+                sharing.shares.append(share)
+            fullest = next(each for each in card.fullest if model in each)
+            sharing.short = sharing.short or shortfall([card.members[name] for name in fullest], gpu, space)
+        return sharing
 
     def room_beside(self, resolved: ResolvedCommand, snapshot: Snapshot) -> dict[int, int] | None:
         """By GPU, the most that any allowed combination has yet to take. None if a neighbour's size is unknown."""
-        routing, ours = self._config.routing, resolved.launch.gpus or []
-        if resolved.model not in self._config.models:
+        model, ours = self.id_of(resolved), resolved.launch.gpus or []
+        if model is None or not self.routing.is_known:
             return {}
+        held = _held_by(snapshot, lambda holder: True)
         to_come: dict[int, dict[str, int]] = {gpu: {} for gpu in ours}
-        for entry in self._config.models.values():
-            if not routing.may_overlap(resolved.model, entry.id):
-                continue
-            gpus, footprint = self._footprint(entry, resolved.command, snapshot)
-            held = {gpu.index: sum(h.bytes or 0 for h in gpu.holders if h.model == entry.id) for gpu in snapshot.gpus}
-            if not footprint and not any(held.values()) and (gpus is None or set(gpus) & set(ours)):
+        for other in self.routing.overlapping(model):
+            footprint = self._footprint(other)
+            if not footprint and other not in held and set(self.gpus_of(other)) & set(ours):
                 return None
-            for gpu, sizes in to_come.items():
-                if footprint and (size := footprint.needs.get(gpu, 0) - held.get(gpu, 0)) > 0:
-                    sizes[entry.id] = size
+            for gpu, card in footprint.cards.items() if footprint else ():
+                if gpu in to_come and (size := card.last - held.get(other, {}).get(gpu, 0)) > 0:
+                    to_come[gpu][other] = size
         return {
-            gpu: sum(sizes.get(name, 0) for name in routing.heaviest(sizes | {resolved.model: 0})[resolved.model])
+            gpu: sum(sizes.get(name, 0) for name in self.routing.heaviest(sizes | {model: 0})[model])
             for gpu, sizes in to_come.items()
             if sizes
         }
 
-    def _footprint(self, entry: Entry, like: Command, host: Snapshot) -> tuple[list[int] | None, Footprint | None]:
-        if entry.id not in self._known:
-            inherited = {name: value for name, value in like.env.items() if name != "CUDA_VISIBLE_DEVICES"}
-            command = structs.replace(like, argv=unwrap(entry.argv).argv, env=inherited | entry_env(entry.env))
-            resolved = resolve_command(entry.id, command, self._settings, None, host, self._store, may_run=False)
-            self._known[entry.id] = resolved.launch.gpus, footprint_of(resolved, host, self._store)
-        return self._known[entry.id]
+    def id_of(self, resolved: ResolvedCommand) -> str | None:
+        """A wrapper without `--model` is known by its command."""
+        if resolved.model in self.config.models:
+            return resolved.model
+        entries = (each for each in self.config.models.values() if is_wrapped(each.argv))
+        return next((each.id for each in entries if unwrap(each.argv).argv == resolved.command.argv), None)
+
+    def _resolve(self, model: str) -> ResolvedCommand:
+        if model not in self._resolved:
+            entry = self.config.models[model]
+            self._resolved[model] = resolve_command(
+                model,
+                self._command_for(entry),
+                self._settings,
+                written_mode(entry.argv),
+                self._empty,
+                self._store,
+                may_run=False,
+            )
+        return self._resolved[model]
+
+    def _footprint(self, model: str) -> Footprint | None:
+        if model not in self._footprints:
+            resolved = self._resolve(model)
+            # Where all only observe, the plans show what `fit` would do.
+            observes = resolved.settings.mode == "observe" != self._settings.mode
+            is_held = resolved.settings.share and not observes and model not in self._unwrapped
+            footprint = self._measured(model, resolved)
+            self._footprints[model] = footprint if is_held or not footprint else footprint.as_written()
+        return self._footprints[model]
+
+    def _own_footprint(self, model: str, resolved: ResolvedCommand) -> Footprint | None:
+        """The command that is being planned may differ from the entry's."""
+        is_entry = unwrap(self.config.models[model].argv).argv == resolved.command.argv
+        if is_entry and resolved.settings.mode != "observe" and model not in self._unwrapped:
+            known = self._resolved.setdefault(model, resolved)
+            if (known.launch, known.settings) == (resolved.launch, resolved.settings):
+                return self._footprint(model)
+        return self._measured(model, resolved)
+
+    def _measured(self, model: str, resolved: ResolvedCommand) -> Footprint | None:
+        # The reserve is taken off the space, once for all models.
+        settings = structs.replace(resolved.settings, mode="fit", reserve={})
+        resolved, empty = structs.replace(resolved, settings=settings), self._empty
+        footprint = footprint_of(gather_inputs(resolved, empty, self._store, known_probe(resolved, empty, self._store)))
+        return footprint and structs.replace(footprint, model=model)
+
+    def _commitments(
+        self, gpu: int, held: dict[str, dict[int, int]], model: str, tenants: Sequence[Tenant]
+    ) -> list[Footprint]:
+        """The models on a card at the size that they started with, with the growth that is still expected of them."""
+        found = []
+        for other, sizes in held.items():
+            if other == model or gpu not in sizes:
+                continue
+            footprint = self._footprint(other) if other in self.config.models else None
+            card = (footprint.cards.get(gpu) if footprint else None) or CardFootprint.fixed(0)
+            plans = (tenant.record.plan for tenant in tenants if tenant.record.model == other and tenant.held.get(gpu))
+            planned = (each for plan in plans if plan for each in plan.gpus if each.index == gpu and each.budget)
+            size = next((each.budget + each.overhead.bytes + each.strays.bytes for each in planned), sizes[gpu])
+            size = max(sizes[gpu], size + card.room)
+            spare = min(card.spare, size - sizes[gpu])
+            fixed = structs.replace(CardFootprint.fixed(size), least=size - spare, last=size - spare, spare=spare)
+            cards = (footprint.cards if footprint else {}) | {gpu: fixed}
+            found.append(Footprint(model=other, cards=cards, written=True))
+        return found
+
+
+def _exceeds_share(running: Footprint, card: SharedCard) -> bool:
+    share = card.share_of(running.model)
+    return share is not None and running.cards[card.gpu].ask > share.bytes * _OVER_ITS_SHARE
+
+
+def _what_is_left(own: Footprint, running: Sequence[Footprint], gpu: int, space: Space) -> CardShare | None:
+    """None if the model as written leaves the running ones their growth, or if no share would hold it."""
+    card, size = own.cards[gpu], space.of(gpu, [own.model])
+    if not card.least <= size - sum(each.cards[gpu].least for each in running) < card.ask - card.spare:
+        return None
+    left = size - sum(each.cards[gpu].ask for each in running)
+    return CardShare(gpu=gpu, bytes=max(0, left), beside=sorted(each.model for each in running))
+
+
+def _held_by(snapshot: Snapshot, counts: Callable[[Holder], bool]) -> dict[str, dict[int, int]]:
+    """Bytes by model and GPU."""
+    held: dict[str, dict[int, int]] = {}
+    for gpu in snapshot.gpus:
+        for holder in gpu.holders:
+            if holder.model and holder.bytes and counts(holder):
+                sizes = held.setdefault(holder.model, {})
+                sizes[gpu.index] = sizes.get(gpu.index, 0) + holder.bytes
+    return held

@@ -1,7 +1,6 @@
 """Assembles a plan, for `plan`, `exec` and HTTP alike: forecast the cards, gather inputs, plan, rewrite the command."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from msgspec import structs
@@ -23,19 +22,18 @@ from sidecar.survey.inputs import ResolvedCommand, gather_inputs
 
 if TYPE_CHECKING:
     from sidecar.survey.neighbours import Neighbours
-    from sidecar.swap.config import SwapConfig
 
 
 class Assembler:
-    """Makes the plans of one moment. `swap_config` is called only when a plan needs it, since parsing it is slow."""
+    """Makes the plans of one moment. `neighbours` gives None where no other model bears on them."""
 
     def __init__(
-        self, settings: Settings, store: Store, state_dir: str, swap_config: Callable[[], "SwapConfig | None"]
+        self, settings: Settings, store: Store, state_dir: str, neighbours: Callable[[], "Neighbours | None"]
     ) -> None:
         self._settings = settings
         self._store = store
         self._state_dir = state_dir
-        self._swap_config = swap_config
+        self._neighbours = neighbours
 
     def plan(
         self,
@@ -56,8 +54,13 @@ class Assembler:
         if running and running.plan:
             newest = 1 + max((record.id for record in inputs.history), default=0)
             inputs.learned = learn(inputs.learned, structs.replace(running, id=newest))
-        if resolved.settings.mode == "max" and self._neighbours:
-            inputs.beside = self._neighbours.room_beside(resolved, snapshot)
+        is_max = resolved.settings.mode == "max"
+        if (resolved.settings.share or is_max) and resolved.launch.gpus != [] and (neighbours := self._neighbours()):
+            inputs.sharing = neighbours.sharing(resolved, snapshot, occupancy.tenants, for_launch=for_launch)
+            if is_max:
+                inputs.beside = neighbours.room_beside(resolved, snapshot)
+            if inputs.beside and inputs.sharing.shares:  # its share limits the value, and not the others' asks
+                inputs.beside = {}
         try:
             return self._with_command(make_plan(inputs), resolved, for_launch), inputs
         except OSError as error:
@@ -76,13 +79,6 @@ class Assembler:
             rewritten = rewrite(resolved.command, resolved.settings, resolved.launch, plan.changes, guard)
             plan.argv, plan.env = rewritten.argv, rewritten.env
         return plan
-
-    @cached_property
-    def _neighbours(self) -> "Neighbours | None":
-        from sidecar.survey.neighbours import Neighbours
-
-        config = self._swap_config()
-        return Neighbours(config, self._settings, self._store) if config else None
 
 
 def masked_plan(plan: Plan) -> Plan:

@@ -83,8 +83,11 @@ def usual_config_paths() -> list[str]:
     return [os.path.join(folder, name) for folder in folders for name in ("config.yaml", "config.yml")]
 
 
-def locate_config(given: str | None, settings: Settings) -> ConfigSource | None:
-    """`--swap-config`, else `SIDECAR_SWAP_CONFIG`, the settings, llama-swap's, a usual place or the unit's."""
+def locate_config(given: str | None, settings: Settings, *, search: bool = True) -> ConfigSource | None:
+    """`--swap-config`, else `SIDECAR_SWAP_CONFIG`, the settings, llama-swap's, a usual place or the unit's.
+
+    Without `search`, only a llama-swap that started this process counts, which spares reading the process table.
+    """
     if chosen := given or os.environ.get("SIDECAR_SWAP_CONFIG"):
         return original(source_at(chosen))
     if settings.swap_config and not settings.swap_config_dir:
@@ -92,7 +95,7 @@ def locate_config(given: str | None, settings: Settings) -> ConfigSource | None:
     if settings.swap_config_dir:
         file = os.path.abspath(settings.swap_config) if settings.swap_config else None
         return original(ConfigSource(file, os.path.abspath(settings.swap_config_dir)))
-    swap = parent_swap() or running_swap(None)
+    swap = parent_swap() or (running_swap(None) if search else None)
     if swap and swap.source and os.path.exists(swap.source.file or swap.source.folder or ""):
         return original(swap.source)
     usual = next((original(ConfigSource(path)) for path in usual_config_paths() if os.path.isfile(path)), None)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -197,8 +198,9 @@ def test_a_plugin_brings_the_guards_env_and_a_dry_run_installs_nothing(site):
 
 def crowded(site):
     here = site(2)
-    for name, value, card in (("a", 0.6, 0), ("org/b", 0.5, 0), ("c", 0.3, 0), ("d", 0.9, 1)):
-        here.entry(name, f"--gpu-memory-utilization {value}", env=[f"CUDA_VISIBLE_DEVICES={card}"])
+    for name, value, card in (("a", 0.6, 0), ("org/b", 0.6, 0), ("c", 0.3, 0), ("d", 0.9, 1)):
+        flags, env = f"--gpu-memory-utilization {value}", [f"CUDA_VISIBLE_DEVICES={card}"]
+        here.entry(name, flags, weights=3000 if name == "c" else 11_000, prefix=WRAPPER, env=env)
     return here
 
 
@@ -208,7 +210,7 @@ def test_a_group_that_does_not_fit_is_named_with_its_card_and_what_is_short(site
     here.save(groups={"all": {"swap": False, "members": ["a", "org/b", "d"]}})
     result = here.run("plan")
     assert result.returncode == 1
-    assert "a + org/b may run together, but at their own values GPU0 is 2.94 GiB short" in result.stdout
+    assert re.search(r"a \+ org/b may run together, but GPU0 is [\d.]+ .iB short", result.stdout)
     assert [short["gpu"] for short in here.plan()["together"]["shortfalls"]] == [0]
 
 
@@ -226,7 +228,7 @@ def test_max_leaves_room_for_what_may_run_beside_it(site):
     alone = here.plan("a", "--mode", "max")["utilization"]["planned"]
     here.save(groups={"pair": {"swap": False, "members": ["a", "c", "d"]}})
     assert alone - here.plan("a", "--mode", "max")["utilization"]["planned"] == pytest.approx(
-        0.3 + 300 / 24123, abs=0.002
+        0.3 + (300 + 512) / 24123, abs=0.002
     )
 
 

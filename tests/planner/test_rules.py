@@ -7,10 +7,12 @@ import pytest
 from msgspec import structs
 
 from sidecar.core.learned import CardPeriod
+from sidecar.core.plans import CardShare
 from sidecar.core.probes import ProbeResult, Trial, Tuning
 from sidecar.core.records import Seen, Stray
 from sidecar.core.units import GIB, MIB
 from sidecar.planner import plan as planner
+from sidecar.planner.inputs import Sharing
 from sidecar.planner.rules import RULES
 from tests.support.planning import RTX_3090, Engine, after, cards, codes, gpu, inputs, on, probed, size
 
@@ -53,6 +55,10 @@ def broken_p2p():
     return inputs(cards(2), probe=structs.replace(probed(cards(2), 300 * MIB), p2p_broken=True))
 
 
+def half_a_card():
+    return Sharing(companions=["b"], shares=[CardShare(gpu=0, bytes=RTX_3090 // 2, beside=["b"])])
+
+
 def needing(share):
     """A model that needs this share of a 3090 to hold its context, give or take very little."""
     return size(share * RTX_3090 - 512 * MIB, doubt=2 * MIB)
@@ -78,6 +84,7 @@ CASES = {
     "trade_room_for_context": (lambda: inputs(cards(1, 3 * GIB), model_size=needing(0.84)), 0.84, "thin_room"),
     "retry_lone_refusal": (refused_once, 0.9, "retried"),
     "await_leavers": (lambda: inputs([gpu(0, 13 * GIB, kind="leaving")]), 0.9, "kept_for_leavers"),
+    "hold_to_share": (lambda: inputs(cards(1), model_size=size(5 * GIB), sharing=half_a_card()), 0.445, "shared"),
     "keep_last_value": (desktop_moved_a_little, 0.817, "refused"),
     "give_up": (lambda: inputs(cards(1, 21 * GIB)), 0.9, "will_not_fit"),
     "trust_served_launch": (started_against_the_estimate, 0.9, "has_served"),

@@ -1,31 +1,23 @@
 """`sidecar plan`: the dry run."""
 
 import argparse
-import re
 import sys
-from collections.abc import Collection
 from typing import get_args
 
-import msgspec
-from rich.console import Console
-from rich.text import Text
-
 from sidecar.cli.output import console, print_json, warn
+from sidecar.cli.packing_view import capacity_block, matrix_block, show_cards, show_packing
 from sidecar.cli.plan_view import show_overview, show_plan
 from sidecar.core.errors import InputError
 from sidecar.core.plans import Mode
+from sidecar.core.readings import Snapshot
 from sidecar.core.text import printable
-from sidecar.core.units import size_text
 from sidecar.occupancy.holders import Occupancy
 from sidecar.survey.cards import survey
-from sidecar.survey.dry_run import DryRun, Probing
+from sidecar.survey.dry_run import DryRun, Probing, neighbours_in
 from sidecar.survey.options import full_plan
-from sidecar.survey.packing import Packing, check_packing, fitting_combinations
+from sidecar.survey.packing import Packing, check_packing, recommended_capacities, recommended_sets
 from sidecar.survey.planning import masked_plan, storable_plan
 from sidecar.survey.workspace import Workspace, load_snapshot, open_workspace
-
-_MOST_SHOWN = 10
-_USABLE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*", re.ASCII)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,13 +31,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mode", choices=get_args(Mode), help="in place of the mode in the settings")
     parser.add_argument("--snapshot", metavar="FILE", help="plan for the host that `sidecar snapshot` saved")
     parser.add_argument("--no-probe", action="store_true", help="run no probe; use a cached result, or estimates")
-    parser.add_argument("--matrix", action="store_true", help="print a matrix: block of the models that fit together")
+    routing = parser.add_mutually_exclusive_group()
+    routing.add_argument("--matrix", action="store_true", help="print a matrix: block of the models that fit together")
+    routing.add_argument("--capacity", action="store_true", help="print sizes for llama-swap's capacity router")
 
 
 def run(arguments: argparse.Namespace) -> int:
     model, words = arguments.model, arguments.words
-    if arguments.matrix and (model or words or arguments.json):
-        raise InputError("--matrix covers all models and prints YAML, so it takes neither a MODEL nor --json")
+    block = "--matrix" if arguments.matrix else "--capacity" if arguments.capacity else None
+    if block and (model or words or arguments.json):
+        raise InputError(f"{block} covers all models and prints YAML, so it takes neither a MODEL nor --json")
     workspace = open_workspace(arguments.config, arguments.swap_config)
     if not model and len(words) == 1 and _is_model(workspace, words[0]):  # an ID may start with a dash
         model, words = words[0], []
@@ -54,8 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
         for warning in workspace.warnings():
             warn(warning)
     occupancy = Occupancy(load_snapshot(arguments.snapshot), []) if arguments.snapshot else survey(workspace)
-    if arguments.matrix:
-        return _print_matrix(workspace, occupancy)
+    if block:
+        return _print_routing(workspace, occupancy.snapshot, as_matrix=arguments.matrix)
 
     probing: Probing = "cache" if arguments.snapshot or arguments.no_probe else "run"
     progress = (lambda step: warn(f"probe: {step}")) if sys.stderr.isatty() else None
@@ -78,8 +73,11 @@ def _plan_one(dry_run: DryRun, model: str | None, words: list[str], *, as_json: 
         print_json(storable_plan(plan))
     else:
         show_plan(console(), masked_plan(plan))
-        if model and not words:
-            _show_packing(console(), check_packing(dry_run.workspace, dry_run.snapshot, model))
+        if model and not words and dry_run.neighbours:
+            packing = check_packing(dry_run.neighbours, dry_run.snapshot, model)
+            # The plan's own findings cover its companions.
+            strangers = [short for short in packing.shortfalls if not short.companions]
+            show_packing(console(), Packing(shortfalls=strangers, problems=packing.problems))
     return int(plan.verdict == "will_not_fit")
 
 
@@ -87,7 +85,7 @@ def _plan_all(dry_run: DryRun, *, as_json: bool) -> int:
     workspace, terminal = dry_run.workspace, console()
     models = list(workspace.swap_config().models)
     plans = [full_plan(dry_run, models[0])] if len(models) == 1 else [dry_run.plan(model) for model in models]
-    packing = check_packing(workspace, dry_run.snapshot)
+    packing = check_packing(dry_run.neighbours or neighbours_in(workspace, dry_run.snapshot), dry_run.snapshot)
     if as_json:
         print_json({"models": {plan.model: storable_plan(plan) for plan in plans}, "together": packing})
     elif not plans:
@@ -95,61 +93,23 @@ def _plan_all(dry_run: DryRun, *, as_json: bool) -> int:
     else:
         masked = [masked_plan(plan) for plan in plans]
         show_plan(terminal, masked[0]) if len(plans) == 1 else show_overview(terminal, masked)
-        _show_packing(terminal, packing)
+        show_cards(terminal, packing.cards if len(plans) > 1 else [])
+        show_packing(terminal, packing)
     return int(any(plan.verdict == "will_not_fit" for plan in plans) or bool(packing.shortfalls))
 
 
-def _print_matrix(workspace: Workspace, occupancy: Occupancy) -> int:
-    if occupancy.snapshot.error:
-        warn(f"cannot read the GPUs: {occupancy.snapshot.error}")
+def _print_routing(workspace: Workspace, snapshot: Snapshot, *, as_matrix: bool) -> int:
+    if snapshot.error or not snapshot.gpus:
+        warn(f"cannot read the GPUs: {snapshot.error or 'this host has none'}")
         return 1
-    parts, unknown = fitting_combinations(workspace, occupancy.snapshot)
-    if not parts:
+    neighbours = neighbours_in(workspace, snapshot)
+    models, persistent = neighbours.config.models, neighbours.routing.persistent
+    if not neighbours.footprints(models):
         warn("no model's size is known yet; it is learned from a launch that `sidecar serve` watches")
         return 1
-    sys.stdout.buffer.write(_matrix_block(parts, unknown, workspace.swap_config().models).encode())
-    return 0
-
-
-def _show_packing(terminal: Console, packing: Packing) -> None:
-    lines = []
-    for short in packing.shortfalls[:_MOST_SHOWN]:
-        order = f" when {short.last} starts last" if short.last else ""
-        lines.append(
-            f"{' + '.join(short.models)} may run together, but at their own values GPU{short.gpu} is "
-            f"{size_text(short.bytes)} short{order} ({short.source})."
-        )
-    if (more := len(packing.shortfalls) - _MOST_SHOWN) > 0:
-        lines.append(f"{more:,} more combinations do not fit.")
-    if lines:
-        lines.append("`sidecar plan --matrix` prints the combinations that do fit.")
-    if packing.unknown:
-        lines.append(f"Not checked until a launch has been watched: {', '.join(packing.unknown)}.")
-    if lines:
-        terminal.print(Text("\nRunning together", "bold"))
-        terminal.print("\n".join(map(printable, lines)))
-
-
-def _matrix_block(parts: list[list[list[str]]], unknown: list[str], models: Collection[str]) -> str:
-    """One set: any combination from each part. A model that is left out runs alone."""
-    known = sorted({model for part in parts for chosen in part for model in chosen})
-    spare = (f"m{number}" for number in range(1, 2 * len(models) + 1) if f"m{number}" not in models)
-    variables = {model: next(spare) for model in known if not _USABLE_NAME.fullmatch(model)}
-    lines = ["# Replaces `groups:` or `matrix:` in llama-swap's config."]
-    if unknown:
-        lines.append(f"# Of unknown size, and so left to run alone: {_quoted(', '.join(unknown))}")
-    lines.append("matrix:")
-    if variables:
-        lines += ["  vars:", *(f"    {name}: {_quoted(model)}" for model, name in variables.items())]
-    lines.append("  sets:")
-    names = [[" & ".join(variables.get(model, model) for model in chosen) for chosen in part] for part in parts]
-    if len(names) == 1:
-        lines += [f"    fits{number}: {_quoted(chosen)}" for number, chosen in enumerate(names[0], 1)]
+    if as_matrix:
+        block = matrix_block(*recommended_sets(neighbours, snapshot), models, persistent)
     else:
-        whole = " & ".join(f"({' | '.join(part)})" if len(part) > 1 else part[0] for part in names)
-        lines.append(f"    fits: {_quoted(whole)}")
-    return "\n".join(lines) + "\n"
-
-
-def _quoted(text: str) -> str:
-    return msgspec.json.encode(text).decode()
+        block = capacity_block(*recommended_capacities(neighbours, snapshot), persistent)
+    sys.stdout.buffer.write(block.encode())
+    return 0

@@ -4,7 +4,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 
-from sidecar.diagnosis.doctor.configs import check_entries, check_settings, check_swap_config, check_timeout
+from sidecar.diagnosis.doctor.configs import (
+    check_capacity,
+    check_entries,
+    check_settings,
+    check_swap_config,
+    check_timeout,
+)
 from sidecar.diagnosis.doctor.derived import check_derived
 from sidecar.diagnosis.doctor.outcome import check_outcome
 from sidecar.diagnosis.doctor.running import check_driver, check_pids, check_swap
@@ -18,6 +24,7 @@ _CHECKS = {
     "settings": check_settings,
     "swap_config": check_swap_config,
     "entries": check_entries,
+    "capacity": check_capacity,
     "timeout": check_timeout,
     "swap_api": check_swap,
     "derived": check_derived,

@@ -9,7 +9,12 @@ from sidecar.core.text import listed
 from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, launcher_in, sentence
 from sidecar.diagnosis.entries import Understood, understood
 from sidecar.launch.programs import find_program
+from sidecar.planner.rules.sharing import shortfall_text
+from sidecar.survey.cards import survey
+from sidecar.survey.dry_run import neighbours_in
 from sidecar.survey.inputs import START_TIME_FACTOR, would_time_out_again
+from sidecar.survey.packing import check_packing
+from sidecar.swap.capacity import CapacityRouting
 from sidecar.swap.config import Entry
 from sidecar.swap.wrapping import unwrap
 
@@ -102,6 +107,21 @@ def _can_start(setup: Setup, entry: Entry) -> bool:
     if swap := setup.workspace.swap:  # today's PATH, not that of the last launch
         command.swap_path = command.env["PATH"] = (swap.env or {}).get("PATH", "")
     return find_program(entry.argv[0], command) is not None
+
+
+def check_capacity(setup: Setup) -> Iterator[Check]:
+    """A size that is only estimated may be the one that is wrong, so nothing here is a failure."""
+    if not setup.config or not isinstance(setup.config.routing, CapacityRouting) or setup.reading.error:
+        return
+    snapshot = survey(setup.workspace, setup.reading).snapshot
+    packing = check_packing(neighbours_in(setup.workspace, snapshot), snapshot)
+    problems = [*packing.problems, *map(shortfall_text, packing.shortfalls[:3])]
+    for problem in problems:
+        yield Check("capacity", "note", problem, "`sidecar plan --capacity` prints capacities that fit.")
+    if packing.unknown:
+        yield Check("capacity", "note", f"Not checked until a launch has been watched: {listed(packing.unknown)}.")
+    elif not problems:
+        yield Check("capacity", "ok", "What the declared capacities let run together fits on the cards.")
 
 
 def check_timeout(setup: Setup) -> Iterator[Check]:

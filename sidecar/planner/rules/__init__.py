@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from sidecar.planner.draft import Draft
-from sidecar.planner.rules import environment, guard, limits, value
+from sidecar.planner.rules import environment, guard, limits, sharing, value
 
 RULES: tuple[Callable[[Draft], None], ...] = (
     guard.add_guard,
@@ -20,6 +20,7 @@ RULES: tuple[Callable[[Draft], None], ...] = (
     limits.trade_room_for_context,
     limits.retry_lone_refusal,
     limits.await_leavers,
+    sharing.hold_to_share,
     limits.keep_last_value,
     limits.give_up,
     limits.trust_served_launch,

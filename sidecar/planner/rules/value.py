@@ -40,6 +40,8 @@ def forbid_risky_raise(draft: Draft) -> None:
     elif not draft.engine.budget_covers_activations and draft.headroom.growth is None:
         need = f"what {draft.engine.title} needs beyond its fraction"
         _do_not_raise(draft, f"{need} is not known until it has been watched under load")
+    elif not inputs.sharing.router_is_known:
+        _do_not_raise(draft, "under a router that the sidecar does not know, any model may run beside it")
     elif inputs.beside is None:
         _do_not_raise(draft, "a model that may run beside it has no known size until it has been watched")
     elif inputs.beside and not draft.args.kv_cache_bytes:

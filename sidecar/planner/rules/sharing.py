@@ -1,0 +1,102 @@
+"""The rule that holds a model to its share of its cards. `planner.shares` works the shares out."""
+
+from collections.abc import Iterator
+
+from sidecar.core.plans import CardShare, Finding, GpuPlan, Need, Shortfall
+from sidecar.core.text import listed
+from sidecar.core.units import size_text
+from sidecar.engines.sizing import round_down
+from sidecar.planner.draft import Draft
+from sidecar.planner.inputs import PlanInputs
+
+AUTOMATIC_LENGTH = 8192  # tokens; the need of a model whose length the engine chooses
+
+
+def room_for_load(draft: Draft) -> int:
+    return max(draft.headroom.wanted().bytes, draft.sizing.margin)
+
+
+def needed_values(draft: Draft) -> tuple[float, float, float] | None:
+    """The least value that it serves with: at the hopeful end of its size, the likely one, and one that is sure."""
+    kv, args, sizing = draft.kv, draft.args, draft.sizing
+    if kv is None:
+        return None
+    cache = args.kv_cache_bytes or kv.context_bytes
+    if not args.kv_cache_bytes and (args.auto_length or not draft.engine.must_hold_context):
+        length = args.max_model_len or min(AUTOMATIC_LENGTH, kv.longest or AUTOMATIC_LENGTH)
+        cache = kv.size.cache.needed_for(length) if kv.size else int(length * kv.per_token) if kv.per_token else None
+    if cache is None:
+        return None
+    low, likely, high = (sizing.value_spending(size + cache) for size in (kv.non_kv_low, kv.non_kv, kv.non_kv_high))
+    if args.kv_cache_bytes:
+        return low, likely, high
+    # An engine that takes a fraction of what is free is as unsure as its overhead.
+    doubt = sizing.spendable(high) - draft.spendable_range(high)[0] if kv.source != "learned" else 0
+    return low, likely, sizing.value_spending(kv.non_kv_high + cache + draft.slack + doubt)
+
+
+def size_at(draft: Draft, card: GpuPlan, value: float) -> int:
+    """All that the model takes of a card at that value, whether or not so much is free."""
+    budget = round(value * draft.sizing.base(card)) - draft.sizing.charged(card)
+    return budget + _beside_the_budget(draft, card)
+
+
+def _beside_the_budget(draft: Draft, card: GpuPlan) -> int:
+    strays = card.strays.bytes + draft.strays.late.get(card.index, 0)
+    return card.overhead.bytes + strays + room_for_load(draft)
+
+
+def needs_of(draft: Draft) -> list[Need]:
+    if not (draft.kv and (values := needed_values(draft))):
+        return []
+    return [Need(card.index, size_at(draft, card, values[1]), draft.kv.source) for card in draft.sizing.cards]
+
+
+def hold_to_share(draft: Draft) -> None:
+    """Never below what is sure to hold the context: leaving room for another must not break this launch."""
+    sizing, shares = draft.sizing, {share.gpu: share for share in draft.inputs.sharing.shares}
+    cards = [card for card in sizing.cards if card.index in shares]
+    if not cards or draft.args.kv_cache_bytes or not (values := needed_values(draft)):
+        return
+
+    def cap(card: GpuPlan) -> float:
+        budget = shares[card.index].bytes - _beside_the_budget(draft, card)
+        return round_down((budget + sizing.charged(card)) / sizing.base(card))
+
+    card = min(cards, key=cap)
+    value = max(cap(card), values[2])
+    if sizing.budget(card, value) >= sizing.budget(card, draft.value):
+        return
+    draft.squeezed = False
+    draft.choose(value, "shared", share_text(shares[card.index], size_at(draft, card, value)))
+    draft.reserve({each.index: max(0, sizing.room(each, value) - room_for_load(draft)) for each in cards})
+
+
+def share_text(share: CardShare, taken: int) -> str:
+    """Completes "Lowers 0.9 to 0.45: "."""
+    why = f"to leave room for {listed(share.beside)}" if share.beside else "for the capacity that it declares"
+    return f"it is held to {size_text(taken)} of GPU{share.gpu}, {why}. `share: false` undoes this."
+
+
+def about_the_companions(inputs: PlanInputs) -> Iterator[Finding]:
+    sharing = inputs.sharing
+    if sharing.short:
+        yield Finding("companions_short", "warning", shortfall_text(sharing.short))
+    if inputs.model in sharing.unknown:
+        text = f"It leaves no room for {listed(sharing.companions)} until a watched launch has shown its size."
+        yield Finding("not_shared", "info", text)
+    elif sharing.unknown:
+        text = f"No room is left for {listed(sharing.unknown)}, whose size is not known until it has been watched."
+        yield Finding("companion_unknown", "info", text)
+
+
+def shortfall_text(short: Shortfall) -> str:
+    order = f" when {short.last} starts last" if short.last else ""
+    lack = f"GPU{short.gpu} is {size_text(short.bytes)} short{order} ({short.source})"
+    models = " + ".join(short.models) if len(short.models) <= 8 else listed(short.models)
+    if short.companions:
+        return f"{models} may run together, but {lack}."
+    return (
+        f"{models} may run together, but at their own values {lack}. They get shares once they have been launched "
+        "together, or at once in a group with `swap: false`."
+    )
