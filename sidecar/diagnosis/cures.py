@@ -1,5 +1,6 @@
 """What to do about a failed launch. The next plan is promised only once it has been made, and seen to help."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +11,6 @@ from sidecar.core.errors import InputError
 from sidecar.core.plans import SAME_VALUE, Plan
 from sidecar.core.readings import Reading
 from sidecar.core.records import FAILURES, LaunchRecord
-from sidecar.core.secrets import mask_argv
 from sidecar.core.text import listed
 from sidecar.diagnosis.guard import cure_for_lost_guard, guard_changes, value_used
 from sidecar.diagnosis.shortage import Shortage, holder_name, holders_to_move
@@ -31,7 +31,7 @@ class Since(Struct, kw_only=True):
     good: LaunchRecord | None = None  # the model's first later launch that worked
     plan: Plan | None = None  # what the sidecar would do now, were it allowed to
     obstacle: str | None = None  # what the user must do to allow it
-    pids: set[int] | None = None  # those that hold GPU memory now
+    holders: dict[int, set[str]] = {}  # by `holder_name`, on each card that can be read now
 
 
 def was_good(record: LaunchRecord) -> bool:
@@ -48,9 +48,7 @@ def find_since(
     if later:
         return Since(good=next(filter(was_good, later), None))
     since, occupancy = Since(), survey(workspace, reading)
-    snapshot = occupancy.snapshot
-    if not snapshot.error and not any(gpu.error for gpu in snapshot.gpus):
-        since.pids = {holder.pid for gpu in snapshot.gpus for holder in gpu.holders if holder.pid}
+    since.holders = {gpu.index: set(map(holder_name, gpu.holders)) for gpu in occupancy.snapshot.gpus if not gpu.error}
     with suppress(InputError):  # its entry cannot be found, so nothing is promised
         plan = DryRun(workspace, occupancy, probing="cache").plan(record.model)
         if plan.mode == "observe":
@@ -71,7 +69,7 @@ def cure_of(record: LaunchRecord, advice: str, failure: Failure | None, card: Sh
         changes = _differences(record, since.good.plan) if since.good.plan else ""
         worked = f"Launch {since.good.id} has started since{f', with {changes}' if changes else ''}."
         return f"{worked} If this happens again: {_continued(advice)}"
-    if plan and plan.original_argv != mask_argv(record.argv):
+    if plan and _command_has_changed(record, plan):
         return f"Its command has changed since, so request it again. If it fails again: {_continued(advice)}"
     if failure is None:
         dropped = [name for name in plan.omitted if name not in record.plan.omitted] if plan and record.plan else []
@@ -98,6 +96,16 @@ def cure_of(record: LaunchRecord, advice: str, failure: Failure | None, card: Sh
     return _with_holders(record, advice, card, since) if card else advice
 
 
+def _command_has_changed(record: LaunchRecord, plan: Plan) -> bool:
+    """Only a wrapper records the command as the config has it, and then without a prefix. Ports come and go."""
+    if not record.wrapped or record.launcher != plan.launcher:
+        return False
+    pattern = re.escape(" ".join(record.argv))
+    if port := re.search(r":([0-9]+)/?$", record.url or ""):
+        pattern = re.sub(rf"\b{port[1]}\b", "[0-9]+", pattern)
+    return not re.search(f"{pattern}$", " ".join(plan.original_argv))
+
+
 def _with_holders(record: LaunchRecord, advice: str, card: Shortage, since: Since) -> str:
     """Others' memory does not change a KV cache that is sized by the value as written."""
     plan = record.plan
@@ -107,13 +115,16 @@ def _with_holders(record: LaunchRecord, advice: str, card: Shortage, since: Sinc
         return advice
     if record.seen.failed_in == "wake" or not (holders := holders_to_move(card)):
         return advice
-    names = listed(list(dict.fromkeys(map(holder_name, holders))))
-    if since.pids is not None and all(each.pid and each.pid not in since.pids for each in holders):
-        return (
-            f"Request the model again, since {names} no longer holds that memory. To keep this from happening again, "
-            f"keep {names} off GPU{card.gpu}, or set `reserve` for that card."
-        )
-    return f"Stop {names}, or move it off GPU{card.gpu}. If it must stay: {_continued(advice)}"
+    names = list(dict.fromkeys(map(holder_name, holders)))
+    who, (it, holds) = listed(names), ("it", "holds") if len(names) == 1 else ("them", "hold")
+    if card.gpu not in since.holders or not since.holders[card.gpu].isdisjoint(names):
+        return f"Stop {who}, or move {it} off GPU{card.gpu}. If that cannot be done: {_continued(advice)}"
+    if since.plan and since.plan.verdict == "will_not_fit":
+        return advice
+    return (
+        f"Request the model again, since {who} no longer {holds} that memory. To keep this from happening again, "
+        f"keep {who} off GPU{card.gpu}, or set `reserve` for that card."
+    )
 
 
 def _adds_rescue(record: LaunchRecord, plan: Plan) -> bool:

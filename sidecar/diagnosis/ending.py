@@ -93,7 +93,9 @@ def _failure(record: LaunchRecord, since: Since) -> Ending:
     shortage = shortage_of(record, failure) if failure else None
     gpu = shortage.gpu if shortage else None
     tightest = min(seen.gpus, key=lambda card: card.free_at_peak, default=None)
-    may_be_memory = failure or (seen.cause in (None, "unknown", "cuda_error") and not seen.outside_cause)
+    may_be_memory = failure or (
+        seen.cause in (None, "unknown", "cuda_error", "memory_freed") and not seen.outside_cause
+    )
     if shortage:
         summary += f" {shortage_text(shortage, record)}"
     elif tightest and tightest.peak and may_be_memory:

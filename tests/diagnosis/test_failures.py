@@ -107,7 +107,7 @@ def test_a_holder_that_came_and_went_is_named_on_the_card_that_the_log_names():
     trainer = host.outsider(1, 5900, "trainer")
     host.tick(0.1)
     host.end(trainer)
-    ending = fail(launch, TORCH.format(1), pids=set())
+    ending = fail(launch, TORCH.format(1), holders={0: {"bystander"}, 1: set()})
     card = ending.shortage
     assert (ending.gpu, card.short, card.own, card.free) == (1, 412 * MIB, 18_000 * MIB, 100 * MIB)
     assert [holder.name for holder in card.holders] == ["trainer"]
@@ -118,11 +118,11 @@ def test_a_holder_is_caught_by_the_first_reading_after_the_error():
     host, launch = started()
     launch.load(18_000).ready()
     host.run(10)
-    trainer = host.outsider(0, 5900, "trainer")
+    host.outsider(0, 5900, "trainer")
     launch.log(TORCH.format(0))
     launch.exit()
     host.run(6)
-    ending = ending_of(host.store.launch(launch.id), Since(pids={trainer}))
+    ending = ending_of(host.store.launch(launch.id), Since(holders={0: {"trainer"}}))
     assert ending.cure.startswith("Stop trainer, or move it off GPU0.")
     assert ending.shortage.own == 18_000 * MIB
 
@@ -202,6 +202,21 @@ def test_a_lower_value_is_not_advised_where_none_fits():
         "(0.9, 21.09 GiB)."
     )
     assert "no value fits" in fail(launch, refusal).cure
+
+
+@pytest.mark.parametrize(
+    ("recorded", "wrapped", "now", "has_changed"),
+    [
+        ("vllm serve m --port 5800", True, "vllm serve m --port 5800 --enforce-eager", True),
+        ("vllm serve m --port 5800", True, "vllm serve m --port 5801", False),
+        ("vllm serve m --port 5800", True, "env A=1 vllm serve m --port 5800", False),
+        ("/venv/bin/python /venv/bin/vllm serve m --port 5800", False, "vllm serve m --port 5800", False),
+    ],
+)
+def test_only_an_edit_counts_as_a_changed_command(recorded, wrapped, now, has_changed):
+    _, launch = started(argv=recorded.split(), wrapped=wrapped, url="http://127.0.0.1:5800")
+    ending = fail(launch, *SIZED, TORCH.format(0), plan=plan(launcher="native", original_argv=now.split()))
+    assert ending.cure.startswith("Its command has changed") == has_changed
 
 
 def test_the_alert_opens_even_if_no_dry_run_answers():
