@@ -135,7 +135,8 @@ def _short_reason(plan: Plan, common: Collection[Finding]) -> str:
         first = rest[0]
     if best.text.startswith("Not applied: ") and not _is_refused(plan):
         return f"Not applied: {first}"
-    return first if first.startswith(("vLLM", "llama")) else first[:1].upper() + first[1:]
+    starts_with_name = best.text.startswith(first) or first.startswith(("vLLM", "llama"))
+    return first if starts_with_name else first[:1].upper() + first[1:]
 
 
 def verdict_text(plan: Plan) -> Text:

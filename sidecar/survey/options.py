@@ -21,6 +21,7 @@ _MOST_HOLDERS = 3
 _MOST_LAYER_MOVES = 8
 _SHORT_LENGTH = 256
 _SHORT_OF_CONTEXT = ("context_doubtful", "context_shortened", "kept_for_context", "may_not_fit", "spill", "fitted")
+_CROWDED = "companions_short"  # it and the models that are to run beside it do not fit together
 
 
 def full_plan(dry_run: DryRun, model: str | None, words: Sequence[str] = ()) -> Plan:
@@ -52,22 +53,31 @@ def _find_options(dry_run: DryRun, resolved: ResolvedCommand, plan: Plan) -> lis
 
 
 def _holds_context(plan: Plan) -> bool:
-    return plan.verdict != "will_not_fit" and not any(finding.code in _SHORT_OF_CONTEXT for finding in plan.findings)
+    is_short = any(finding.code in _SHORT_OF_CONTEXT for finding in plan.findings)
+    return plan.verdict != "will_not_fit" and not is_short and not _is_crowded(plan)
+
+
+def _is_crowded(plan: Plan) -> bool:
+    return any(finding.code == _CROWDED for finding in plan.findings)
 
 
 def _merit(result: Option | Plan) -> tuple[int, int]:
     return result.max_context or 0, result.kv_tokens or 0
 
 
-def _option(change: str, plan: Plan, flags: Sequence[str] = (), env: Mapping[str, str] | None = None) -> Option:
-    return Option(
-        change=change,
-        kv_tokens=plan.kv_tokens,
-        max_context=plan.max_context,
-        fits=_holds_context(plan),
-        flags=list(flags),
-        env=dict(env or {}),
-    )
+def _option(
+    change: str, plan: Plan, flags: Sequence[str] = (), env: Mapping[str, str] | None = None
+) -> Iterator[Option]:
+    """Nothing where a companion would have no room, since the plan then counts that memory as this model's."""
+    if not _is_crowded(plan):
+        yield Option(
+            change=change,
+            kv_tokens=plan.kv_tokens,
+            max_context=plan.max_context,
+            fits=_holds_context(plan),
+            flags=list(flags),
+            env=dict(env or {}),
+        )
 
 
 class _Search:
@@ -156,12 +166,12 @@ class _Search:
             if sizes[text] >= _WORTH_FREEING:
                 where = ", ".join(dict.fromkeys(f"GPU{gpu}" for gpu, _ in groups[text]))
                 is_gone: Callable[[Holder], bool] = [holder for _, holder in groups[text]].__contains__
-                yield _option(f"free {where} of {text}", self._dry_run.trial(self._base, is_gone))
+                yield from _option(f"free {where} of {text}", self._dry_run.trial(self._base, is_gone))
 
     def _try(self, flags: Sequence[str] = (), env: Mapping[str, str] | None = None) -> Iterator[Option]:
         resolved = changed(self._dry_run, self._base, flags, env)
         if resolved and not resolved.launch.args.problem:
-            yield _option(self._text(flags, env or {}), self._dry_run.trial(resolved), flags, env)
+            yield from _option(self._text(flags, env or {}), self._dry_run.trial(resolved), flags, env)
 
     def _try_on(self, cards: list[HeldGpu], flags: list[str]) -> Iterator[Option]:
         launch, indexes = self._launch, sorted(gpu.index for gpu in cards)
@@ -169,7 +179,7 @@ class _Search:
             return
         as_written = changed(self._dry_run, self._base, flags) if flags else None
         if as_written and sorted(as_written.launch.gpus or ()) == indexes:
-            yield _option(self._text(flags, {}), self._dry_run.trial(as_written), flags)
+            yield from _option(self._text(flags, {}), self._dry_run.trial(as_written), flags)
             return
         env = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, indexes))}
         if len({gpu.name for gpu in self._dry_run.snapshot.gpus}) > 1:
@@ -179,9 +189,9 @@ class _Search:
             moved = structs.replace(self._base, settings=structs.replace(self._base.settings, gpus=indexes))
             if resolved := changed(self._dry_run, moved, flags):
                 text = " and ".join(filter(None, (self._container_cards_text(indexes), shlex.join(flags))))
-                yield _option(text, self._dry_run.trial(resolved), flags)
+                yield from _option(text, self._dry_run.trial(resolved), flags)
         elif (resolved := changed(self._dry_run, self._base, flags, env)) and resolved.launch.gpus == indexes:
-            yield _option(self._text(flags, env), self._dry_run.trial(resolved), flags, env)
+            yield from _option(self._text(flags, env), self._dry_run.trial(resolved), flags, env)
 
     def _best_cards(self, count: int) -> list[HeldGpu]:
         """Those with the most free, and its own among equals. Empty if there are too few."""

@@ -297,3 +297,13 @@ def test_a_script_takes_flags_once_the_guard_has_reported_its_engine(host):
     assert asked["kv_tokens"] == pytest.approx(2 * tokens, rel=0.02)
     assert "in its script ended in --kv-cache-dtype fp8" in texts(asked)["flags_elsewhere"]
     assert here.ask_plan("m", "--", "--gpu-memory-utilization", "0.8")["utilization"]["planned"] == 0.8
+
+
+def test_where_companions_do_not_fit_only_options_that_make_room_for_them_are_listed(host):
+    here = host()
+    here.entry("m", "--max-model-len 120000 --gpu-memory-utilization 0.85", weights_mib=4000)
+    here.entry("beside", "--max-model-len 8192", weights_mib=7000)
+    assert any("utilization" in change for change in changes(here.ask_plan("m")))
+    here.config["groups"] = {"all": {"swap": False, "members": ["m", "beside"]}}
+    here.write_config()
+    assert changes(here.ask_plan("m")) == ["--kv-cache-dtype fp8"]
