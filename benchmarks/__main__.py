@@ -1,4 +1,4 @@
-"""Measures the speed targets and prints them as a Markdown table. A whole run takes about seven minutes.
+"""Measures the speed targets and prints them as a Markdown table. A whole run takes about twenty minutes.
 
 Exit status: 0 when it has measured what this host allows, whether or not the targets are met; 1 when a part broke.
 """
@@ -19,7 +19,7 @@ from benchmarks.gguf import measure_gguf
 from benchmarks.launching import measure_exec, measure_handover
 from benchmarks.probe import measure_probe
 from benchmarks.report import Row, Unmeasured, table
-from benchmarks.scaling import measure_scaling
+from benchmarks.scaling import measure_combinations, measure_scaling
 from benchmarks.sharing import measure_sharing
 from benchmarks.watching import measure_daemon, measure_status
 
@@ -32,6 +32,7 @@ PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "swaps": measure_swaps,
     "month": measure_month,
     "scaling": measure_scaling,
+    "combinations": measure_combinations,
     "sharing": measure_sharing,
     "gguf": measure_gguf,
 }

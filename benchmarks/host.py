@@ -47,6 +47,20 @@ class Host:
         if not host_nvml:
             self.env["LD_LIBRARY_PATH"] = str(bench.standin_nvml)
 
+    def mix(self, routing: dict[str, object]) -> None:
+        """Gives each model its own files, small enough to share a card. Every third is for llama.cpp."""
+        files, entries = self._bench.engine_files, {}
+        for number, model in enumerate(self.models):
+            size = 1000 + 70 * (number % 50)
+            if number % 3 == 2:
+                command = [str(files.llama_server), "-m", str(files.gguf(model, size)), "--port", "${PORT}"]
+                command += ["-c", "4096"] * (number % 2)
+            else:
+                command = self._command("${PORT}", files.model(model, self.ranks * size))
+            entries[model] = {"cmd": shlex.join(command)}
+        self._weights = files.folder / "models" / self.models[0]
+        self.config.write_text(yaml.safe_dump({"startPort": free_port(), "models": entries, **routing}))
+
     @property
     def engine(self) -> list[str]:
         return self._command(str(self._port))
@@ -57,7 +71,7 @@ class Host:
     def run(self, *arguments: str) -> bytes:
         """Runs a `sidecar` command."""
         done = subprocess.run([*self._bench.sidecar, *arguments], env=self.env, cwd=self.folder, capture_output=True)
-        if done.returncode:
+        if done.returncode > 1 or not done.stdout:  # 1 only says that something does not fit
             raise RuntimeError(f"`sidecar {' '.join(arguments)}` failed: {done.stderr.decode(errors='replace')}")
         return done.stdout
 
@@ -78,9 +92,9 @@ class Host:
         if not (launches and launches[0].id == count and is_planned):
             raise RuntimeError(f"not all of the {count} launches were planned and recorded")
 
-    def _command(self, port: str) -> list[str]:
+    def _command(self, port: str, weights: Path | None = None) -> list[str]:
         flags = ["--port", port, "--tensor-parallel-size", str(self.ranks), "--gpu-memory-utilization", "0.9"]
-        return [str(self._bench.engine_files.vllm), "serve", str(self._weights), *flags]
+        return [str(self._bench.engine_files.vllm), "serve", str(weights or self._weights), *flags]
 
 
 def times_in(output: str | Path, event: str) -> list[float]:

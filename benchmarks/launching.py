@@ -15,6 +15,7 @@ from sidecar.preflight.settle import POLL_SECONDS
 from tests.support.processes import started, wait_for
 
 MOST_INTERPRETER_STARTS = 10
+MOST_WITH_COMPANIONS = 15
 LONGEST_HANDOVER = 0.25
 LINGER_SECONDS = 1.2
 
@@ -25,15 +26,22 @@ def measure_exec(bench: Bench) -> Iterator[Row]:
     model = host.models[0]
     launcher = [launcher_path(str(host.state)), "--config", host.env["SIDECAR_CONFIG"], "--model", model, "--"]
     commands = {"engine": host.engine, "exec": host.wrapped(model), "launcher": launcher + host.engine}
-    _time_to_start(host, commands["exec"])  # the first launch probes
+    crowded = Host(bench, host_nvml=bench.host_nvml)
+    crowded.mix({"groups": {"kept": {"persistent": True, "exclusive": False, "members": [model]}}})
+    commands["shared"] = crowded.wrapped(model)
+    hosts = dict.fromkeys(commands, host) | {"shared": crowded}
+    for name in ("exec", "shared"):  # the first launch probes
+        _time_to_start(hosts[name], commands[name])
     times: dict[str, list[float]] = {name: [] for name in ("python", *commands)}
     for _ in range(runs):
         began = time.monotonic()
         subprocess.run([bench.python, "-c", "pass"], env=host.env, check=True)
         times["python"].append(time.monotonic() - began)
         for name, command in commands.items():
-            times[name].append(_time_to_start(host, command))
+            times[name].append(_time_to_start(hosts[name], command))
     host.check_planned(1 + 2 * runs)
+    if not all(each.plan and each.plan.shares for each in crowded.launches()):
+        raise RuntimeError("a launch with companions was given no share")
     python, engine = median(times["python"]), median(times["engine"])
     installed = "installed from a wheel into a clean venv, bytecode compiled" if bench.installs else "as installed here"
     method = (
@@ -44,11 +52,12 @@ def measure_exec(bench: Bench) -> Iterator[Row]:
     for name, what, how in (
         ("exec", "`exec` to the engine's start", method),
         ("launcher", "The same through the launcher", "In the same runs, as a derived config starts it."),
+        ("shared", "The same with companions", "In the same runs: it is persistent, so all other models are sized."),
     ):
         added = median(times[name]) - engine
         figure = f"{added / python:.1f} × ({milliseconds(added)} against {milliseconds(python)})"
-        target = f"at most {MOST_INTERPRETER_STARTS} × `python -c pass`"
-        yield Row(what, figure, target, added <= MOST_INTERPRETER_STARTS * python, how)
+        most = MOST_WITH_COMPANIONS if name == "shared" else MOST_INTERPRETER_STARTS
+        yield Row(what, figure, f"at most {most} × `python -c pass`", added <= most * python, how)
 
 
 def _time_to_start(host: Host, command: list[str]) -> float:

@@ -18,13 +18,15 @@ def benchmark(*arguments):
 @pytest.mark.parametrize(
     ("part", "figures"),
     [
-        ("exec", 2),
+        ("exec", 3),
         ("handover", 1),
         ("daemon", 2),
         ("status", 1),
         ("swaps", 1),
         ("month", 1),
         ("scaling", 2),
+        ("combinations", 2),
+        ("sharing", 3),
         ("gguf", 1),
     ],
 )

@@ -69,7 +69,7 @@ def test_two_models_with_no_value_both_serve_load(machine, llama_swap_binary, or
 
     held = {model: sum(each.bytes for each in after.holders if each.model == model) for model in order}
     for model in order:
-        value = float(re.search(r"sidecar: .* to (0\.\d+)", logs[model])[1])
+        value = float(re.search(r"(0\.\d+): it is held", logs[model])[1])
         tokens = int(re.findall(r"KV cache size: ([\d,]+) tokens", logs[model])[-1].replace(",", ""))
         print(f"{model}: {value}, {tokens:,} tokens (planned {plans[model]['kv_tokens']:,}), {held[model] // MIB} MiB")
         assert value == pytest.approx(plans[model]["utilization"]["planned"], abs=0.01)
