@@ -41,8 +41,8 @@ class Service:
         settings = {"listen": f"127.0.0.1:{DAEMON_PORT}", "sample_interval": 0.5, **settings}
         self.guest.write("/etc/llama-swap-sidecar/config.yaml", json.dumps(settings))
 
-    def write_unit(self, *lines, config=None, flags="", port=SWAP_PORT, file=None):
-        start = f"/usr/local/bin/llama-swap -config {config or self.config} -listen 127.0.0.1:{port} {flags}"
+    def write_unit(self, *lines, config=None, flags="", port=SWAP_PORT, file=None, program="/usr/local/bin/llama-swap"):
+        start = f"{program} -config {config or self.config} -listen 127.0.0.1:{port} {flags}"
         account, target = ([], "default") if self.for_user else ([f"User={USER}"], "multi-user")
         text = ["[Service]", *account, *lines, f"ExecStart={start}", "[Install]", f"WantedBy={target}.target", ""]
         self.guest.write(f"{self.units}/{file or self.name}", "\n".join(text))

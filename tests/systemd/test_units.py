@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.systemd.guest import GPUS, USER
-from tests.systemd.service import DAEMON_PORT, ENGINE, SWAP_PORT
+from tests.systemd.service import DAEMON_PORT, SWAP_PORT
 
 pytestmark = [pytest.mark.xdist_group("guest"), pytest.mark.timeout(600)]
 
@@ -17,14 +17,14 @@ def test_a_sandboxed_llama_swap_and_the_daemon_agree_on_the_boot(guest, service)
 
 
 def test_a_reload_during_the_start_waits_for_it(guest, service):
-    service.start()
+    guest.write("/srv/swap/llama-swap", '#!/bin/sh\nsleep 3\nexec /usr/local/bin/llama-swap "$@"\n')
+    guest.sh("chmod +x /srv/swap/llama-swap")
+    service.start(program="/srv/swap/llama-swap")
     service.install()
-    for model in ("a", "b", "c"):
-        service.systemctl("restart llama-swap")
-        service.write_config({model: f"{ENGINE} --port ${{PORT}}"})
-        service.systemctl("reload llama-swap")
-        guest.until(lambda model=model: service.models() == [model], "the reload")
-        assert service.systemctl("show --value -p ActiveState -p NRestarts llama-swap").split() == ["0", "active"]
+    service.systemctl("restart llama-swap; systemctl reload llama-swap")
+    log = "journalctl _SYSTEMD_INVOCATION_ID=$(systemctl show --value -p InvocationID llama-swap)"
+    guest.until(lambda: "configuration reloaded" in guest.sh(log), "the reload")
+    assert service.systemctl("is-active llama-swap") == "active\n"
 
 
 def test_a_second_install_completes_one_that_failed_on_a_busy_port(guest, service):
