@@ -237,7 +237,8 @@ def _add_units(procedure: Procedure, manager: Manager, site: Site, unit: Unit | 
 def _loaded_file(pid: int) -> str | None:
     """None until the process has become llama-swap."""
     argv = command_line(pid)
-    source = source_from_arguments(argv, "/") if argv and is_llama_swap(argv[0]) else None
+    starts = [at for at, word in enumerate(argv[:2]) if is_llama_swap(word)]  # a script follows its interpreter
+    source = source_from_arguments(argv[starts[0] :], "/") if starts else None
     return (source.file or "") if source else None
 
 
