@@ -103,7 +103,10 @@ class DryRun:
         return neighbours_in(self.workspace, self.snapshot) if self.config else None
 
     def resolve(self, model: str) -> ResolvedCommand:
-        return resolve_entry(self.workspace, model, self.snapshot, self.mode, may_run=self.may_run)
+        resolved = resolve_entry(self.workspace, model, self.snapshot, self.mode, may_run=self.may_run)
+        if self.neighbours and self.mode is None:
+            self.neighbours.remember(resolved)
+        return resolved
 
     def plan(self, model: str) -> Plan:
         return self.plan_command(self.resolve(model))

@@ -55,6 +55,10 @@ class Neighbours:
         model, routing = self.id_of(resolved), self.routing
         return model is not None and (isinstance(routing, CapacityRouting) or bool(routing.overlapping(model)))
 
+    def remember(self, resolved: ResolvedCommand) -> None:
+        """Spares resolving that entry again."""
+        self._resolved.setdefault(resolved.model, resolved)
+
     def footprints(self, models: Iterable[str]) -> dict[str, Footprint]:
         """Of those whose size is known."""
         return {model: footprint for model in models if (footprint := self._footprint(model))}

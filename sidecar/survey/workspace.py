@@ -125,9 +125,13 @@ class Workspace:
     def _swap_env(self) -> dict[str, str]:
         return (self.swap.env if self.swap else None) or {}
 
+    @cached_property
+    def _inherited_env(self) -> dict[str, str]:
+        return self._swap_env or dict(os.environ)
+
     def _surroundings(self, model: str) -> Surroundings:
         """Those of the model's last launch, else of the running llama-swap, else our own."""
-        env = self._swap_env or dict(os.environ)
+        env = self._inherited_env
         launches = unless_broken(lambda: self.store.launches(model, limit=3)) or []
         if last := next((record.surroundings for record in launches if record.surroundings), None):
             unrecorded = {name: value for name, value in env.items() if not affects_launch(name)}
