@@ -7,6 +7,7 @@ import pytest
 from tests.support.processes import SIDECAR, run_sidecar
 from tests.support.recording_engine import write_program
 from tests.support.scripts import add_script
+from tests.support.site import Site
 
 GUARD_VARIABLES = {"PYTHONPATH", "SIDECAR_GUARD_RESCUE_MIB"}
 
@@ -146,3 +147,25 @@ def test_a_native_launch_survives_strays_that_nobody_had_seen(deploy):
     site.seen("m", "served")
     assert not [each for each in site.daemon.alerts() if "did not arrive" in str(each)]
     assert json.loads(run_sidecar("plan", "m", "--json", env=site.env).stdout)["changes"]["guard"] == "full"
+
+
+@pytest.mark.parametrize(("version", "order"), [("0.35.0", ("m", "other")), ("0.20.2", ("other", "m"))])
+def test_after_one_launch_a_script_shares_a_card_in_either_order(sim, version, order):
+    with Site(sim(1, vllm_version=version), sample_interval=0.2) as site:
+        add_script(site)
+        site.add_model("other", value=None)
+        site.config["groups"] = {"both": {"swap": False, "members": ["m", "other"]}}
+        site.start()
+        assert site.ask("m") and added_variables(site) == GUARD_VARIABLES
+        site.seen("m", "served")
+        site.unload()
+        site.seen("m", "ended")
+        first, second = (site.ask(model)["kv_tokens"] for model in order)
+        assert first == pytest.approx(second, rel=0.1)
+        assert site.seen("m", "guard")["capped"]["after"] < 0.5
+        assert "as it was asked" in why(site)
+
+        site.write_settings(share=False)
+        site.unload()
+        site.seen("m", "ended"), site.seen("other", "ended")
+        assert site.ask("m") and added_variables(site) == set()

@@ -1,11 +1,12 @@
 """Scripts that nobody described, on one card under llama-swap. Run with `-s -m gpu` to see the figures."""
 
+import json
 import shlex
 
 import pytest
 
 from sidecar.core.units import GIB, MIB
-from tests.gpu.steps import plan_of, show, under_the_daemon, write_config
+from tests.gpu.steps import plan_of, show, under_the_daemon, unload, write_config
 from tests.support.http import complete
 from tests.support.recording_engine import write_program
 
@@ -40,3 +41,26 @@ def test_a_script_serves_at_its_first_launch_beside_another_program(machine, lla
     assert launch["plan"]["argv"] == launch["plan"]["original_argv"]
     assert guard["rescued"]["before"] == 0.9 and guard["rescued"]["after"] == launch["seen"]["utilization"] < 0.85
     assert plan["changes"]["cap"] == pytest.approx(guard["rescued"]["after"], abs=0.01)
+
+
+@pytest.mark.parametrize("simulated_vllm", ["0.35.0"])
+def test_a_script_shares_the_card_with_a_companion_after_one_launch(machine, llama_swap_binary):
+    write_config(machine, m=script_for(machine), other=machine.command("${PORT}"))
+    config = json.loads(machine.config.read_text())
+    machine.config.write_text(json.dumps(config | {"groups": {"both": {"swap": False, "members": ["m", "other"]}}}))
+    machine.env["SIM_LOAD_MIB"] = "678"
+    with under_the_daemon(machine, llama_swap_binary) as (swap, daemon):
+        assert complete(swap.url)[0] == 200
+        first = launch_of(daemon)
+        print(f"first launch: {first['seen']['guard']}; {machine.gpu().free // MIB} MiB free")
+        unload(swap, daemon)
+        for model in ("m", "other", "m"):
+            status, answer = complete(swap.url, model)
+            assert status == 200, answer
+        script, other, gpu = launch_of(daemon), launch_of(daemon, "other"), machine.gpu()
+    held = {holder.model: holder.bytes // MIB for holder in gpu.holders if holder.model}
+    print(f"{script['seen']['guard']['capped']}; MiB held: {held}; {gpu.free // MIB} free")
+    print(f"KV tokens: script {script['seen']['kv_tokens']}, companion {other['seen']['kv_tokens']}")
+    assert first["seen"]["guard"]["capped"] is None
+    assert script["seen"]["guard"]["capped"]["after"] == script["plan"]["changes"]["cap"] < 0.6
+    assert script["seen"]["kv_tokens"] == pytest.approx(other["seen"]["kv_tokens"], rel=0.15)
