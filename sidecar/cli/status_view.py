@@ -12,7 +12,7 @@ from sidecar.core.clock import date_text
 from sidecar.core.status import Alert, GpuStatus, ModelStatus, ShareKind, Status
 from sidecar.core.text import printable
 from sidecar.core.units import GIB, size_text
-from sidecar.state.learning import report_of
+from sidecar.diagnosis.guard import value_asked
 from sidecar.survey.running import waste_findings
 
 NOTED_A_CARD = 4
@@ -126,10 +126,9 @@ def _models(models: dict[str, ModelStatus]) -> RenderableType:
     for name, model in models.items():
         asked = applied = None
         if (launch := model.launch) and launch.plan:
-            asked = None if launch.plan.utilization.is_default else launch.plan.utilization.requested
             applied = launch.plan.changes.utilization or launch.plan.utilization.requested
         if launch:
-            asked = report.value if (report := report_of(launch)) else asked
+            asked = value_asked(launch)
             applied = launch.seen.utilization or applied
         cause = f" ({launch.seen.cause.replace('_', ' ')})" if launch and launch.seen.cause else ""
         table.add_row(

@@ -14,7 +14,7 @@ from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.units import MIB, size_text
 from sidecar.diagnosis.cures import find_since, was_good
 from sidecar.diagnosis.ending import Ending, ending_of, with_outcome
-from sidecar.diagnosis.guard import guard_changes, value_used, with_guard_findings
+from sidecar.diagnosis.guard import guard_changes, value_asked, value_used, with_guard_findings
 from sidecar.diagnosis.shortage import is_own
 from sidecar.engines.registry import engine_for
 from sidecar.planner.explain import holders_text
@@ -221,7 +221,7 @@ def _in_plan(before: LaunchRecord, after: LaunchRecord) -> Iterator[Difference]:
         return
     was, now = before.plan, after.plan
     for part, values in (
-        ("value asked", [None if each.utilization.is_default else each.utilization.requested for each in (was, now)]),
+        ("value asked", (value_asked(before), value_asked(after))),
         ("value used", (value_used(before), value_used(after))),
     ):
         yield Difference(part, *(f"{value:g}" if value else "" for value in values))

@@ -3,6 +3,7 @@
 from sidecar.core.plans import Finding
 from sidecar.core.records import LaunchRecord
 from sidecar.engines.registry import engine_for
+from sidecar.state.learning import report_of
 
 _CURES = {
     "script": "The script may reset PYTHONPATH or VLLM_PLUGINS, start a container, or send the log elsewhere. "
@@ -66,6 +67,13 @@ def _could_load_it(record: LaunchRecord) -> bool:
     """An unknown script may run any program."""
     has_core = any(member.role == "engine_core" for member in record.seen.members)
     return engine_for(record.engine).has_guard or has_core or record.seen.cause == "refused"
+
+
+def value_asked(record: LaunchRecord) -> float | None:
+    """None if it was not set. A script's own is known only from the guard's report."""
+    if report := report_of(record):
+        return report.value
+    return record.plan.utilization.requested if record.plan and not record.plan.utilization.is_default else None
 
 
 def value_used(record: LaunchRecord) -> float | None:

@@ -20,11 +20,13 @@ const LEVELS = {
 
 /** What a launch asked for and what it ran with, as text. */
 export function valuesOf(launch) {
-  const { requested, is_default: isDefault } = launch?.plan?.utilization ?? {};
+  const { requested: written, is_default: isDefault } = launch?.plan?.utilization ?? {};
+  const requested = (launch?.command_stamp && launch.seen.guard?.report?.value) ?? written;
   const changes = launch?.plan?.changes;
   const isUpToTheGuard = changes?.cap != null || changes?.rescue != null; // only its line in the log shows what it did
   const applied = launch?.seen.utilization ?? changes?.utilization ?? (isUpToTheGuard ? null : requested);
-  const isChanged = launch?.plan != null && applied != null && applied !== requested;
+  const wasSet = launch?.plan?.changes.utilization != null || launch?.seen.guard?.capped != null;
+  const isChanged = (requested != null || wasSet) && applied != null && applied !== requested;
   return { asked: isDefault ? "not set" : String(requested ?? NONE), applied: String(applied ?? NONE), isChanged };
 }
 

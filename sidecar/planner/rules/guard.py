@@ -104,7 +104,7 @@ def _may_be_crowded(inputs: PlanInputs, strays: StrayRecord) -> bool:
     was_refused = not inputs.launch.report and any(
         record.seen.cause == "refused" and not plan.changes.loads_guard for record, plan in inputs.alike()[:1]
     )
-    return is_held or was_refused or bool(strays.most or inputs.beside or inputs.sharing.companions)
+    return is_held or was_refused or bool(strays.most or inputs.sharing.companions)
 
 
 def _reserve(inputs: PlanInputs) -> int:
