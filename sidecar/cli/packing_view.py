@@ -1,17 +1,16 @@
 """What fits together: as a drawing of the cards, as text, and as YAML for llama-swap's routers."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
 from rich.console import Console
-from rich.padding import Padding
 from rich.text import Text
 
 from sidecar.cli.bars import LOOKS, MODEL_LOOKS, bar
 from sidecar.core.text import printable
 from sidecar.core.units import size_text
-from sidecar.planner.rules.sharing import shortfall_text
+from sidecar.planner.rules.sharing import MOST_NAMED, shortfall_text
 from sidecar.planner.together import Sets
 from sidecar.survey.packing import CardUse, Packing
 from sidecar.swap.capacity import CapacityRouting
@@ -37,7 +36,19 @@ def show_cards(console: Console, cards: list[CardUse]) -> None:
         console.print(Text.assemble(f"GPU{card.gpu}".ljust(indent), drawn, end))
         if pieces and (following is None or _pieces(following) != pieces):  # cards that are alike share a legend
             labels = (Text.assemble(LOOKS[kind].mark(), f" {name} {size_text(size)}") for kind, size, name in pieces)
-            console.print(Padding(Text("  ").join(labels), (0, 0, 0, indent), expand=False))
+            for line in _filled_lines(labels, console.width - indent):
+                console.print(Text(" " * indent) + line)
+
+
+def _filled_lines(labels: Iterable[Text], width: int) -> list[Text]:
+    """No label is broken across lines."""
+    lines: list[Text] = []
+    for label in labels:
+        if lines and lines[-1].cell_len + 2 + label.cell_len <= width:
+            lines[-1].append("  ").append_text(label)
+        else:
+            lines.append(label)
+    return lines
 
 
 def _pieces(card: CardUse) -> list[tuple[str, int, str]]:
@@ -52,8 +63,11 @@ def _pieces(card: CardUse) -> list[tuple[str, int, str]]:
 
 
 def show_packing(console: Console, packing: Packing) -> None:
-    lines = [shortfall_text(short) for short in packing.shortfalls[:_MOST_SHOWN]]
-    if len(packing.shortfalls) > _MOST_SHOWN:
+    # Long lists are cut short, and would all read alike, so each card's worst stands for them.
+    worst_last = reversed(packing.shortfalls)
+    shown = {short.gpu if len(short.models) > MOST_NAMED else tuple(short.models): short for short in worst_last}
+    lines = [shortfall_text(short) for short in sorted(shown.values(), key=lambda short: -short.bytes)[:_MOST_SHOWN]]
+    if len(packing.shortfalls) > len(lines):
         lines.append("More combinations do not fit.")
     if lines:
         lines.append("`sidecar plan --matrix` prints the combinations that do fit.")

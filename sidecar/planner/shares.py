@@ -111,6 +111,7 @@ class SharedCard:
         here = {model: each for model, each in footprints.items() if gpu in each.cards}
         sizes = {model: declared_bytes(routing, model, gpu, total, space.of(gpu, [model])) for model in here}
         self._declared = {model: size for model, size in sizes.items() if size is not None}
+        self._weighed: dict[tuple[int, ...], dict[str, tuple[int, Combination]]] = {}
         self.members = {model: self._within_capacity(each) for model, each in here.items()}
 
     def _within_capacity(self, footprint: Footprint) -> Footprint:
@@ -128,7 +129,7 @@ class SharedCard:
     @cached_property
     def combinations(self) -> list[Combination] | None:
         """None if they are too many to go through."""
-        largest = max(map(len, self._routing.heaviest(dict.fromkeys(self.members, 1)).values()), default=1)
+        largest = max((count for count, _ in self._heaviest(dict.fromkeys(self.members, 1)).values()), default=1)
         most = max(MOST_PLACES // largest, len(self.members))
         return self._routing.combinations(list(self.members), self._met, most)
 
@@ -136,8 +137,8 @@ class SharedCard:
     def fullest(self) -> list[Combination]:
         """All combinations, or else each model's heaviest. The one that needs most is first."""
         needs = self._weights(lambda card: card.need)
-        found = self.combinations or dict.fromkeys(self._routing.heaviest(needs).values())
-        return sorted(found, key=lambda chosen: (-sum(needs[model] for model in chosen), sorted(chosen)))
+        found = self.combinations or {chosen for _, chosen in self._heaviest(needs).values()}
+        return sorted(found, key=lambda chosen: (-sum(map(needs.__getitem__, chosen)), sorted(chosen)))
 
     @cached_property
     def _least_parts(self) -> dict[str, tuple[int, Combination]]:
@@ -191,12 +192,16 @@ class SharedCard:
         space = self._space.of(self.gpu, ()) - max(each.cards[self.gpu].margin for each in self.members.values())
         as_written = self._heaviest(self._weights(lambda card: card.ask - card.spare))
         held = [model for model, (weight, chosen) in as_written.items() if weight > space and len(chosen) > 1]
+        if not held:
+            return
         space -= self._space.rise.get(self.gpu, 0)
         limits: dict[str, tuple[int, int]] = {}
         for step in _STEPS:
             at_step = {model: step(each.cards[self.gpu], each.written) for model, each in self.members.items()}
             heaviest = self._heaviest({model: floor for model, (floor, _) in at_step.items()})
             limits = {model: at_step[model] for model, (weight, _) in heaviest.items() if weight <= space} | limits
+            if len(limits) == len(self.members):
+                break
         least = self._weights(lambda card: card.least)
         floors = {model: limits[model][0] if model in limits else size for model, size in least.items()}
         growing = self._heaviest({model: int(limits.get(model, (0, 0))[1] > floors[model]) for model in floors})
@@ -214,5 +219,9 @@ class SharedCard:
         yield from self._divided(reduced)
 
     def _heaviest(self, weights: Mapping[str, int]) -> dict[str, tuple[int, Combination]]:
-        found = self._routing.heaviest(weights)
-        return {model: (sum(map(weights.__getitem__, chosen)), chosen) for model, chosen in found.items()}
+        key = tuple(weights.values())  # several steps often weigh the same
+        if key not in self._weighed:
+            found = self._routing.heaviest(weights)
+            sums = {chosen: sum(map(weights.__getitem__, chosen)) for chosen in set(found.values())}
+            self._weighed[key] = {model: (sums[chosen], chosen) for model, chosen in found.items()}
+        return self._weighed[key]

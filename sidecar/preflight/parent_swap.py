@@ -11,14 +11,14 @@ from sidecar import __version__
 from sidecar.core.clock import uptime
 from sidecar.core.errors import InputError
 from sidecar.core.invocation import Invocation, reaped_by
-from sidecar.core.launches import Command
 from sidecar.core.readings import ProcessId, Snapshot
 from sidecar.core.records import LaunchRecord
 from sidecar.core.settings import Settings
 from sidecar.host import processes
+from sidecar.launch.shapes import describe
 from sidecar.state.store import Store, unless_broken
 from sidecar.survey.fingerprint import entry_env
-from sidecar.survey.inputs import ResolvedCommand
+from sidecar.survey.inputs import ResolvedCommand, resolve_command, written_mode
 from sidecar.survey.local_http import swap_states
 from sidecar.survey.swap_lookup import RunningSwap, locate_config, parent_swap
 from sidecar.swap.wrapping import unwrap
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _KILLED_WITHIN = 5.5  # seconds from a `cmdStop` to llama-swap's kill
 _LONGEST_HOLD = 35.0  # a model that needs no health check counts as ready, and is given longer to stop
+_SIZING_SECONDS = 8.0  # for all other entries; later ones count as they were last watched
 _QUICK = 0.3  # the age, in seconds, up to which a launch has not waited for anything
 
 
@@ -63,8 +64,8 @@ class ParentSwap:
         if config := self.config:
             from sidecar.survey.neighbours import Neighbours
 
-            command_for = partial(self._command_for, like=resolved.command, own=self.entry(resolved.model))
-            neighbours = Neighbours(config, command_for, self._settings, store, host, self.process)
+            resolve = partial(self._resolve_other, config, resolved, host, store, uptime() + _SIZING_SECONDS)
+            neighbours = Neighbours(config, resolve, self._settings, store, host, self.process)
             if neighbours.bear_on(resolved):
                 return neighbours
         unless_broken(lambda: store.remember(key, stamp))
@@ -81,13 +82,19 @@ class ParentSwap:
         env = (self.process and self.process.env) or os.environ
         return zlib.crc32(ascii((__version__, files, sorted(env.items()), argv)).encode())
 
-    def _command_for(self, entry: "Entry", like: Command, own: "Entry | None") -> Command:
-        """Another entry's command, as the llama-swap that started `like` would start it."""
-        inherited = self.process and self.process.env
+    def _resolve_other(
+        self, config: "SwapConfig", own: ResolvedCommand, host: Snapshot, store: Store, deadline: float, model: str
+    ) -> ResolvedCommand:
+        """Another entry, as the llama-swap that started this one would start it."""
+        entry, inherited = config.models[model], self.process and self.process.env
         if not inherited:
-            set_by_entry = entry_env(own.env if own else ())
-            inherited = {name: value for name, value in like.env.items() if name not in set_by_entry}
-        return structs.replace(like, argv=unwrap(entry.argv).argv, env=inherited | entry_env(entry.env))
+            set_by_entry = entry_env(config.models[own.model].env if own.model in config.models else ())
+            inherited = {name: value for name, value in own.command.env.items() if name not in set_by_entry}
+        command = structs.replace(own.command, argv=unwrap(entry.argv).argv, env=inherited | entry_env(entry.env))
+        if uptime() > deadline:  # a container client may hang, and is asked about each of them
+            settings = self._settings.for_model(model)
+            return ResolvedCommand(model=model, command=command, settings=settings, launch=describe(command, settings))
+        return resolve_command(model, command, self._settings, written_mode(entry.argv), host, store, may_run=False)
 
     def entry(self, model: str) -> "Entry | None":
         return self.config.models.get(model) if self.config else None

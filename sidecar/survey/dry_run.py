@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal
 
 from msgspec import structs
@@ -64,8 +64,8 @@ def resolve_entry(
 
 
 def neighbours_in(workspace: Workspace, host: Snapshot) -> Neighbours:
-    config, settings = workspace.swap_config(), workspace.settings
-    return Neighbours(config, workspace.command_for, settings, workspace.store, host, workspace.swap)
+    resolve = partial(resolve_entry, workspace, host=host, may_run=False)
+    return Neighbours(workspace.swap_config(), resolve, workspace.settings, workspace.store, host, workspace.swap)
 
 
 class DryRun:
@@ -103,10 +103,10 @@ class DryRun:
         return neighbours_in(self.workspace, self.snapshot) if self.config else None
 
     def resolve(self, model: str) -> ResolvedCommand:
-        resolved = resolve_entry(self.workspace, model, self.snapshot, self.mode, may_run=self.may_run)
-        if self.neighbours and self.mode is None:
-            self.neighbours.remember(resolved)
-        return resolved
+        known = self.neighbours.resolved(model) if self.neighbours and self.mode is None else None
+        if known and not (self.may_run and known.launch.container):
+            return known
+        return resolve_entry(self.workspace, model, self.snapshot, self.mode, may_run=self.may_run)
 
     def plan(self, model: str) -> Plan:
         return self.plan_command(self.resolve(model))

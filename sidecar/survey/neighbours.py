@@ -1,11 +1,10 @@
 """The models that may run beside a launch: their footprints, and the share of the cards that they leave it."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
-from msgspec import structs
+from msgspec import json, structs
 
-from sidecar.core.launches import Command
 from sidecar.core.plans import CardShare
 from sidecar.core.readings import Holder, Snapshot
 from sidecar.core.settings import Settings
@@ -15,11 +14,11 @@ from sidecar.planner.inputs import Sharing, desktop_rise
 from sidecar.planner.shares import MOST_PLACES, SharedCard, Space
 from sidecar.planner.together import shortfall
 from sidecar.state.store import Store, unless_broken
-from sidecar.survey.inputs import ResolvedCommand, gather_inputs, known_probe, resolve_command, written_mode
+from sidecar.survey.inputs import ResolvedCommand, gather_inputs, known_probe
 from sidecar.survey.swap_lookup import RunningSwap
 from sidecar.swap.capacity import CapacityRouting
-from sidecar.swap.config import Entry, SwapConfig
-from sidecar.swap.routing import Combination
+from sidecar.swap.config import SwapConfig
+from sidecar.swap.routing import Combination, GroupRouting
 from sidecar.swap.source import original
 from sidecar.swap.wrapping import is_wrapped, unwrap
 
@@ -32,21 +31,21 @@ class Neighbours:
     def __init__(
         self,
         config: SwapConfig,
-        command_for: Callable[[Entry], Command],
+        resolve: Callable[[str], ResolvedCommand],
         settings: Settings,
         store: Store,
         host: Snapshot,
         swap: RunningSwap | None,
     ) -> None:
+        """`resolve` gives a model's entry as it would be launched, without starting a container to find out."""
         self.config, self.routing = config, config.routing
-        self._command_for, self._settings, self._store = command_for, settings, store
+        self.resolved, self._settings, self._store = cache(resolve), settings, store
         self._empty = without_holders(host, lambda holder: True)
         self.totals = {gpu.index: gpu.total for gpu in host.gpus if not gpu.error}
         # Where some entries are wrapped by hand, the rest run as written, unless a derived config wraps them.
         is_derived = bool(swap and swap.source and original(swap.source) != swap.source)
         wrapped = set() if is_derived else {model for model, entry in config.models.items() if is_wrapped(entry.argv)}
         self._unwrapped = config.models.keys() - wrapped if wrapped else set()
-        self._resolved: dict[str, ResolvedCommand] = {}
         self._footprints: dict[str, Footprint | None] = {}
         self._cards: dict[object, SharedCard] = {}
 
@@ -55,24 +54,22 @@ class Neighbours:
         model, routing = self.id_of(resolved), self.routing
         return model is not None and (isinstance(routing, CapacityRouting) or bool(routing.overlapping(model)))
 
-    def remember(self, resolved: ResolvedCommand) -> None:
-        """Spares resolving that entry again."""
-        self._resolved.setdefault(resolved.model, resolved)
-
     def footprints(self, models: Iterable[str]) -> dict[str, Footprint]:
         """Of those whose size is known."""
         return {model: footprint for model in models if (footprint := self._footprint(model))}
 
     def gpus_of(self, model: str) -> Collection[int]:
         """The cards that it may use."""
-        footprint, gpus = self._footprint(model), self._resolve(model).launch.gpus
-        return footprint.cards if footprint else self.totals if gpus is None else gpus
+        if footprint := self._footprint(model):
+            return footprint.cards
+        gpus = self.resolved(model).launch.gpus
+        return self.totals if gpus is None else gpus
 
     @cached_property
     def met(self) -> frozenset[Combination]:
         """The pairs that are companions only because one has been launched beside the other."""
         routing, pairs = self.routing, set[Combination]()
-        for model in self.config.models:
+        for model in self.config.models if isinstance(routing, GroupRouting) else ():
             if strangers := routing.overlapping(model) - routing.companions(model):
                 learned = unless_broken(partial(self._store.learned, model)) or []
                 pairs |= {frozenset((model, other)) for each in learned for other in strangers & set(each.beside)}
@@ -97,7 +94,7 @@ class Neighbours:
         met: frozenset[Combination] | None,
         replaced: Sequence[Footprint] = (),
     ) -> SharedCard:
-        key = (gpu, frozenset(models), repr(space), met, repr(replaced))
+        key = (gpu, frozenset(models), json.encode((space, replaced)), met)
         if key not in self._cards:
             footprints = self.footprints(models) | {each.model: each for each in replaced}
             self._cards[key] = SharedCard(gpu, self.totals[gpu], footprints, space, self.routing, met)
@@ -111,7 +108,7 @@ class Neighbours:
             return Sharing()
         if not resolved.settings.share or not routing.is_known:
             return Sharing(router_is_known=routing.is_known)
-        own = self._own_footprint(model, resolved)
+        own = self._own_footprint(model, resolved, for_launch)
         ours = set(own.cards if own else self.totals if resolved.launch.gpus is None else resolved.launch.gpus)
         held = _held_by(snapshot, lambda holder: holder.kind in ("model", "starting") and holder.model != model)
         strangers = (held.keys() & routing.overlapping(model)) - routing.companions(model, self.met)
@@ -167,38 +164,26 @@ class Neighbours:
         entries = (each for each in self.config.models.values() if is_wrapped(each.argv))
         return next((each.id for each in entries if unwrap(each.argv).argv == resolved.command.argv), None)
 
-    def _resolve(self, model: str) -> ResolvedCommand:
-        if model not in self._resolved:
-            entry = self.config.models[model]
-            self._resolved[model] = resolve_command(
-                model,
-                self._command_for(entry),
-                self._settings,
-                written_mode(entry.argv),
-                self._empty,
-                self._store,
-                may_run=False,
-            )
-        return self._resolved[model]
-
     def _footprint(self, model: str) -> Footprint | None:
         if model not in self._footprints:
-            resolved = self._resolve(model)
-            # Where all only observe, the plans show what `fit` would do.
-            observes = resolved.settings.mode == "observe" != self._settings.mode
-            is_held = resolved.settings.share and not observes and model not in self._unwrapped
-            footprint = self._measured(model, resolved)
-            self._footprints[model] = footprint if is_held or not footprint else footprint.as_written()
+            footprint = self._measured(model, self.resolved(model))
+            self._footprints[model] = footprint if not footprint or self._is_held(model) else footprint.as_written()
         return self._footprints[model]
 
-    def _own_footprint(self, model: str, resolved: ResolvedCommand) -> Footprint | None:
+    def _own_footprint(self, model: str, resolved: ResolvedCommand, for_launch: bool) -> Footprint | None:
         """The command that is being planned may differ from the entry's."""
-        is_entry = unwrap(self.config.models[model].argv).argv == resolved.command.argv
-        if is_entry and resolved.settings.mode != "observe" and model not in self._unwrapped:
-            known = self._resolved.setdefault(model, resolved)
-            if (known.launch, known.settings) == (resolved.launch, resolved.settings):
-                return self._footprint(model)
-        return self._measured(model, resolved)
+        if not for_launch and resolved is self.resolved(model) and self._is_held(model):
+            return self._footprint(model)
+        footprint = self._measured(model, resolved)
+        if for_launch:
+            self._footprints[model] = footprint
+        return footprint
+
+    def _is_held(self, model: str) -> bool:
+        """Where all models only observe, the plans show what `fit` would do."""
+        settings = self.resolved(model).settings
+        observes = settings.mode == "observe" and self._settings.mode != "observe"
+        return bool(settings.share) and not observes and model not in self._unwrapped
 
     def _measured(self, model: str, resolved: ResolvedCommand) -> Footprint | None:
         # The reserve is taken off the space, once for all models.

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import compress
 
 from msgspec import Struct
 
@@ -150,4 +151,4 @@ def bits_of(mask: int) -> Iterator[int]:
 
 
 def models_in(mask: int, models: Sequence[str]) -> Combination:
-    return frozenset(models[bit.bit_length() - 1] for bit in bits_of(mask))
+    return frozenset(compress(models, f"{mask:b}"[::-1].encode().replace(b"0", b"\0")))

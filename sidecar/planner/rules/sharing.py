@@ -10,6 +10,7 @@ from sidecar.planner.draft import Draft
 from sidecar.planner.inputs import PlanInputs
 
 AUTOMATIC_LENGTH = 8192  # tokens; the need of a model whose length the engine chooses
+MOST_NAMED = 8
 
 
 def room_for_load(draft: Draft) -> int:
@@ -93,7 +94,7 @@ def about_the_companions(inputs: PlanInputs) -> Iterator[Finding]:
 def shortfall_text(short: Shortfall) -> str:
     order = f" when {short.last} starts last" if short.last else ""
     lack = f"GPU{short.gpu} is {size_text(short.bytes)} short{order} ({short.source})"
-    models = " + ".join(short.models) if len(short.models) <= 8 else listed(short.models)
+    models = " + ".join(short.models) if len(short.models) <= MOST_NAMED else listed(short.models)
     if short.companions:
         return f"{models} may run together, but {lack}."
     return (
