@@ -26,7 +26,7 @@ _DATE = re.compile(r"(\d{4})-(\d\d?)-(\d\d?)(?:[Tt][\d:.,]{5,}(?:Z|[-+]\d\d:\d\d
 _INTEGER = re.compile(r"[-+]?(?:0[xX][0-9a-fA-F]+|0[oO][0-7]+|0[bB][01]+|(0[0-7]*)|[1-9][0-9]{0,19})")
 _FLOAT = re.compile(r"[-+]?(?:\.[0-9]+|[0-9]+(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]+)?")
 _LINE_BEFORE_INDENTED = re.compile(r"^[^ \t\n].*\n(?=\n*[ \t])", re.MULTILINE)
-_FORBIDS_BLOCK_STYLE = re.compile(r" \n| \Z|[^\t\n\x20-\x7e\xa0-\ud7ff\ue000-\ufffd]")
+_FORBIDS_BLOCK_STYLE = re.compile(r" \n| \Z|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe-\U0010ffff]")
 _LONGEST_NAME = 120
 
 
