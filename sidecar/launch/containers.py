@@ -11,7 +11,7 @@ from sidecar.core.launches import Container
 from sidecar.core.readings import ProcessId
 from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import mask_argv
-from sidecar.host import processes
+from sidecar.host import process_table, processes
 from sidecar.launch.container.client import ask
 from sidecar.launch.container.run import LABEL
 
@@ -98,7 +98,7 @@ def _first_since_launch(record: LaunchRecord, found: list[_Running]) -> list[str
 
 def _search_processes(record: LaunchRecord, container: Container) -> list[str]:
     members: dict[str, list[ProcessId]] = {}
-    for process in processes.ProcessReader().read(processes.all_pids()).values():
+    for process in processes.ProcessReader().read(process_table.all_pids()).values():
         if process.container:
             members.setdefault(process.container, []).append(process.id)
     found = sorted(
@@ -120,4 +120,6 @@ def _is_launched_by(record: LaunchRecord, container: Container, inside: list[Pro
         return bool(re.search(rf"[-_]{re.escape(container.service)}[-_]\d+$", name))
     argv = record.plan.argv if record.plan else record.argv
     words = argv[argv.index(container.image) + 1 :] if container.image and container.image in argv else []
-    return bool(words) and any(mask_argv(processes.command_line(each.pid))[-len(words) :] == words for each in inside)
+    return bool(words) and any(
+        mask_argv(process_table.command_line(each.pid))[-len(words) :] == words for each in inside
+    )
