@@ -7,7 +7,6 @@ from sidecar.core.plans import Figure
 from sidecar.core.units import MIB
 from sidecar.planner.inputs import PlanInputs
 from sidecar.state.learning import beyond_budget
-from sidecar.state.learning import followed_its_plan as followed_its_plan
 
 MARGIN = 256 * MIB  # beyond the growth that was seen
 LEAST_FITTED_ROOM = 820 * MIB  # a light first load says little about the next; only `max` goes closer

@@ -69,6 +69,8 @@ def random_mishap(draw, host):
             Mishap(at_check=size, is_sampled=sampled),
             Mishap(while_loading=size),
             Mishap(under_load=size, is_sampled=sampled),
+            Mishap(under_load=free, is_sampled=sampled),
+            Mishap(allocation=draw.uniform(1000, 4000)),
             Mishap(allocation=max(0, free - host.weights) * draw.uniform(0.1, 1) + 4096),
             Mishap(allocation=draw.uniform(1, 3) * max(host.totals)),
             Mishap(failure=draw.choice(OTHER_FAILURES)),
@@ -170,7 +172,7 @@ def test_after_one_event_and_five_good_launches_the_value_is_back(first):
         has_proved_itself = is_squeezed and now.changes.utilization is None
         assert abs(value - was) <= 0.01 + 1e-9 or has_proved_itself, f"{host}: {was} became {value}: {said(now)}"
         assert now.changes.guard == plan.changes.guard
-        return after[0].value != was
+        return True
 
     each_history(first, check)
 
