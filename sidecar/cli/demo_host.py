@@ -27,6 +27,11 @@ CARDS = 8
 VALUE = 0.9
 WEIGHTS_MIB_A_RANK = 15626
 CONTEXT = 65536
+COMPANIONS = {  # for the host with one card
+    "chat": "vllm serve models/chat",
+    "coder": "vllm serve models/coder",
+    "small": "llama-server -m models/small.gguf",
+}
 WARM_UP_MIB = 100  # small, so that the leak has room to show its pace
 
 POLL_SECONDS = 0.1
@@ -59,9 +64,9 @@ class DemoHost:
         self._signals = signals
         self._processes: list[subprocess.Popen[bytes]] = []
         self._daemon: subprocess.Popen[bytes] | None = None
-        self._engine: subprocess.Popen[bytes] | None = None
-        self._port = _free_port()
-        self.command = f"vllm serve models/{MODEL} -tp {CARDS} --gpu-memory-utilization {VALUE} --port {self._port}"
+        self._engines: dict[str, subprocess.Popen[bytes]] = {}
+        self.commands: dict[str, str] = {}
+        self._ports: dict[str, int] = {}
         self._env = {name: value for name, value in os.environ.items() if not name.startswith(_USERS_OWN)} | {
             **sim.seams,
             "PATH": f"{sim.vllm.parent}:{os.environ.get('PATH', os.defpath)}",
@@ -71,12 +76,27 @@ class DemoHost:
             "SIDECAR_TOKEN": token or "",
             "SIM_LOAD_MIB": str(WARM_UP_MIB),
         }
-        sim.plugin("patcher")
-        sim.model(MODEL, CARDS * WEIGHTS_MIB_A_RANK, context=CONTEXT)
-        (sim.folder / "llama-swap.yaml").write_text(
-            f"models:\n  {MODEL}:\n    cmd: {self.command}\n    proxy: http://127.0.0.1:{self._port}\n"
-        )
+
+    def add_big_model(self) -> None:
+        self.sim.plugin("patcher")
+        self.sim.model(MODEL, CARDS * WEIGHTS_MIB_A_RANK, context=CONTEXT)
+        self._write_config({MODEL: f"vllm serve models/{MODEL} -tp {CARDS} --gpu-memory-utilization {VALUE}"})
         self.set_guard("off")
+
+    def add_companions(self) -> None:
+        self.sim.model("chat", 6000)
+        self.sim.model("coder", 3000)
+        self.sim.gguf("small", 1500, context=131072)
+        self._write_config(COMPANIONS, f"groups:\n  all: {{swap: false, members: [{', '.join(COMPANIONS)}]}}\n")
+        self.set_guard("auto")
+
+    def _write_config(self, commands: dict[str, str], routing: str = "") -> None:
+        entries = ""
+        for model, command in commands.items():
+            port = self._ports[model] = _free_port()
+            self.commands[model] = f"{command} --port {port}"
+            entries += f"  {model}:\n    cmd: {self.commands[model]}\n    proxy: http://127.0.0.1:{port}\n"
+        (self.sim.folder / "llama-swap.yaml").write_text(f"models:\n{entries}{routing}")
 
     def set_guard(self, guard: GuardSetting) -> None:
         (self.sim.folder / "settings.yaml").write_text(f'guard: "{guard}"\nsample_interval: 0.5\n')
@@ -117,24 +137,42 @@ class DemoHost:
         self.url = local_url(found[1].decode())
         self.status_when(lambda status: status.gpus, "the daemon's first sample")
 
-    def show_plan(self) -> None:
+    def show_plan(self, *models: str) -> None:
         """Runs `sidecar plan`, which writes where the demo does."""
-        process = self._start(["plan", MODEL], None)
+        process = self._start(["plan", *models], None)
         self.until(lambda: process.poll() is not None, "the plan")
         if process.returncode:
             raise DemoFailed(f"`sidecar plan` ended with status {process.returncode}")
 
-    def launch(self, step_seconds: float, *options: str) -> int:
+    def launch(self, model: str, step_seconds: float, *options: str) -> int:
         """Starts the model as llama-swap would, and gives its PID. The daemon reads a log that is a file."""
         self._env["SIM_STEP_SECONDS"] = str(step_seconds)
         self.engine_log.unlink(missing_ok=True)
         with self.engine_log.open("wb") as log:
-            self._engine = self._start(["exec", "--model", MODEL, *options, "--", *self.command.split()], log)
-        return self._engine.pid
+            arguments = ["exec", "--model", model, *options, "--", *self.commands[model].split()]
+            self._engines[model] = self._start(arguments, log)
+        return self._engines[model].pid
 
-    def ask_engine(self, path: str, body: bytes | None = None) -> None:
+    def comes_up(self, model: str) -> bool:
+        """Waits until the model answers, or has ended."""
+
+        def answers() -> bool:
+            with suppress(DemoFailed):
+                self.ask_engine(model, "/health")
+                return True
+            return False
+
+        self.until(lambda: self._engines[model].poll() is not None or answers(), f"the start of {model}")
+        return self._engines[model].poll() is None
+
+    def log_lines(self, part: str) -> list[str]:
+        """Those of the latest launch that hold `part`."""
+        return [line for line in self.engine_log.read_text(errors="replace").splitlines() if part in line]
+
+    def ask_engine(self, model: str, path: str, body: bytes | None = None) -> None:
+        address = ("127.0.0.1", self._ports[model])
         try:
-            with closing(http.client.HTTPConnection("127.0.0.1", self._port, timeout=STOPPING_SECONDS)) as connection:
+            with closing(http.client.HTTPConnection(*address, timeout=STOPPING_SECONDS)) as connection:
                 connection.request("POST" if body else "GET", path, body)
                 if (status := connection.getresponse().status) != 200:
                     raise self.engine_fault(f"the engine answered {path} with {status}")
@@ -144,10 +182,9 @@ class DemoHost:
     def engine_fault(self, problem: str) -> DemoFailed:
         return DemoFailed(f"{problem}\n{_tail(self.engine_log)}")
 
-    def stop_engine(self) -> None:
-        if self._engine:
-            self._end(self._engine)
-            self._engine = None
+    def stop_engines(self) -> None:
+        while self._engines:
+            self._end(self._engines.popitem()[1])
 
     def close(self) -> None:
         for process in self._processes[::-1]:
@@ -180,13 +217,13 @@ class DemoHost:
 
 
 @contextmanager
-def demo_host(token: str | None) -> Iterator[DemoHost]:
+def demo_host(cards: int, token: str | None = None) -> Iterator[DemoHost]:
     signals: list[int] = []
     with ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             stack.callback(signal.signal, number, signal.signal(number, lambda caught, _: signals.append(caught)))
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="sidecar-demo-"))
-        sim = stack.enter_context(SimHost(folder, [RTX_3090] * CARDS))
+        sim = stack.enter_context(SimHost(folder, [RTX_3090] * cards))
         yield stack.enter_context(closing(DemoHost(sim, signals, token)))
 
 

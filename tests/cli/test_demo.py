@@ -55,7 +55,7 @@ def test_the_story_ends_with_the_memory_given_back(env):
     assert (result.returncode, result.stderr) == (0, "")
     text = " ".join(result.stdout.split())
     assert text.startswith("Simulated")
-    unaided, plan, fitted, guarded = re.split(r" [1-4]\. (?=[A-Z])", text)[1:]
+    unaided, plan, fitted, guarded, crowded, divided, shared = re.split(r" [1-7]\. (?=[A-Z])", text)[1:]
 
     assert "Free memory on device cuda:0" in unaided
     strays, held = figures(r"(\d+) of vLLM's own processes held a stray CUDA context on GPU0, (\S+) GiB", unaided)
@@ -73,6 +73,10 @@ def test_the_story_ends_with_the_memory_given_back(env):
     assert value == 0.9
     assert returned >= 0.95 * (held + idle)
     assert gained == many_tokens - few_tokens > 0
+
+    assert "coder is refused: Free memory" in crowded
+    assert re.search(r"GPU0 #+=+%+\.* ", divided)
+    assert [int(use) >= 90 for use in re.findall(r"all serve, with (\d+)%", shared)] == [True, True]
 
 
 @pytest.mark.timeout(400)

@@ -12,7 +12,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 from sidecar.cli import output
-from sidecar.cli.demo_host import MODEL, DemoFailed, DemoHost, Interrupted, demo_host
+from sidecar.cli.demo_host import CARDS, COMPANIONS, MODEL, DemoFailed, DemoHost, Interrupted, demo_host
 from sidecar.cli.status_view import alerts_view, gpus_view, total_of
 from sidecar.core.errors import InputError
 from sidecar.core.records import LaunchRecord
@@ -28,6 +28,7 @@ LEAKING_RANK = 3
 LEAK_MIB_A_SECOND = 23
 LEAK_STEP_SECONDS = 0.25
 LEFT_BY_THE_LEAK = 32 * MIB  # it stops short of ending the engine
+_PROMPT = b'{"prompt": "Hello", "max_tokens": 8}'
 REFUSED_STEP_SECONDS = 1.5  # so that even on a busy machine the daemon sees every stray before the refusal
 
 
@@ -52,15 +53,21 @@ def run(arguments: argparse.Namespace) -> int:
     token = None if is_loopback(parse_address(listen).host) else secrets.token_hex(12)
     console = output.console()
     console.width = min(console.width, WIDEST)
-    console.print("Simulated: the GPUs and vLLM are stand-ins. The sidecar's commands are the real ones.", style="bold")
+    console.print("Simulated: the GPUs and engines are stand-ins. The sidecar's commands are real.", style="bold")
     try:
-        with demo_host(token) as host:
+        with demo_host(CARDS, token) as host:
+            host.add_big_model()
             host.start_daemon(listen)
             demo = Demo(host, console, WATCHABLE if arguments.serve else QUICK)
             if arguments.serve:
                 demo.run_with_page()
-            else:
-                demo.run()
+                return 0
+            demo.run_stray_contexts()
+        with demo_host(1) as host:
+            host.add_companions()
+            Demo(host, console, QUICK).run_sharing()
+        console.print("\nThat was simulated. `sidecar demo --serve` shows the first host on the status page.")
+        console.print("`sidecar plan` shows what your own models would gain, and changes nothing.")
     except Interrupted as interruption:
         return 128 + interruption.number
     except DemoFailed as fault:
@@ -71,16 +78,53 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 class Demo:
-    """The numbered steps. Every figure shown comes from the daemon's status or from the engine's log."""
+    """The numbered steps. Every figure shown comes from the daemon's status, an engine's log or the simulated cards."""
 
     def __init__(self, host: DemoHost, console: Console, pace: Pace) -> None:
         self._host, self._console, self._pace = host, console, pace
 
-    def run(self) -> None:
+    def run_stray_contexts(self) -> None:
         self._describe_host()
         self._stray_contexts()
-        self._console.print("\nThat was simulated. `sidecar demo --serve` shows it on the status page.")
-        self._console.print("`sidecar plan` shows what your own models would gain, and changes nothing.")
+
+    def run_sharing(self) -> None:
+        host, (first, second, *_) = self._host, COMPANIONS
+        self._heading("5. Another host: three models are meant to run together on one card")
+        for model, command in host.commands.items():
+            self._print(f"{model}: {command}", "cyan")
+        self._start(first, "--mode", "observe")
+        self._print(f"Unaided, {first} takes {self._use_text()} of the card, and {second} is refused:", "red")
+        host.launch(second, 0, "--mode", "observe")
+        if host.comes_up(second) or not (refusals := host.log_lines("ValueError: Free memory")):
+            raise host.engine_fault("the second unaided launch was not refused")
+        self._print(refusals[0].partition("ValueError: ")[2], "dim")
+        host.stop_engines()
+        self._heading("6. The plan divides the card", "sidecar plan")
+        host.show_plan()
+        self._heading("7. Each is held to its share, so they start in any order")
+        for order in (list(COMPANIONS), list(COMPANIONS)[::-1]):
+            for model in order:
+                self._start(model)
+                if order[0] == first:
+                    self._print_wrapper_lines()
+            for model in order:
+                host.ask_engine(model, "/v1/completions", _PROMPT)
+            self._print(f"Started as {', '.join(order)}: all serve, with {self._use_text()} of the card.", "green")
+            host.stop_engines()
+
+    def _start(self, model: str, *options: str) -> None:
+        self._host.launch(model, 0, *options)
+        if not self._host.comes_up(model):
+            raise self._host.engine_fault(f"{model} did not come up")
+
+    def _use_text(self) -> str:
+        gpus = self._host.sim.gpus
+        return f"{1 - gpus.free(0) / gpus.cards[0].total:.0%}"
+
+    def _print_wrapper_lines(self) -> None:
+        for line in self._host.log_lines("sidecar: "):
+            if line.startswith("sidecar: "):
+                self._print(line, "dim")
 
     def run_with_page(self) -> None:
         """Stays up until a signal, which is then the normal end."""
@@ -99,12 +143,12 @@ class Demo:
             f"The host has {len(gpus)} x {gpus[0].name}, with {size_text(gpus[0].total)} each. Its vLLM has a plugin "
             "that uses CUDA before a card has been chosen. llama-swap's entry for the model is:"
         )
-        self._print(self._host.command, "cyan")
+        self._print(self._host.commands[MODEL], "cyan")
 
     def _stray_contexts(self) -> None:
         self._refused()
         self._heading("2. The plan, with the guard off", f"sidecar plan {MODEL}")
-        self._host.show_plan()
+        self._host.show_plan(MODEL)
         self._heading("3. Fitted: a lower value", f"sidecar exec --model {MODEL} -- vllm serve ...")
         fitted = self._served()
         self._print(
@@ -135,7 +179,7 @@ class Demo:
             host.pause(LEAK_STEP_SECONDS)
             spare = (host.sim.gpus.free(LEAKING_RANK) - LEFT_BY_THE_LEAK) // MIB
             step = min(int((time.monotonic() - began) * LEAK_MIB_A_SECOND) - taken, spare)
-            host.ask_engine(f"/sim/grow?rank={LEAKING_RANK}&mib={step}")
+            host.ask_engine(MODEL, f"/sim/grow?rank={LEAKING_RANK}&mib={step}")
             taken += step
             return any(alert.kind == "growth" for alert in status.alerts)
 
@@ -160,10 +204,8 @@ class Demo:
         started = self._launched(self._pace.step)
         if _latest(started).seen.outcome:
             raise self._host.engine_fault("the corrected launch did not come up")
-        for line in self._host.engine_log.read_text(errors="replace").splitlines():
-            if line.startswith("sidecar: "):
-                self._print(line, "dim")
-        self._host.ask_engine("/v1/completions", b'{"prompt": "Hello", "max_tokens": 8}')
+        self._print_wrapper_lines()
+        self._host.ask_engine(MODEL, "/v1/completions", _PROMPT)
         status = self._host.status_when(self._has_current_figures, "the engine's figures")
         self._show_gpus(status)
         seen = _latest(status).seen
@@ -177,8 +219,8 @@ class Demo:
 
     def _launched(self, step_seconds: float, *options: str) -> Status:
         """The status once the launch is ready, or over."""
-        self._host.stop_engine()
-        pid = self._host.launch(step_seconds, *options)
+        self._host.stop_engines()
+        pid = self._host.launch(MODEL, step_seconds, *options)
 
         def is_settled(status: Status) -> bool:
             model = status.models.get(MODEL)
