@@ -34,7 +34,9 @@ _OF_THE_HOST = ("off", "not_wrapped", "models_unseen", "unified", "holders_unkno
 _IN_FULL = ("observing", "running", "running_strays", "running_idle")
 _FOR_ONE_PLAN = ("freed_first", "slow_start", "running_unwatched", "running_differs", "cost")
 _SAID_BY_OPTIONS = ("better_gpus", "free_the_card", "one_card", "raise_it")
-_SHOWN_IN_COLUMNS = re.compile(r"^(Not applied: )?((Lowers|Raises) \S+ to \S+: |Passed through unchanged: )?")
+_SHOWN_IN_COLUMNS = re.compile(
+    r"^(Not applied: )?((Lowers|Raises) (\S+|the value) to \S+: |Passed through unchanged: )?"
+)
 _NARROWEST_REASON = 36
 _LABELS = {
     "outsider": "held by others",

@@ -72,7 +72,8 @@ def explain_value(draft: Draft) -> Iterator[Finding]:
         verb = "Lowers" if value < requested else "Raises"
         if draft.inputs.launch.guard_only and draft.inputs.launch.takes_value:
             verb = "Asks the guard to lower"
-        yield Finding(draft.why, "change", f"{verb} {requested:g} to {value:g}: {draft.reason}")
+        old = "the value" if sizing.sizes_itself and draft.args.utilization is None else f"{requested:g}"
+        yield Finding(draft.why, "change", f"{verb} {old} to {value:g}: {draft.reason}")
         if draft.squeezed:
             card = sizing.tightest(value)
             left = f"only {size_text(max(0, sizing.room(card, value)))} of room stays on GPU{card.index}"

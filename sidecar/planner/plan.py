@@ -101,7 +101,7 @@ def _write_decision(plan: Plan, draft: Draft) -> None:
         *advice.about_the_guard(draft, plan.returned),
         *draft.findings,
         *advice.about_the_launch(inputs, sizing),
-        *(advice.ways_back(inputs, sizing, draft.value) if is_short else ()),
+        *(advice.ways_back(inputs, sizing, draft.value) if is_short and draft.why != "shared" else ()),
     ]
     plan.findings = list(draft.withheld)
     for finding in findings:

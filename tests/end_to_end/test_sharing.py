@@ -66,6 +66,9 @@ def test_the_plan_says_for_whom_it_leaves_room_what_that_costs_and_how_to_undo_i
     assert values(site) == {"a": 0.92, "b": 0.92}
     site.write_settings(share=False)
     assert values(site) == {"a": 0.92, "b": 0.92}
+    site.write_settings()
+    site.host.hold(0, 1500, name="Xorg", graphics=True)
+    assert "No value gives that memory back" not in said(site, "a")
 
 
 @pytest.mark.parametrize(
@@ -156,6 +159,22 @@ def test_a_self_sizing_engine_leaves_a_running_companion_its_growth(sim):
             site.start_alone(name)
         site.start_alone = lambda name: site.models[name]["proxy"]
         assert site.ask("a")[VALUE] == 0.5 > site.ask("b")[VALUE]
+
+
+def test_under_llama_swap_what_is_learned_keeps_both_serving_in_the_other_order(site, llama_swap_binary):
+    pair(site)
+    site.start()
+    first = {name: site.ask(name)[VALUE] for name in "ab"}
+    for name in "ab":
+        site.seen(name, "served")
+    [card] = site.daemon.get("/together")["cards"]
+    assert [(share["model"], share["bytes"] > 11 * GIB) for share in card["models"]] == [("a", True), ("b", True)]
+    site.unload()
+    for name in "ab":
+        site.seen(name, "ended")
+    assert {name: site.ask(name)[VALUE] for name in "ba"} == pytest.approx(first, abs=0.015)
+    assert [need["source"] for need in site.launches("a")[-1]["plan"]["needs"]] == ["learned"]
+    assert site.opened() == []
 
 
 def test_llama_cpp_without_a_context_is_held_by_its_fit_target_with_a_warning(site):
