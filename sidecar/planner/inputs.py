@@ -110,7 +110,8 @@ def _launches_of(setups: list[LearnedSetup]) -> list[tuple[LaunchRecord, Plan]]:
 def desktop_rise(gpu: HeldGpu, periods: Sequence[CardPeriod]) -> int:
     """How far the desktop's usual peak is above what it holds now. A desktop that has gone is not expected back."""
     desktop = [holder.bytes or 0 for holder in gpu.holders if holder.kind == "desktop"]
-    return max(0, _usual([period.desktop_high for period in periods]) - sum(desktop)) if desktop else 0
+    rises = [period.desktop_high - sum(desktop) for period in periods]
+    return max(0, min(_usual(rises), _LARGEST_ODD_RISE), _repeated(rises)) if desktop else 0
 
 
 def _usual(sizes: list[int]) -> int:
