@@ -71,7 +71,11 @@ def run(argv: Sequence[str]) -> int:
     chosen = _parser(None).parse_known_args(argv)[0].command
     # argparse cannot tell `plan MODEL -- FLAG...` from `plan -- COMMAND...`.
     end = argv.index("--") if chosen == "plan" and "--" in argv else len(argv)
-    arguments = _parser(chosen).parse_args(argv[:end], argparse.Namespace(words=list(argv[end + 1 :])))
+    parser = _parser(chosen)
+    arguments, others = parser.parse_known_args(argv[:end], argparse.Namespace(words=list(argv[end + 1 :])))
+    if others:
+        hint = "; an engine's flags or command go after `--`" if chosen == "plan" else ""
+        parser.error(f"unrecognized arguments: {' '.join(others)}{hint}")
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()

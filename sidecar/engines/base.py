@@ -28,6 +28,7 @@ class WrittenFlag(NamedTuple):
     end: int
     known: bool
     harmless: bool  # it has no bearing on GPU memory
+    odd_value: str | None = None  # its value, if that is none of the few whose effect is known
 
 
 class Engine:
@@ -110,7 +111,7 @@ class Engine:
 
     # Sizes
 
-    layer_partition_variable: str | None = None  # gives each pipeline stage's layers
+    layer_partition_variable: str | None = None  # gives each pipeline stage's layers, as in `20,12`
 
     def estimate_size(
         self,
@@ -175,7 +176,6 @@ class Engine:
     length_flag: str | None = None
     longer_length_variable: str | None = None  # without it, a length beyond the model's own is refused
     tp_flag: str | None = None
-    partition_variable: str | None = None  # gives each pipeline stage's layers, as in `20,12`
 
     def savings(self, launch: Launch, cards: Sequence[Gpu]) -> list[list[str]]:
         """Flags that may leave more for the context. Each list is planned by itself, and dropped unless it helps."""

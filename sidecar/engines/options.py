@@ -76,7 +76,7 @@ class Options:
     def text(self, name: str) -> str | None:
         value = self._values.get(name)
         if value is not None and not isinstance(value, str):
-            self.complain(f"--{name} has no plain value")
+            self.complain(f"--{name} needs a value" if isinstance(value, bool) else f"--{name} has no plain value")
             return None
         return value
 

@@ -17,6 +17,12 @@ from sidecar.engines.models.deployment import Behaviour
 
 _START_SECONDS = 30.0  # imports and profiling
 _COMPILE_SECONDS = 45.0  # compiling and capturing CUDA graphs, with nothing cached
+_KNOWN_VALUES = {
+    "dtype": "auto half float16 bfloat16 float float32",
+    "kv-cache-dtype": "auto float16 bfloat16 bf16 fp8 fp8_e4m3 fp8_e5m2 fp8_inc fp8_ds_mla fp8_per_token_head fp4_e2m1 "
+    "int8_per_token_head int4_per_token_head nvfp4 nvfp4_4over6 turboquant_k8v4 turboquant_4bit_nc "
+    "turboquant_k3v4_nc turboquant_3bit_nc",
+}
 _ANSWER_MARK = "sidecar-installation "  # an image's start-up may print lines of its own
 
 
@@ -48,6 +54,7 @@ class PythonEngine(Engine):
         found, dialect = [], self.dialect
         for flag in split_flags(words, dialect).flags:
             name = flag.name.removeprefix("no-")
+            value, choices = " ".join(flag.values), _KNOWN_VALUES.get(name)
             found.append(
                 WrittenFlag(
                     name=f"{name}.{flag.key}" if flag.key else name,
@@ -56,6 +63,7 @@ class PythonEngine(Engine):
                     end=flag.at + 1 + len(flag.values) * (not flag.inline),
                     known=name in dialect.names or flag.name in dialect.names,
                     harmless=name in dialect.harmless,
+                    odd_value=value if choices and value not in choices.split() else None,
                 )
             )
         return found

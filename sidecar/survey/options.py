@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 
 from msgspec import structs
 
@@ -108,10 +109,23 @@ class _Search:
         if raised.verdict == "will_not_fit" and (shorter := changed(self._dry_run, at_most, short)):
             raised = self._dry_run.trial(shorter)
         if (value := raised.utilization.planned or 0) > max(current, plan.utilization.requested or 0):
-            if settings.value_env:
-                yield from self._try(env={settings.value_env: f"{value:g}"})
-            else:
-                yield from self._try([settings.value_flag or flag, f"{value:g}"])
+            yield from self._try_value(value)
+        elif not self._engine.budget_covers_activations and not _holds_context(plan):
+            yield from self._least_value_that_fits(current)
+
+    def _least_value_that_fits(self, current: float) -> Iterator[Option]:
+        """What such an engine needs beyond its budget is unsure, so it is offered no more than the context takes."""
+        card = next(gpu for gpu in self._plan.gpus if gpu.index == self._plan.limiting_gpu)
+        room = card.reserve + (self._plan.wanted_room.bytes if self._plan.wanted_room else 0)
+        highest = 100 * (card.available - room) // max(card.available, 1)
+        tried = (each for step in range(int(100 * current) + 1, highest + 1) for each in self._try_value(step / 100))
+        yield from islice((option for option in tried if option.fits), 1)
+
+    def _try_value(self, value: float) -> Iterator[Option]:
+        settings = self._base.settings
+        if settings.value_env:
+            return self._try(env={settings.value_env: f"{value:g}"})
+        return self._try([settings.value_flag or self._engine.value_flag or "", f"{value:g}"])
 
     def savings(self) -> Iterator[Option]:
         cards = [gpu for gpu in self._dry_run.snapshot.gpus if gpu.index in (self._launch.gpus or ())]
@@ -136,7 +150,7 @@ class _Search:
 
     def partition(self) -> Iterator[Option]:
         """From layers in proportion to each stage's memory, it moves one layer at a time while that helps."""
-        size, variable, tp = self._launch.size, self._engine.partition_variable, self._launch.args.tp or 1
+        size, variable, tp = self._launch.size, self._engine.layer_partition_variable, self._launch.args.tp or 1
         if not size or not size.stages or not variable or len(self._plan.gpus) != tp * len(size.stages):
             return
 

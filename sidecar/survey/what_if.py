@@ -59,11 +59,21 @@ def _changed_report(
     return structs.replace(report, flags=words, value=args.utilization, env=report.env | dict(env))
 
 
+def _leading_variables(words: list[str]) -> tuple[dict[str, str], list[str]]:
+    """`NAME=value`, or a container's `-e NAME=value`, and the words that follow them."""
+    leading = list(takewhile(lambda word: word == "-e" or _ASSIGNMENT.match(word), words))
+    while leading[-1:] == ["-e"]:
+        leading.pop()
+    return entry_env([word for word in leading if word != "-e"]), words[len(leading) :]
+
+
 def entry_with_flags(dry_run: DryRun, model: str, words: list[str]) -> tuple[ResolvedCommand, list[Finding]]:
-    """Also what there is to say about the flags."""
+    """Variables may come first, as in an option's text. Also gives what there is to say about the words."""
     base = dry_run.resolve(model)
-    engine = engine_for(base.launch.engine)
-    if not (resolved := changed(dry_run, base, words)):
+    engine, (env, words) = engine_for(base.launch.engine), _leading_variables(words)
+    if not (resolved := changed(dry_run, base, words, env)):
+        if not words or (env and changed(dry_run, base, words)):
+            raise InputError(f"no variable can be passed to the engine of {base.model} from outside its command")
         raise InputError(
             f"the command of {base.model} does not show its engine's flags, so they cannot be changed; "
             "plan the engine's own command, as in `sidecar plan -- vllm serve ...`"
@@ -71,7 +81,9 @@ def entry_with_flags(dry_run: DryRun, model: str, words: list[str]) -> tuple[Res
     flags = engine.flags_in(words)
     covered = {at for flag in flags for at in range(flag.start, flag.end)}
     if loose := [word for at, word in enumerate(words) if at not in covered]:
-        raise InputError(f"{loose[0]!r} belongs to no flag; to plan a whole command, leave MODEL out")
+        if _ASSIGNMENT.match(loose[0]):
+            raise InputError(f"the variable {loose[0].partition('=')[0]} must come before the flags")
+        raise InputError(f"{mask_text(loose[0])!r} belongs to no flag; to plan a whole command, leave MODEL out")
     if (problem := resolved.launch.args.problem) and problem != base.launch.args.problem:
         raise InputError(problem)
 
@@ -79,12 +91,33 @@ def entry_with_flags(dry_run: DryRun, model: str, words: list[str]) -> tuple[Res
         alone = changed(dry_run, base, words[flag.start : flag.end])
         return alone is not None and _figures(alone.launch) != _figures(base.launch)
 
-    findings = list(_about_flags(dry_run, resolved, [flag for flag in flags if not has_effect(flag)]))
-    if resolved.command.argv == base.command.argv and (resolved.command.service_flags or resolved.launch.report):
+    findings = list(_about_flags(dry_run, resolved, [flag for flag in flags if flag.odd_value or not has_effect(flag)]))
+    if idle := [name for name in env if not _variable_counts(dry_run, base, words, env, name)]:
+        findings.append(Finding("uncounted_variables", "info", f"No figure here changes with {', '.join(idle)}."))
+    if resolved.launch.args.tp != base.launch.args.tp:
+        findings += _about_tp(resolved.launch)
+    if words and (resolved.command.service_flags or resolved.launch.report):
         place = "Compose service" if base.launch.launcher == "compose" else "script"
         text = f"Planned as if the engine's command in its {place} ended in {shlex.join(words)}."
         findings.append(Finding("flags_elsewhere", "info", text))
     return resolved, findings
+
+
+def _variable_counts(dry_run: DryRun, base: ResolvedCommand, words: list[str], env: dict[str, str], name: str) -> bool:
+    others = {key: value for key, value in env.items() if key != name}
+    plans = [dry_run.trial(each) for given in (env, others) if (each := changed(dry_run, base, words, given))]
+    figures = [(plan.gpus, plan.kv_tokens, plan.max_context, plan.verdict) for plan in plans]
+    return figures[0] != figures[-1]
+
+
+def _about_tp(launch: Launch) -> Iterator[Finding]:
+    tp, sizes = launch.args.tp or 1, launch.size.tp_sizes if launch.size else []
+    if sizes and tp not in sizes and not launch.args.multi_host:
+        text = (
+            f"The model's heads and widths do not divide among {tp} ranks, so {engine_for(launch.engine).title} is "
+            f"likely to refuse it whatever fits in memory. They divide among {', '.join(map(str, sizes))}."
+        )
+        yield Finding("uneven_tp", "warning", text)
 
 
 def new_command(dry_run: DryRun, words: list[str]) -> tuple[ResolvedCommand, list[Finding]]:
@@ -94,12 +127,12 @@ def new_command(dry_run: DryRun, words: list[str]) -> tuple[ResolvedCommand, lis
             words = shlex.split(words[0].replace("\\\n", " "))
         except ValueError as error:
             raise InputError(f"the command cannot be split into words: {error}") from None
-    variables = list(takewhile(_ASSIGNMENT.match, words))
-    if not (argv := unwrap(words[len(variables) :]).argv):
+    env, words = _leading_variables(words)
+    if not (argv := unwrap(words).argv):
         raise InputError("no command follows `--`")
     if argv[0].startswith("-"):
         raise InputError(f"{argv[0]} is a flag, so name the model before it: sidecar plan MODEL -- FLAG...")
-    command = Command(argv=argv, env=os.environ | entry_env(variables), cwd=os.getcwd())
+    command = Command(argv=argv, env=os.environ | env, cwd=os.getcwd())
     name = mask_text(os.path.basename((describe(command, ModelSettings()).args.model or argv[0]).rstrip("/")))
     if dry_run.config and name in dry_run.config.models:  # that entry's settings and groups are not this command's
         name += " (new)"
@@ -110,14 +143,17 @@ def new_command(dry_run: DryRun, words: list[str]) -> tuple[ResolvedCommand, lis
     if problem := resolved.launch.args.problem:
         raise InputError(problem)
     flags = engine_for(resolved.launch.engine).flags_in(engine_arguments(command, resolved.settings))
-    return resolved, list(_about_flags(dry_run, resolved, flags))
+    return resolved, [*_about_flags(dry_run, resolved, flags), *_about_tp(resolved.launch)]
 
 
 def _about_flags(dry_run: DryRun, resolved: ResolvedCommand, flags: list[WrittenFlag]) -> Iterator[Finding]:
     """Names each flag that may bear on memory, but without which the plan would be the same."""
     engine, unknown, uncounted = engine_for(resolved.launch.engine), [], []
-    known = engine.known_flags()
+    known, odd = engine.known_flags(), []
     for flag in {flag.name: flag for flag in flags if not flag.harmless}.values():
+        if flag.odd_value:
+            odd.append(f"{flag.written} {flag.odd_value}")
+            continue
         without = changed(dry_run, resolved, drop=flag.name)
         if not without or _figures(without.launch) != _figures(resolved.launch):
             continue
@@ -129,6 +165,8 @@ def _about_flags(dry_run: DryRun, resolved: ResolvedCommand, flags: list[Written
     if unknown:
         text = f"Not understood, and so not counted: {', '.join(unknown)}."
         yield Finding("unknown_flags", "warning", text)
+    if odd:
+        yield Finding("unknown_values", "warning", f"Not understood, so the figures are a guess: {', '.join(odd)}.")
     if uncounted:
         text = f"No figure here changes with {', '.join(uncounted)}, although what {engine.title} takes may."
         yield Finding("uncounted_flags", "info", text)

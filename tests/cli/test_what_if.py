@@ -94,6 +94,9 @@ def test_a_flag_that_is_not_understood_or_not_counted_is_named(host):
     [
         (["m", "--", "--max-model-len", "long"], "--max-model-len is 'long', not a whole number"),
         (["m", "--", "65536"], "'65536' belongs to no flag"),
+        (["m", "--", "--max-model-len"], "--max-model-len needs a value"),
+        (["m", "--", "--enforce-eager", "A=1"], "the variable A must come before the flags"),
+        (["m", "--max-model-len", "65536"], "go after `--`"),
         (["--", "--max-model-len", "65536"], "name the model before it"),
         (["--", "vllm serve 'open"], "cannot be split"),
         (["--", "vllm", "serve", "m", "-tp", "0"], "--tensor-parallel-size is '0'"),
@@ -107,6 +110,25 @@ def test_a_question_that_cannot_be_answered_is_refused_with_its_cause(host, word
     here.entry("m", "")
     result = here.run(*words)
     assert (result.returncode, cause in result.stderr) == (2, True), result.stderr
+
+
+def test_a_value_that_is_not_understood_and_a_tp_that_does_not_divide_are_named(host):
+    here = host(3)
+    here.entry("m", "--max-model-len 4096")
+    found = texts(here.ask_plan("m", "--", "--kv-cache-dtype", "fp9", "--dtype=half", "-tp", "3"))
+    assert found["unknown_values"] == "Not understood, so the figures are a guess: --kv-cache-dtype fp9."
+    assert "do not divide among 3 ranks" in found["uneven_tp"]
+    assert "uneven_tp" not in texts(here.ask_plan("m", "--", "-tp", "2"))
+
+
+def test_an_options_text_can_be_asked_about_with_its_variables(host):
+    here = host(2)
+    here.host.hold(0, 3000)
+    here.entry("m", "--max-model-len 8192")
+    option = next(each for each in here.ask_plan("m")["options"] if each["env"])
+    asked = here.ask_plan("m", "--", "OF_NO_EFFECT=1", *shlex.split(option["change"]))
+    assert (asked["kv_tokens"], [gpu["index"] for gpu in asked["gpus"]]) == (option["kv_tokens"], [1])
+    assert texts(asked)["uncounted_variables"] == "No figure here changes with OF_NO_EFFECT."
 
 
 def test_a_command_is_planned_without_any_config_and_as_its_entry_would_be(host):

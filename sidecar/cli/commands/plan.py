@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTION...] [MODEL [-- FLAG...] | -- COMMAND...]"
     parser.epilog = (
         "After `--`, give engine flags to add to MODEL or replace in it, as in `sidecar plan qwen -- --max-model-len "
-        "65536`; or, with no MODEL, a whole command, as in `sidecar plan -- vllm serve /models/new -tp 2`."
+        "65536`; or, with no MODEL, a whole command, as in `sidecar plan -- vllm serve /models/new -tp 2`. "
+        "Either may start with variables, as in `CUDA_VISIBLE_DEVICES=1`."
     )
     parser.add_argument("model", metavar="MODEL", nargs="?", help="a model's ID or alias; all models if left out")
     parser.add_argument("--json", action="store_true", help="print the plan as JSON, with its secrets unmasked")

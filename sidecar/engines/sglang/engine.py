@@ -182,7 +182,7 @@ class Sglang(PythonEngine):
             return []
         text = (
             f"SGLang will abort as unbalanced: GPU{least.index} has {size_text(least.available)} free and "
-            f"GPU{most.index} {size_text(most.available)}. No fraction helps; free GPU{least.index}, or set "
+            f"GPU{most.index} {size_text(most.available)}. No value helps; free GPU{least.index}, or set "
             f"{_BALANCE_CHECK}=0."
         )
         return [Finding("unbalanced", "warning", text)]

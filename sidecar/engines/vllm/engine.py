@@ -43,7 +43,6 @@ class Vllm(PythonEngine):
     length_flag = "--max-model-len"
     longer_length_variable = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
     tp_flag = "--tensor-parallel-size"
-    partition_variable = "VLLM_PP_LAYER_PARTITION"
     sized_flags = (
         *("max-model-len", "kv-cache-dtype", "max-num-batched-tokens", "max-num-seqs", "enforce-eager"),
         "language-model-only",
