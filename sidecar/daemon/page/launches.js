@@ -67,10 +67,11 @@ function comparisonView(model, { launch, time, differences }) {
   );
 }
 
-/** The stored copy of an open alert has the figures with which it opened. */
-function withLiveAlerts(detail, open) {
+/** Adds the cards as they are now, and renews open alerts, whose stored copies have their first figures. */
+function withStatus(detail, { alerts: open, gpus: cards }) {
   const isSame = (one, other) => ["key", "opened", "launch"].every((name) => one[name] === other[name]);
-  return { ...detail, alerts: detail.alerts.map((stored) => open.find((live) => isSame(live, stored)) ?? stored) };
+  const alerts = detail.alerts.map((stored) => open.find((live) => isSame(live, stored)) ?? stored);
+  return { ...detail, alerts, cards };
 }
 
 function launchView(detail) {
@@ -96,7 +97,7 @@ function detailView(answer, heading, view) {
   return [answer.error && !answer.data && title(heading), loaded(answer, view)];
 }
 
-function chosenView(id, shown, records, version, alerts) {
+function chosenView(id, shown, records, version, status) {
   if (shown === "next") {
     const heading = "The plan, if it started now";
     const answer = answerOf(`plan/${encodeURIComponent(id)}`, version, DRY_RUN_MS);
@@ -106,7 +107,7 @@ function chosenView(id, shown, records, version, alerts) {
   const maxAge = record && !record.seen.outcome ? RUNNING_MS : record === records[0] ? DRY_RUN_MS : Infinity;
   const ofAnother = ({ model }) => [title(`Launch ${shown}`), h("p.muted", `It is a launch of ${model}.`)];
   const view = (detail) =>
-    detail.launch.model === id ? launchView(withLiveAlerts(detail, alerts)) : ofAnother(detail.launch);
+    detail.launch.model === id ? launchView(withStatus(detail, status)) : ofAnother(detail.launch);
   return detailView(answerOf(`launches/${shown}`, version, maxAge), `Launch ${shown}`, view);
 }
 
@@ -127,6 +128,7 @@ export function launchesView(id, { launch: latest, state }, status) {
     const about = h("span.muted", applied !== NONE && `at ${applied} · `, ago(record.time, status.time));
     return choice(id, record.id, shown, h("strong", `#${record.id}`), badge(...outcomeOf(record)), about);
   };
+  const hasEarlier = records.length > limit && limit < MOST_LAUNCHES;
   const showEarlier = () => {
     focusWhenDrawn(`.launch:nth-of-type(${limit + 2})`);
     choose(`launches of ${id}`, Math.min(limit * 4, MOST_LAUNCHES));
@@ -138,8 +140,8 @@ export function launchesView(id, { launch: latest, state }, status) {
       { role: "group", "aria-label": "Launches" },
       choice(id, "next", shown, h("strong", "Next launch"), h("span.muted", "a dry run")),
       records.slice(0, limit).map(pastChoice),
-      records.length > limit && limit < MOST_LAUNCHES && h("button.link", { onClick: showEarlier }, "Show earlier ones"),
+      hasEarlier && h("button.link", { onClick: showEarlier }, "Show earlier ones"),
     ),
-    h("div.launch-detail", chosenView(id, shown, records, version, status.alerts)),
+    h("div.launch-detail", chosenView(id, shown, records, version, status)),
   );
 }

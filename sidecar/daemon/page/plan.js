@@ -113,7 +113,7 @@ function figuresView(plan) {
       requests != null && context > 0 && [String(requests), note(`of ${count(context)} tokens`)],
     ],
     ...(hasOwnSizes ? plan.needs.map(need) : []),
-    ...(plan.shares ?? []).slice(0, 2).map(share),
+    ...[...plan.shares].sort((one, other) => one.bytes - other.bytes).slice(0, 1).map(share), // the one that binds
   ]);
 }
 

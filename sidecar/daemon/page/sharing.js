@@ -7,16 +7,19 @@ import { findingsView } from "./plan.js";
 import { answerOf } from "./state.js";
 
 const REFRESH_MS = 60000;
+const COLOURS = 4;
+const VISIBLE = 64 * 2 ** 20;
 
 function segment(kind, name, bytes) {
   const label = h("span.label", h("span.what", name), h("span.amount", gib(bytes)));
-  return bytes > 0 && h(`span.share.${kind}`, { key: `${kind} ${name}`, style: { flexGrow: bytes / 2 ** 20 } }, label);
+  const style = { flexGrow: bytes / 2 ** 20 };
+  return bytes >= VISIBLE && h(`span.share.${kind}`, { key: `${kind} ${name}`, style }, label);
 }
 
-function cardRow({ gpu, total, space, fits, models }, largest) {
+function cardRow({ gpu, total, space, fits, models }, largest, names) {
   const idle = space - sum(models.map((each) => each.bytes));
   const segments = [
-    models.map(({ model, bytes }, place) => segment(place % 2 ? "kv" : "weights", model, bytes)),
+    models.map(({ model, bytes }) => segment(`tenant-${names.indexOf(model) % COLOURS}`, model, bytes)),
     segment("outsider", "Others, reserve", total - space),
     segment("idle", "Idle", idle),
   ];
@@ -39,9 +42,9 @@ function figuresView(cards) {
 }
 
 function findings({ shortfalls, problems, unknown }) {
-  const short = ({ models, gpu, bytes, source, companions }) =>
-    `${models.join(", ")} may run together, but${companions ? "" : ", as written,"} ` +
-    `are ${size(bytes)} short on GPU${gpu} (${source}).`;
+  const short = ({ models, gpu, bytes, last, source, companions }) =>
+    `${models.join(", ")} may run together, but ${companions ? "" : "at their own values "}GPU${gpu} is ` +
+    `${size(bytes)} short${last ? ` when ${last} starts last` : ""} (${source}).`;
   return [
     ...[...shortfalls.map(short), ...problems].map((text) => ({ level: "warning", text })),
     unknown.length > 0 && { level: "info", text: `Not counted until watched: ${unknown.join(", ")}.` },
@@ -55,12 +58,13 @@ export function sharingView({ models, gpus }) {
   const cards = packing ? packing.cards.filter((card) => card.models.length > 1) : [];
   if (!cards.length) return null;
   const largest = Math.max(...gpus.map((gpu) => gpu.total), ...cards.map((card) => card.total));
+  const names = [...new Set(cards.flatMap((card) => card.models.map(({ model }) => model)))];
   const notes = findings(packing);
   return h(
     "section.card",
     { key: "sharing", "aria-label": "Shares" },
     h("header", h("h2", "Shares"), h("span.muted", "Each card under the fullest combination that may run on it")),
-    h("ul.gpus", cards.map((card) => cardRow(card, largest))),
+    h("ul.gpus", cards.map((card) => cardRow(card, largest, names))),
     h("footer", notes.length > 0 && findingsView(notes), more("shares", "Needs and shares", () => figuresView(cards))),
   );
 }

@@ -69,7 +69,8 @@ export function focusWhenDrawn(selector, block = "nearest") {
 export function address() {
   const parts = new URLSearchParams(location.hash.slice(1));
   const launch = parts.get("launch") ?? "";
-  return { model: parts.get("model"), launch: /^\d+$/.test(launch) ? Number(launch) : launch === "next" ? launch : null };
+  const number = /^\d+$/.test(launch) ? Number(launch) : null;
+  return { model: parts.get("model"), launch: launch === "next" ? launch : number };
 }
 
 /** Without a model, it closes the open one. */

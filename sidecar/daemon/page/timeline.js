@@ -95,11 +95,12 @@ function plot(samples, gpus, picked, marks, scale) {
   );
 }
 
-/** The names of the other programs and models that the record shows on a card. */
-function othersOn(index, { id, plan, seen }) {
+/** The names of the other programs and models on a card: in the record, and now if the launch still runs. */
+function othersOn(index, { launch: { id, plan, seen }, cards }) {
   const own = new Set(seen.members.map((member) => member.id.pid));
   const planned = plan?.gpus.find((gpu) => gpu.index === index)?.holders ?? [];
-  const holders = [...Object.values(seen.holders).flatMap((cards) => cards[index] ?? []), ...planned];
+  const present = (!seen.outcome && cards.find((gpu) => gpu.index === index)?.holders) || [];
+  const holders = [...Object.values(seen.holders).flatMap((moment) => moment[index] ?? []), ...planned, ...present];
   const others = holders.filter((each) => each.launch !== id && each.kind !== "unattributed" && !own.has(each.pid));
   others.sort((one, other) => other.bytes - one.bytes);
   return [...new Set(others.map((holder) => holder.model ?? holder.name))].slice(0, MOST_NAMES);
@@ -137,7 +138,7 @@ export function timelineView(detail) {
   const scale = timeScale(readyAfter, Math.max(samples.at(-1)[0], ...marks.map((mark) => mark.t), 0.1));
   const name = `GPU${gpus[picked].index}`;
   const hasOthers = samples.some(([, own, used]) => used[picked] - own[picked] > VISIBLE * gpus[picked].total);
-  const others = othersOn(gpus[picked].index, launch).join(", ");
+  const others = othersOn(gpus[picked].index, detail).join(", ");
   const areAlike = gpus.every(({ total }) => Math.abs(total - gpus[picked].total) < GIB / 2);
   const chip = (place) =>
     h(
