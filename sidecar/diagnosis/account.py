@@ -113,10 +113,10 @@ def _change_texts(record: LaunchRecord, plan: Plan) -> list[str]:
 
 
 def _findings(record: LaunchRecord) -> list[Finding]:
-    if record.plan:
-        return with_guard_findings(record, record.plan.findings)
     if not record.wrapped:
         return [Finding("not_wrapped", "info", _STARTED_WITHOUT)]
+    if record.plan:
+        return with_guard_findings(record, record.plan.findings)
     return [Finding("no_plan", "info", "No plan is on record for it.")]
 
 
@@ -225,7 +225,7 @@ def _in_plan(before: LaunchRecord, after: LaunchRecord) -> Iterator[Difference]:
         ("value used", (value_used(before), value_used(after))),
     ):
         yield Difference(part, *(f"{value:g}" if value else "" for value in values))
-    yield Difference("mode", was.mode, now.mode)
+    yield Difference("mode", *(plan.mode if each.wrapped else "" for each, plan in ((before, was), (after, now))))
     yield Difference("guard", was.changes.guard, now.changes.guard)
     overrides = ([f"{name}={value}" for name, value in plan.changes.env.items()] for plan in (was, now))
     yield _between("env overrides", *overrides)

@@ -91,7 +91,7 @@ def cure_of(record: LaunchRecord, advice: str, failure: Failure | None, card: Sh
     if failure.value_may_help and needs_less and latest and latest.verdict == "will_not_fit":
         command = f"`sidecar plan {shlex.quote(record.model)}`"
         advice = f"Free memory on its GPUs, or make it need less: no value fits. {command} says what would."
-    elif failure.value_may_help and latest and latest.mode == "observe":
+    elif failure.value_may_help and record.wrapped and latest and latest.mode == "observe":
         advice += " In `observe` mode the sidecar corrects nothing."
     return _with_holders(record, advice, card, since) if card else advice
 

@@ -102,7 +102,7 @@ def _describe_start(workspace: Workspace, tenant: Tenant, occupancy: Occupancy, 
     inputs = gather_inputs(resolved, before, workspace.store, known_probe(resolved, before, workspace.store))
     plan = make_plan(inputs)
     plan.verdict, plan.argv, plan.original_argv = "passthrough", resolved.command.argv, resolved.command.argv
-    plan.findings = [Finding("unwrapped", "info", "It was started without the wrapper, so nothing was changed.")]
+    plan.findings = [Finding("unwrapped", "info", "It ran as written: the sidecar did not plan it.")]
     record.plan, record.setup, record.gpus = masked_plan(plan), inputs.setup, resolved.launch.gpus
 
     # Where the budget follows what was free, a holder that has left since would make the cache look too small.

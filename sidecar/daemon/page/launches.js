@@ -85,8 +85,8 @@ function launchView(detail) {
     h(
       "section.part.plan",
       { key: "plan" },
-      h("h4", `The plan that launch ${id} got`),
-      plan ? planView({ ...plan, findings: why.findings }) : findingsView(why.findings),
+      h("h4", launch.wrapped ? `The plan that launch ${id} got` : `Launch ${id} ran as written`),
+      plan && launch.wrapped ? planView({ ...plan, findings: why.findings }) : findingsView(why.findings),
     ),
     seen.lines.length > 0 && more(`log of ${id}`, "What the engine logged", () => h("pre", seen.lines.join("\n"))),
   ];
