@@ -7,6 +7,7 @@ import yaml
 
 from benchmarks.sharing import SPARE, outcomes, serves
 from sidecar.core.units import GIB, MIB
+from tests.support import container_client
 from tests.support.processes import SIDECAR, free_port, run_sidecar
 from tests.support.site import VALUE, Site
 
@@ -186,6 +187,27 @@ def test_llama_cpp_without_a_context_is_held_by_its_fit_target_with_a_warning(si
     assert {"shared", "context_shortened"} <= {finding["code"] for finding in found["findings"]}
     add_gguf(site, "a", 5000, "-c", 65536)
     assert (plan(site, "a")["env"], plan(site, "a")["context"]) == ({}, 65536)
+
+
+def test_engines_in_containers_are_held_too(site):
+    entrypoints = {"vllm/vllm-openai:v0.20.2": ["vllm", "serve"], "llama.cpp:server-cuda": ["/app/llama-server"]}
+    images = {
+        name: {"Id": f"sha256:{len(name)}", "Config": {"Entrypoint": words, "Cmd": None, "Env": []}}
+        for name, words in entrypoints.items()
+    }
+    container_client.install(site.folder / "clients", images, runtime="runc")
+    site.env["PATH"] = f"{site.folder / 'clients'}:{site.env['PATH']}"
+    site.host.model("chat", 6000)
+    site.host.gguf("small", 2000, context=131072)
+    docker = f"docker run --rm --gpus all -v {site.folder / 'models'}:/models -p ${{PORT}}:8000"
+    site.models = {
+        "a": {"cmd": f"{docker} vllm/vllm-openai:v0.20.2 --model /models/chat"},
+        "b": {"cmd": f"{docker} llama.cpp:server-cuda -m /models/small.gguf --port 8000"},
+    }
+    site.write_config(**TOGETHER)
+    plans = plan(site)["models"]
+    assert 0.45 < float(plans["a"]["argv"][-1].rpartition("=")[2]) < 0.6
+    assert any(word.startswith("LLAMA_ARG_FIT_TARGET=") for word in plans["b"]["argv"])
 
 
 def test_the_host_is_drawn_with_or_without_colour_and_unicode(site):

@@ -1,5 +1,7 @@
 """Engines that llama-swap's vllm-wrapper puts to sleep."""
 
+import shlex
+
 import pytest
 
 from sidecar.core.clock import uptime
@@ -38,6 +40,16 @@ def test_a_sleeper_is_no_orphan_and_its_residue_counts(site, place):
     assert new.fraction < 0.75
     assert "waiting for sleepy" not in new.said
     assert [holder.model for holder in site.holders("new") if holder.kind == "sleeper"] == ["sleepy"]
+
+
+@pytest.mark.parametrize(("sets", "least", "most"), [("sleepy & new", 0.25, 0.35), ("sleepy | new", 0.75, 0.85)])
+def test_a_sleeper_that_may_be_woken_beside_a_launch_keeps_its_full_size(site, sets, least, most):
+    engines = {"sleepy": site.vllm(0.6, "--enable-sleep-mode"), "new": site.vllm(0.9)}
+    models = {name: {"cmd": shlex.join(map(str, argv)), "proxy": url_of(argv)} for name, argv in engines.items()}
+    site.configure(models=models)  # with no companion yet, so that it takes more than its later share
+    put_to_sleep(start(site, engines["sleepy"], "outside"), engines["sleepy"])
+    site.configure(models=models, matrix={"sets": {"all": sets}})
+    assert least < site.launch("new", engines["new"]).fraction < most
 
 
 @pytest.mark.parametrize("left", ["asleep", "awake"])

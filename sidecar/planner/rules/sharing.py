@@ -82,9 +82,9 @@ def share_text(share: CardShare, taken: int) -> str:
 def about_the_companions(inputs: PlanInputs) -> Iterator[Finding]:
     sharing = inputs.sharing
     if sharing.short:
-        yield Finding("companions_short", "warning", shortfall_text(sharing.short))
+        yield Finding("companions_short", "info", shortfall_text(sharing.short))
     if inputs.model in sharing.unknown:
-        text = f"It leaves no room for {listed(sharing.companions)} until a watched launch has shown its size."
+        text = f"It leaves no room for {listed(sharing.companions)}, since its own size is not known."
         yield Finding("not_shared", "info", text)
     elif sharing.unknown:
         text = f"No room is left for {listed(sharing.unknown)}, whose size is not known until it has been watched."
