@@ -10,7 +10,7 @@ from sidecar.planner.draft import Draft
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.needs import ESTIMATE_ERROR, claim_of
 from sidecar.planner.plan import apply_rules
-from sidecar.planner.rules.sharing import needed_values, room_for_load, size_at
+from sidecar.planner.rules.sharing import needed_values, room_for_load, size_at, spare_room
 
 
 class CardFootprint(Struct, frozen=True, kw_only=True):
@@ -63,8 +63,7 @@ def _from_value(draft: Draft) -> Footprint | None:
     values = needed_values(draft)
     if not values and (args.kv_cache_bytes or not is_written):
         return None
-    room = room_for_load(draft)
-    spare = 0 if draft.headroom.wanted().source == "learned" else room // 2
+    room, spare = room_for_load(draft), spare_room(draft)
     cards = {}
     for card in sizing.cards:
         outside = card.overhead.bytes + card.strays.bytes + card.reserve + room

@@ -7,12 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sidecar.core.plans import CardShare
 from sidecar.core.units import GIB, MIB
 from sidecar.planner.capacity import capacities
 from sidecar.planner.footprints import CardFootprint, Footprint
+from sidecar.planner.inputs import Sharing
+from sidecar.planner.plan import make_plan
 from sidecar.planner.shares import SharedCard, Space, declared_bytes
 from sidecar.planner.together import fitting_sets, shortfall
 from tests.support.configs import load
+from tests.support.planning import gpu, inputs, size
 
 
 def elastic(model, need, ask, *, written=False, margin=0, most=None, gpus=(0,)):
@@ -163,3 +167,10 @@ def test_recommended_capacities_hold_each_need_and_keep_out_no_set_that_fits(siz
     needs = {model: each.cards[0].need // MIB for model, each in models.items()}
     for chosen in (each for count in range(1, 7) for each in combinations(models, count)):
         assert (sum(amounts[model] for model in chosen) <= 100) == (sum(needs[model] for model in chosen) <= 100)
+
+
+@pytest.mark.parametrize(("kind", "above_likely"), [("desktop", GIB + 256 * MIB), ("model", 256 * MIB)])
+def test_a_tight_share_keeps_the_pessimistic_size_unless_a_running_model_needs_the_memory(kind, above_likely):
+    sharing = Sharing(companions=["b"], shares=[CardShare(gpu=0, bytes=6 * GIB, beside=["b"])])
+    plan = make_plan(inputs([gpu(0, 4 * GIB, kind=kind)], model_size=size(5 * GIB, doubt=GIB), sharing=sharing))
+    assert plan.gpus[0].budget == pytest.approx(5 * GIB + 512 * MIB + above_likely, abs=25 * MIB)

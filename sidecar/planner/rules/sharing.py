@@ -17,6 +17,11 @@ def room_for_load(draft: Draft) -> int:
     return max(draft.headroom.wanted().bytes, draft.sizing.margin)
 
 
+def spare_room(draft: Draft) -> int:
+    """The part of that room which is only a precaution."""
+    return 0 if draft.headroom.wanted().source == "learned" else room_for_load(draft) // 2
+
+
 def needed_values(draft: Draft) -> tuple[float, float, float] | None:
     """The least value that it serves with: at the hopeful end of its size, the likely one, and one that is sure."""
     kv, args, sizing = draft.kv, draft.args, draft.sizing
@@ -54,18 +59,25 @@ def needs_of(draft: Draft) -> list[Need]:
 
 
 def hold_to_share(draft: Draft) -> None:
-    """Never below what is sure to hold the context: leaving room for another must not break this launch."""
+    """Leaving room for a model that may never come must not break this launch, so it keeps what it is sure to need.
+
+    Beside one that is running, doubt about its size gives way too, since that memory is the other's room for load.
+    """
     sizing, shares = draft.sizing, {share.gpu: share for share in draft.inputs.sharing.shares}
     cards = [card for card in sizing.cards if card.index in shares]
     if not cards or draft.args.kv_cache_bytes or not (values := needed_values(draft)):
         return
 
-    def cap(card: GpuPlan) -> float:
-        budget = shares[card.index].bytes - _beside_the_budget(draft, card)
+    def cap(card: GpuPlan, more: int = 0) -> float:
+        budget = shares[card.index].bytes + more - _beside_the_budget(draft, card)
         return round_down((budget + sizing.charged(card)) / sizing.base(card))
 
     card = min(cards, key=cap)
-    value = max(cap(card), values[2])
+    _, likely, floor = values
+    if any(holder.kind in ("model", "starting") for holder in card.holders):
+        with_slack = round_down(likely + draft.slack / sizing.base(card))
+        floor = min(floor, max(with_slack, cap(card, spare_room(draft))))
+    value = max(cap(card), floor)
     if sizing.budget(card, value) >= sizing.budget(card, draft.value):
         return
     draft.squeezed = False
