@@ -8,6 +8,7 @@ from msgspec import json, structs
 from sidecar.core.plans import CardShare
 from sidecar.core.readings import Holder, Snapshot
 from sidecar.core.settings import Settings
+from sidecar.host.processes import command_line, read_process
 from sidecar.occupancy.holders import Tenant, without_holders
 from sidecar.planner.footprints import CardFootprint, Footprint, footprint_of
 from sidecar.planner.inputs import Sharing, desktop_rise
@@ -17,7 +18,7 @@ from sidecar.state.store import Store, unless_broken
 from sidecar.survey.inputs import ResolvedCommand, gather_inputs, known_probe
 from sidecar.survey.swap_lookup import RunningSwap
 from sidecar.swap.capacity import CapacityRouting
-from sidecar.swap.config import SwapConfig
+from sidecar.swap.config import Entry, SwapConfig
 from sidecar.swap.routing import Combination, GroupRouting
 from sidecar.swap.source import original
 from sidecar.swap.wrapping import is_wrapped, unwrap
@@ -108,6 +109,8 @@ class Neighbours:
             return Sharing()
         if not resolved.settings.share or not routing.is_known:
             return Sharing(router_is_known=routing.is_known)
+        if for_launch:  # a dry run has looked for them already
+            snapshot = _with_unwrapped_named(snapshot, self.config.models.values())
         own = self._own_footprint(model, resolved, for_launch)
         ours = set(own.cards if own else self.totals if resolved.launch.gpus is None else resolved.launch.gpus)
         held = _held_by(snapshot, lambda holder: holder.kind in ("model", "starting") and holder.model != model)
@@ -211,6 +214,22 @@ class Neighbours:
             cards = (footprint.cards if footprint else {}) | {gpu: fixed}
             found.append(Footprint(model=other, cards=cards, written=True))
         return found
+
+
+def _with_unwrapped_named(snapshot: Snapshot, entries: Collection[Entry]) -> Snapshot:
+    """A companion that runs without the wrapper or a record would count twice: as an outsider, and with its share."""
+
+    def named(holder: Holder) -> Holder:
+        if holder.kind != "other" or not (process := holder.pid and read_process(holder.pid)):
+            return holder
+        lines = [command_line(each.pid) or [] for each in (process.id, *process.ancestors)]
+        # A script's command line starts with its interpreter, so only the arguments are compared.
+        tails = ((entry, line[1 - len(entry.argv) :]) for line in lines for entry in entries if entry.argv[1:])
+        entry = next((entry for entry, tail in tails if tail == entry.argv[1:]), None)
+        return structs.replace(holder, kind="model", model=entry.id) if entry else holder
+
+    gpus = [structs.replace(gpu, holders=list(map(named, gpu.holders))) for gpu in snapshot.gpus]
+    return structs.replace(snapshot, gpus=gpus)
 
 
 def _exceeds_share(running: Footprint, card: SharedCard) -> bool:

@@ -1,6 +1,7 @@
 """Models that are meant to run together get shares of their cards, through the real commands on a simulated host."""
 
 import json
+import subprocess
 
 import pytest
 import yaml
@@ -8,7 +9,7 @@ import yaml
 from benchmarks.sharing import SPARE, outcomes, serves
 from sidecar.core.units import GIB, MIB
 from tests.support import container_client
-from tests.support.processes import SIDECAR, free_port, run_sidecar
+from tests.support.processes import SIDECAR, free_port, run_sidecar, started
 from tests.support.site import VALUE, Site
 
 UNKNOWN = {"router": {"use": "vram"}}
@@ -119,6 +120,16 @@ def test_an_entry_without_the_wrapper_that_the_others_have_counts_as_written(sit
     site.models["a"]["cmd"] = f"{' '.join(SIDECAR)} exec --model a -- {site.models['a']['cmd']}"
     site.write_config()
     assert values(site)["a"] == 0.92
+
+
+def test_a_companion_that_runs_without_the_wrapper_is_counted_once(site):
+    site.config = TOGETHER
+    site.add_model("a", value=None)
+    add_gguf(site, "b", 5000, "-c", 8192)
+    alone = values(site)["a"]
+    site.enter(started(site.models["b"]["cmd"].split(), env=site.env, stderr=subprocess.DEVNULL))
+    site.until(lambda: site.tell("b", "/health") == 200)
+    assert site.ask("a")[VALUE] == pytest.approx(alone, abs=0.002)
 
 
 def test_a_launch_notices_that_the_config_has_given_it_a_companion(site):
