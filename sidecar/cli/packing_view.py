@@ -72,7 +72,10 @@ def show_packing(console: Console, packing: Packing) -> None:
     if lines:
         lines.append("`sidecar plan --matrix` prints the combinations that do fit.")
     if packing.problems:
-        lines += [*packing.problems, "`sidecar plan --capacity` prints capacities from the sidecar's sizes."]
+        lines += packing.problems[:_MOST_SHOWN]
+        if (more := len(packing.problems) - _MOST_SHOWN) > 0:
+            lines.append(f"The capacities have {more:,} more faults.")
+        lines.append("`sidecar plan --capacity` prints capacities from the sidecar's sizes.")
     if packing.unknown:
         lines.append(f"Not checked until a launch has been watched: {', '.join(packing.unknown)}.")
     if lines:

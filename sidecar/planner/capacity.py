@@ -7,9 +7,10 @@ from msgspec import structs
 
 from sidecar.core.units import MIB, size_text
 from sidecar.planner.footprints import CardFootprint, Footprint
-from sidecar.planner.shares import MOST_PLACES, Space, declared_bytes, divide, pool_name, pool_unit
+from sidecar.planner.shares import Space, declared_bytes, divide, pool_name, pool_unit
 from sidecar.swap.capacity import CapacityRouting
 
+_MOST_COMBINATIONS = 400  # on a card; with more, some are so full that each model is left with about its need
 _OVERSTATED = 1.03  # a pool of 24 GiB for a card of that name is near enough
 
 
@@ -29,7 +30,7 @@ def capacities(footprints: Mapping[str, Footprint], space: Mapping[int, int]) ->
     for gpu, size in pools.items():
         parts: dict[str, int] = {}
         here = [model for model, each in members.items() if gpu in each.cards]
-        for combination in by_need.combinations(here, None, MOST_PLACES) or ():
+        for combination in by_need.combinations(here, None, _MOST_COMBINATIONS) or ():
             chosen = [members[model] for model in combination]
             for member, part in zip(chosen, divide(chosen, gpu, size), strict=True):
                 parts[member.model] = min(part, parts.get(member.model, part))

@@ -114,8 +114,8 @@ def recommended_capacities(neighbours: Neighbours, snapshot: Snapshot) -> tuple[
     footprints = neighbours.footprints(models)
     routing = capacities(footprints, {gpu: free[gpu] for gpu in neighbours.totals})
     unknown = [model for model in models if model not in footprints]
+    amounts = routing.amounts
     for model in unknown:
         pools = (pool_name(gpu) for gpu in neighbours.gpus_of(model))
-        routing.amounts[model] = {pool: routing.pools[pool] for pool in pools if pool in routing.pools}
-    routing.amounts = {model: routing.amounts[model] for model in models}
-    return routing, unknown
+        amounts[model] = {pool: routing.pools[pool] for pool in pools if pool in routing.pools}
+    return CapacityRouting(routing.pools, {model: amounts[model] for model in models}, {}), unknown
