@@ -129,12 +129,14 @@ def _short_reason(plan: Plan, common: Collection[Finding]) -> str:
     if not best or best.code in _FOR_ONE_PLAN:
         return ""
     if best.code == "guard" and best.level == "change":
-        return "Adds the guard" + (f", which gives back {size_text(plan.returned)}." if plan.returned else ".")
+        against = ", against stray CUDA contexts."
+        return "Adds the guard" + (f", which gives back {size_text(plan.returned)}." if plan.returned else against)
     if best.code == "rescue" and best.level == "change":
         return "Adds the guard, which rescues a start that would be refused."
     first, *rest = re.split(r"(?<=\.) (?=[A-Z0-9`])", _SHOWN_IN_COLUMNS.sub("", best.text))
     if best.code == "will_not_fit" and first.endswith("will not fit."):  # the verdict says so much
         first = rest[0]
+    first = first.removeprefix("It will not fit: ")
     if best.text.startswith("Not applied: ") and not _is_refused(plan):
         return f"Not applied: {first}"
     starts_with_name = best.text.startswith(first) or first.startswith(("vLLM", "llama"))
@@ -218,7 +220,7 @@ def _sum(plan: Plan) -> RenderableType | None:
         ("-", gpu.total - gpu.free, "held by others", "measured"),
         ("-", gpu.strays.bytes, "the engine's stray CUDA contexts", gpu.strays.source),
         ("-", gpu.overhead.bytes, "its CUDA context and NCCL", gpu.overhead.source),
-        ("=", gpu.available, "free when the engine looks", f"passes its check up to {limit:g}" if limit else ""),
+        ("=", gpu.available, "left for the engine", f"passes its check up to {limit:g}" if limit else ""),
         ("-", gpu.reserve, "reserved for others", ""),
         (
             "-",
@@ -249,9 +251,9 @@ def _sum(plan: Plan) -> RenderableType | None:
 
 
 def _parts(plan: Plan) -> RenderableType:
-    """The sum for an engine with no fraction, whose cards each get another part of the model."""
+    """The sum for an engine with no value, whose cards each get another part of the model."""
     cards = [(gpu, gpu.parts) for gpu in plan.gpus if gpu.parts]
-    need = next(iter(plan.needs))
+    need, rooms = next(iter(plan.needs)), [gpu.room - gpu.reserve for gpu, _ in cards]
     tokens = f"{plan.kv_tokens:,} tokens" if plan.kv_tokens else ""
     rows = [
         ("", [gpu.total for gpu, _ in cards], "CUDA's total", "measured"),
@@ -261,7 +263,7 @@ def _parts(plan: Plan) -> RenderableType:
         ("-", [parts.cache for _, parts in cards], "KV cache", tokens),
         ("-", [parts.buffers for _, parts in cards], "buffers and the rest", need.source),
         ("-", [gpu.reserve for gpu, _ in cards], "reserved for others", ""),
-        ("=", [gpu.room - gpu.reserve for gpu, _ in cards], "room", "at most" if need.lower_bound else ""),
+        ("=", rooms, "short" if max(rooms) < 0 else "room", "at most" if need.lower_bound else ""),
     ]
     table = Table.grid(padding=(0, 1))
     table.add_column()
@@ -285,7 +287,8 @@ def _context(plan: Plan) -> RenderableType | None:
     if plan.full_requests is not None and plan.context:
         rows.append(("full requests", f"{plan.full_requests:g} at a time, of {plan.context:,} tokens each"))
     if plan.max_context is not None:
-        longest = f"{plan.max_context:,} tokens, the longest that is sure to start"
+        sure = "start" if engine_for(plan.engine).must_hold_context else "fit"
+        longest = f"{plan.max_context:,} tokens, the longest that is sure to {sure}"
         rows.append(("max context", longest if plan.max_context else "no length is sure to start"))
     table = Table.grid(padding=(0, 1))
     for label, text in rows:

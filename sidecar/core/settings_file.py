@@ -10,6 +10,7 @@ import yaml
 
 from sidecar.core.errors import InputError
 from sidecar.core.settings import Address, File, ModelSettings, Settings, Size, Url
+from sidecar.core.text import unseen_space
 from sidecar.core.units import MIB, parse_size
 
 _LARGEST_FILE = MIB
@@ -48,7 +49,9 @@ def _compose(path: str, content: bytes) -> yaml.Node | None:
         root: yaml.Node | None = yaml.compose(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None  # its snippet may hold a secret
+        hint = unseen_space(content.decode(errors="replace"), error.problem_mark.line if error.problem_mark else 0)
+        # YAML's own message quotes the file, which may hold a secret.
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}{hint}") from None
     except yaml.YAMLError:
         raise InputError(f"{path} is not UTF-8 text, or holds control characters") from None
     return root

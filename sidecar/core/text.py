@@ -18,3 +18,11 @@ def storable(text: str) -> str:
 def listed(items: Sequence[str], most: int = 4) -> str:
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
+
+
+def unseen_space(text: str, line: int) -> str:
+    """What to add to a YAML syntax error on that line, counted from 0, if its likely cause cannot be seen."""
+    near = text.split("\n", line + 1)[max(line - 1, 0) : line + 1]
+    if near and near[-1].lstrip(" -").startswith("\t"):
+        return "; indent with spaces, not tabs"
+    return "; there is a no-break space on this line or the one before" * any("\xa0" in each for each in near)

@@ -106,7 +106,7 @@ def account_of(workspace: Workspace, record: LaunchRecord, reading: Reading | No
 def _change_texts(record: LaunchRecord, plan: Plan) -> list[str]:
     changes, requested = plan.changes, plan.utilization.requested
     was = f"{requested:g}{' (the default)' * plan.utilization.is_default}" if requested else "unset"
-    value = [f"memory fraction {was} -> {changes.utilization:g}"] if changes.utilization else []
+    value = [f"value {was} -> {changes.utilization:g}"] if changes.utilization else []
     is_known = record.seen.guard or not record.command_stamp  # a script may drop the guard
     guard = [f"guard {changes.guard}"] if changes.guard != "off" and is_known else []
     return [*value, *guard_changes(record), *guard, *(f"{name}={setting}" for name, setting in changes.env.items())]

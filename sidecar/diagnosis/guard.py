@@ -17,7 +17,7 @@ _CURES = {
 def guard_changes(record: LaunchRecord) -> list[str]:
     seen = record.seen.guard
     made = (("cap", seen.capped), ("rescue", seen.rescued)) if seen else ()
-    return [f"memory fraction {each.before:g} -> {each.after:g} (the guard's {kind})" for kind, each in made if each]
+    return [f"value {each.before:g} -> {each.after:g} (the guard's {kind})" for kind, each in made if each]
 
 
 def with_guard_findings(record: LaunchRecord, planned: list[Finding]) -> list[Finding]:

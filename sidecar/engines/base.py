@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from sidecar.engines.metrics import EngineReport
 
 NO_GUARD = "the guard is a vLLM plugin"
+NO_VALUE = "only vLLM and SGLang have a value to set"
 
 
 class WrittenFlag(NamedTuple):
@@ -28,7 +29,7 @@ class WrittenFlag(NamedTuple):
     end: int
     known: bool
     harmless: bool  # it has no bearing on GPU memory
-    odd_value: str | None = None  # its value, if that is none of the few whose effect is known
+    caveat: str | None = None  # a sentence, if it may not do what its writer expects
 
 
 class Engine:

@@ -49,7 +49,7 @@ _SHORTAGES: dict[Shortage, tuple[str, str, bool]] = {
         False,
     ),
     "refused": (
-        "less memory was free than its fraction asks for",
+        "less memory was free than its value asks for",
         "Lower its value, or free memory on its GPUs.",
         True,
     ),

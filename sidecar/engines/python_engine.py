@@ -55,6 +55,7 @@ class PythonEngine(Engine):
         for flag in split_flags(words, dialect).flags:
             name = flag.name.removeprefix("no-")
             value, choices = " ".join(flag.values), _KNOWN_VALUES.get(name)
+            guess = f"--{name} {value} is not understood, so the figures are a guess."
             found.append(
                 WrittenFlag(
                     name=f"{name}.{flag.key}" if flag.key else name,
@@ -63,7 +64,7 @@ class PythonEngine(Engine):
                     end=flag.at + 1 + len(flag.values) * (not flag.inline),
                     known=name in dialect.names or flag.name in dialect.names,
                     harmless=name in dialect.harmless,
-                    odd_value=value if choices and value not in choices.split() else None,
+                    caveat=guess if choices and value not in choices.split() else None,
                 )
             )
         return found

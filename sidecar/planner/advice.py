@@ -103,7 +103,7 @@ def ways_back(inputs: PlanInputs, sizing: Sizing, value: float) -> Iterator[Find
         indexes = ",".join(str(index) for index in sorted(gpu.index for gpu in best))
         line = f"CUDA_VISIBLE_DEVICES={indexes}"
         if inputs.launch.container:
-            line = f"GPUs {indexes} for the container"
+            line = f"Moving the container to {', '.join(f'GPU{index}' for index in indexes.split(','))}"
         elif len({gpu.name for gpu in usable}) > 1:
             line = f"CUDA_DEVICE_ORDER=PCI_BUS_ID {line}"
         yield Finding("better_gpus", "advice", f"{line} would give each rank {size_text(gain)} more.")
@@ -116,7 +116,9 @@ def ways_back(inputs: PlanInputs, sizing: Sizing, value: float) -> Iterator[Find
     if movable and not (size and size.non_kv_low > tightest.total):
         held = size_text(sum(holder.bytes or 0 for holder in movable))
         names = ", ".join(dict.fromkeys(holder.model or holder.name for holder in movable))
-        text = f"No value gives that memory back. Freeing GPU{tightest.index} of {held} ({names}) would."
+        text = (
+            f"Others hold {held} of GPU{tightest.index} ({names}). No value gives that memory back; freeing it would."
+        )
         yield Finding("free_the_card", "advice", text)
     largest = max(sizing.cards, key=lambda card: card.available)
     is_lopsided = largest.available > 2 * tightest.available

@@ -163,6 +163,19 @@ class Draft:
 
     def max_context(self, value: float) -> int | None:
         """The longest length that is sure to start at that value."""
+        fitting, allowed = self._longest_in_memory(value), self.exceeded_length
+        return min(fitting, allowed) if fitting and allowed else fitting
+
+    @property
+    def exceeded_length(self) -> int | None:
+        """The model's own length, if the command asks for more and the engine will refuse that."""
+        launch, variable = self.inputs.launch, self.engine.longer_length_variable
+        own = (launch.size and launch.size.own_length) or 0
+        is_stretched = variable in launch.env or "rope-scaling" in self.args.memory_flags
+        is_refused = variable and not is_stretched and not self.inputs.known.last_ready
+        return own if is_refused and 0 < own < (self.args.max_model_len or 0) else None
+
+    def _longest_in_memory(self, value: float) -> int | None:
         if self.kv is None:
             return None
         if fixed := self.args.kv_cache_bytes:

@@ -59,6 +59,12 @@ def sentence(text: str) -> str:
 
 def explain_value(draft: Draft) -> Iterator[Finding]:
     sizing, requested, value = draft.sizing, draft.requested, draft.value
+    if own := draft.exceeded_length:
+        text = (
+            f"{draft.args.max_model_len:,} tokens are more than the {own:,} that the model's config.json allows. "
+            f"{draft.engine.title} refuses such a length, whatever fits in memory."
+        )
+        yield Finding("beyond_own_length", "warning", text)
     if draft.why == "no_value":
         yield from _no_value(draft)
         return
@@ -131,6 +137,8 @@ def _context_warnings(draft: Draft, value: float) -> Iterator[Finding]:
                 f"The KV cache that the command fixes may not fit: GPU{card.index} is about {size_text(short)} short."
             )
             yield Finding("fixed_kv", "warning", text)
+    elif not draft.engine.must_hold_context:
+        yield from _small_cache(draft, kv, value)
     elif args.auto_length:
         tokens = kv.tokens(draft.sizing.spendable(value))
         if tokens is not None and tokens < (longest := kv.context or kv.longest or 0) * 0.99:
@@ -138,6 +146,20 @@ def _context_warnings(draft: Draft, value: float) -> Iterator[Finding]:
             yield Finding("context_shortened", "warning", text)
     elif kv.context_bytes and draft.spendable_range(value)[0] - kv.non_kv_high < kv.context_bytes:
         yield Finding("context_doubtful", "warning", f"The context may not fit. {_gap_text(draft, kv, value)}")
+
+
+def _small_cache(draft: Draft, kv: KvModel, value: float) -> Iterator[Finding]:
+    """For an engine that starts with any cache at all, and refuses the requests that it cannot hold."""
+    budget, asked = draft.sizing.spendable(value), draft.args.max_model_len or 0
+    if draft.spendable_range(value)[0] <= kv.non_kv_high:
+        text = (
+            f"It may not start: {value:g} gives {size_text(budget)}, and a rank needs {size_text(kv.non_kv)} "
+            f"({kv.source}) before any KV cache."
+        )
+        yield Finding("may_not_fit", "warning", text)
+    elif (tokens := kv.tokens(budget)) is not None and tokens < asked:
+        text = f"The KV cache holds about {tokens:,} tokens, so requests of the full {asked:,} will be refused."
+        yield Finding("context_shortened", "warning", text)
 
 
 def _gap_text(draft: Draft, kv: KvModel, value: float) -> str:
@@ -154,7 +176,7 @@ def _gap_text(draft: Draft, kv: KvModel, value: float) -> str:
         if (likely := kv.tokens(budget)) and kv.source == "estimated" and likely < (kv.context or 0):
             text += f" About {likely:,} tokens would fit."
     surely = draft.max_context(value)
-    return f"{text} `--max-model-len {surely}` is safe." if surely else text
+    return f"{text} `{draft.engine.length_flag} {surely}` is safe." if surely else text
 
 
 def _no_value(draft: Draft) -> Iterator[Finding]:

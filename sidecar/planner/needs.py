@@ -230,6 +230,8 @@ def _outcome(plan: Plan, sizes: _Sizes, usage: Usage) -> Finding:
     gpu, demand = f"GPU{card.index}", sizes.demand
     about = "at least " if sizes.lower_bound else "" if sizes.source == "learned" else "about "
     at_context = f" with a context of {usage.context:,}" if usage.context and not demand.unknown else ""
+    if at_context and (usage.kv_tokens or 0) > (usage.context or 0):
+        at_context += f" in a KV cache of {usage.kv_tokens:,} tokens"
     in_the_way = "".join(f" {holders_text(each)}" for each in plan.gpus if each.parts and _is_shared(each))
     if demand.spills and (usage.spilled or card.room < 0) and any(each.available > 0 for each in plan.gpus):
         moved = size_text(usage.spilled - sum(min(0, each.room) for each in plan.gpus))

@@ -4,6 +4,7 @@ from msgspec import structs
 
 from sidecar.core.launches import Changes
 from sidecar.core.plans import Figure, Finding, Learned, Plan, Utilization
+from sidecar.engines.base import NO_VALUE
 from sidecar.planner import advice, needs
 from sidecar.planner.draft import Draft, untouched_card
 from sidecar.planner.explain import OTHERS_COST, explain_value, sentence
@@ -65,12 +66,13 @@ def _obstacle(inputs: PlanInputs) -> str | None:
     """Why any plan would be a guess."""
     launch, snapshot = inputs.launch, inputs.snapshot
     if not inputs.engine.value_flag and not launch.demand:
-        return launch.obstacle or "only vLLM and SGLang take a memory fraction"
+        return launch.obstacle or NO_VALUE
     if snapshot.error or not snapshot.gpus:
         return f"the GPUs cannot be read ({snapshot.error})" if snapshot.error else "this host has no NVIDIA GPU"
     if broken := next((gpu for gpu in inputs.gpus if gpu.error or gpu.mig), None):
         return f"GPU{broken.index} " + (f"cannot be read ({broken.error})" if broken.error else "is split by MIG")
-    if launch.args.problem or launch.args.multi_host or not launch.gpus or len(inputs.gpus) < len(launch.gpus):
+    cards = max(len(launch.gpus or ()), launch.args.ranks)
+    if launch.args.problem or launch.args.multi_host or not launch.gpus or len(inputs.gpus) < cards:
         return launch.obstacle or launch.args.problem or "its GPUs are not known"
     if not launch.demand and _requested(inputs) is None:
         return launch.obstacle or "the value that the script uses is not known until a launch has been watched"
@@ -116,12 +118,17 @@ def _write_decision(plan: Plan, draft: Draft) -> None:
         else:
             plan.changes.utilization = draft.value
     plan.omitted = draft.omitted
-    if draft.why == "no_value" or any(finding.code == "unbalanced" for finding in findings):
+    if draft.why == "no_value" or _is_unbalanced(plan):
         plan.verdict = "will_not_fit"
     elif plan.changes != Changes(rescue=plan.changes.rescue):  # a rescue corrects nothing until it acts
         plan.verdict = "corrected"
     elif inputs.launch.takes_value:
         plan.verdict = "unchanged"
+
+
+def _is_unbalanced(plan: Plan) -> bool:
+    """The engine will abort because its cards differ too much in free memory."""
+    return any(finding.code == "unbalanced" for finding in plan.findings)
 
 
 def _write_figures(plan: Plan, draft: Draft) -> None:
@@ -167,6 +174,9 @@ def _write_cache(plan: Plan, draft: Draft, kv: KvModel, value: float) -> None:
             card.room = card.available - card.budget
     would_be_lowered = draft.why == "no_value" and draft.inputs.launch.takes_value and plan.mode != "observe"
     plan.max_context = draft.max_context(draft.value_without_context if would_be_lowered else value)
+    if _is_unbalanced(plan):
+        plan.max_context = 0
+        return
     if not kv.per_token or not (args.kv_cache_bytes or sizing.passes(value)):
         return
     low, tokens, high = (kv.tokens_in(cache) or 0 for cache in caches)

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from sidecar.core.errors import InputError
 from sidecar.core.launches import Changes
-from sidecar.core.plans import Finding, Mode, Plan
+from sidecar.core.plans import Figure, Finding, Mode, Need, Plan
 from sidecar.core.probes import ProbeResult
 from sidecar.core.readings import Holder, Running, Snapshot
 from sidecar.core.records import LaunchRecord
@@ -116,9 +116,8 @@ class DryRun:
         plan, inputs = self._assemble(resolved, self._probe(resolved), None)
         if measured := self._running(resolved.model):
             plan.running = measured[0]
-            plan.findings += self._about_the_running_launch(*measured, inputs)
+            plan.findings += self._about_the_running_launch(*measured, plan, inputs)
         plan.findings += [
-            *_about_the_length(inputs),
             *self._why_nothing_is_applied(plan),
             *self._about_the_start_time(inputs, is_running=measured is not None),
             *self._about_other_models(plan),
@@ -184,13 +183,13 @@ class DryRun:
         return self._measured.get(model)
 
     def _about_the_running_launch(
-        self, running: Running, record: LaunchRecord, inputs: PlanInputs
+        self, running: Running, record: LaunchRecord, plan: Plan, inputs: PlanInputs
     ) -> Iterator[Finding]:
         yield from running_findings(running)
         if not record.plan or record.setup != inputs.setup:
             text = "It was started with another command or set-up than the one planned here."
             yield Finding("running_differs", "info", text)
-        elif self._unwatched(inputs.model):
+        elif self._unwatched(inputs.model) and _has_learned(plan):
             text = "This plan has learned from that launch. The wrapper does so only once `sidecar serve` has seen it."
             yield Finding("running_unwatched", "info", text)
 
@@ -201,7 +200,7 @@ class DryRun:
             text = "The sidecar is off, so nothing is applied and launches run as written. `sidecar on` undoes that."
             yield Finding("off", "warning", text)
         elif has_changes and entry and self._runs_original and not unwrap(entry.argv).wrapped:
-            text = "Nothing is applied yet: llama-swap starts it without the wrapper. `sidecar install` sets that up."
+            text = "Nothing is applied yet, as llama-swap does not use the wrapper. `sidecar install` sets that up."
             yield Finding("not_wrapped", "advice", text)
 
     @cached_property
@@ -248,18 +247,11 @@ class DryRun:
         if going := [holder for holder in holders if leaves(holder)]:
             names = list(dict.fromkeys(holder.model or holder.name for holder in going))
             size = size_text(sum(holder.bytes or 0 for holder in going))
-            text = f"Counted as free: {size} of {listed(names)}, which stop{'s' * (len(names) == 1)} first."
-            yield Finding("freed_first", "info", text)
+            text = f"Counted as free: {size} of {listed(names)}, which stop{'s' * (len(names) == 1)} first"
+            is_entry = not self.config or plan.model in self.config.models
+            yield Finding("freed_first", "info", text + ("." if is_entry else " once this is in llama-swap's config."))
 
 
-def _about_the_length(inputs: PlanInputs) -> Iterator[Finding]:
-    """The plan's own figures count memory only."""
-    launch, variable = inputs.launch, inputs.engine.longer_length_variable
-    own, asked = (launch.size and launch.size.own_length) or 0, launch.args.max_model_len or 0
-    is_stretched = variable in launch.env or "rope-scaling" in launch.args.memory_flags
-    if variable and 0 < own < asked and not is_stretched and not inputs.known.last_ready:
-        text = (
-            f"{asked:,} tokens are more than the {own:,} that the model's config.json allows. "
-            f"{inputs.engine.title} refuses such a length, whatever fits in memory."
-        )
-        yield Finding("beyond_own_length", "warning", text)
+def _has_learned(plan: Plan) -> bool:
+    figures: list[Need | Figure] = [*plan.needs, *(gpu.strays for gpu in plan.gpus if gpu.strays.bytes)]
+    return any(figure.source == "learned" for figure in (*figures, plan.non_kv) if figure)

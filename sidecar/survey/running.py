@@ -121,9 +121,8 @@ def waste_findings(running: Running) -> Iterator[Finding]:
     if idle - by_strays >= SMALLEST_IDLE:
         tightest = next(gpu.index for gpu in gpus if gpu.held >= SMALLEST_CONTEXT and not gpu.idle)
         size = f"{'Another ' * (by_strays > 0)}{size_text(idle - by_strays)}"
-        yield Finding(
-            "running_idle", "info", f"{size} is idle on its other cards, since GPU{tightest} has less for it."
-        )
+        text = f"{size} is idle on its other cards, since no rank gets more than the one on GPU{tightest}."
+        yield Finding("running_idle", "info", text)
 
 
 def _strays_text(gpu: RunningGpu) -> str:

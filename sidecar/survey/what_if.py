@@ -91,7 +91,7 @@ def entry_with_flags(dry_run: DryRun, model: str, words: list[str]) -> tuple[Res
         alone = changed(dry_run, base, words[flag.start : flag.end])
         return alone is not None and _figures(alone.launch) != _figures(base.launch)
 
-    findings = list(_about_flags(dry_run, resolved, [flag for flag in flags if flag.odd_value or not has_effect(flag)]))
+    findings = list(_about_flags(dry_run, resolved, [flag for flag in flags if flag.caveat or not has_effect(flag)]))
     if idle := [name for name in env if not _variable_counts(dry_run, base, words, env, name)]:
         findings.append(Finding("uncounted_variables", "info", f"No figure here changes with {', '.join(idle)}."))
     if resolved.launch.args.tp != base.launch.args.tp:
@@ -149,10 +149,10 @@ def new_command(dry_run: DryRun, words: list[str]) -> tuple[ResolvedCommand, lis
 def _about_flags(dry_run: DryRun, resolved: ResolvedCommand, flags: list[WrittenFlag]) -> Iterator[Finding]:
     """Names each flag that may bear on memory, but without which the plan would be the same."""
     engine, unknown, uncounted = engine_for(resolved.launch.engine), [], []
-    known, odd = engine.known_flags(), []
+    known = engine.known_flags()
     for flag in {flag.name: flag for flag in flags if not flag.harmless}.values():
-        if flag.odd_value:
-            odd.append(f"{flag.written} {flag.odd_value}")
+        if flag.caveat:
+            yield Finding("doubtful_flag", "warning", flag.caveat)
             continue
         without = changed(dry_run, resolved, drop=flag.name)
         if not without or _figures(without.launch) != _figures(resolved.launch):
@@ -165,8 +165,6 @@ def _about_flags(dry_run: DryRun, resolved: ResolvedCommand, flags: list[Written
     if unknown:
         text = f"Not understood, and so not counted: {', '.join(unknown)}."
         yield Finding("unknown_flags", "warning", text)
-    if odd:
-        yield Finding("unknown_values", "warning", f"Not understood, so the figures are a guess: {', '.join(odd)}.")
     if uncounted:
         text = f"No figure here changes with {', '.join(uncounted)}, although what {engine.title} takes may."
         yield Finding("uncounted_flags", "info", text)

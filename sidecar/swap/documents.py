@@ -11,7 +11,7 @@ import yaml
 from msgspec import Struct
 
 from sidecar.core.errors import InputError
-from sidecar.core.text import printable
+from sidecar.core.text import printable, unseen_space
 from sidecar.core.units import MIB
 from sidecar.swap import limits
 from sidecar.swap.nodes import (
@@ -215,11 +215,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str, model: str 
     cause = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark and error.context_mark.line != line:
         cause += f" ({error.context} that begins on line {error.context_mark.line + 1})"
-    if error.problem_mark and text[error.problem_mark.index :].startswith("\t"):
-        cause += "; indent with spaces, not tabs"
-    elif any("\xa0" in each for each in text.split("\n", line + 1)[max(line - 1, 0) : line + 1]):
-        cause += "; there is a no-break space on this line or the one before"
-    return ConfigError(Place(file, line + 1), cause, model)
+    return ConfigError(Place(file, line + 1), cause + unseen_space(text, line), model)
 
 
 class _Builder:

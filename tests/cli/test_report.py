@@ -144,7 +144,7 @@ def test_a_launch_that_nobody_watched(site):
     assert "GPU0 holds 2.00 GiB extra: an outsider" in text
     assert "Nobody watched this start" in text
     assert "No reading is on record for: before the load, after the weights, after the KV cache." in text
-    assert "The sidecar changed: `memory fraction 0.9 -> 0.8" in text
+    assert "The sidecar changed: `value 0.9 -> 0.8" in text
     assert ["Plugins", "none"] in rows(text)
     assert "Changed since, or not readable now: plugins." in text
 

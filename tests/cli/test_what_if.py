@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from sidecar.sim.host import RTX_3090, card
-from tests.support import container_client
+from tests.support import container_client, recording_engine
 from tests.support.processes import run_sidecar
 from tests.support.site import Site
 
@@ -116,7 +116,7 @@ def test_a_value_that_is_not_understood_and_a_tp_that_does_not_divide_are_named(
     here = host(3)
     here.entry("m", "--max-model-len 4096")
     found = texts(here.ask_plan("m", "--", "--kv-cache-dtype", "fp9", "--dtype=half", "-tp", "3"))
-    assert found["unknown_values"] == "Not understood, so the figures are a guess: --kv-cache-dtype fp9."
+    assert found["doubtful_flag"] == "--kv-cache-dtype fp9 is not understood, so the figures are a guess."
     assert "do not divide among 3 ranks" in found["uneven_tp"]
     assert "uneven_tp" not in texts(here.ask_plan("m", "--", "-tp", "2"))
 
@@ -294,11 +294,42 @@ def test_llama_cpp_takes_flags_in_any_spelling_and_has_options_of_its_own(host):
     assert [new[key] for key in FIGURES] == [asked[key] for key in FIGURES]
 
 
+@pytest.mark.parametrize(("flags", "said"), [("-c 32k", "reads `-c 32k` as 32"), ("-c=8192", "refuses `-c=8192`")])
+def test_a_spelling_that_llama_cpp_does_not_share_with_other_engines_is_named(host, flags, said):
+    here = host()
+    command = f"{here.host.llama_server} -m {here.host.gguf('g', 1000)} {flags}"
+    assert said in texts(here.ask_plan("--", command))["doubtful_flag"]
+
+
 def test_a_length_beyond_the_models_own_is_named(host):
     here = host()
     here.entry("m", "", context=8192)
     assert "beyond_own_length" not in texts(here.ask_plan("m", "--", "--max-model-len", "8192"))
-    assert "than the 8,192" in texts(here.ask_plan("m", "--", "--max-model-len", "8193"))["beyond_own_length"]
+    beyond = here.ask_plan("m", "--", "--max-model-len", "9000")
+    assert ("than the 8,192" in texts(beyond)["beyond_own_length"], beyond["max_context"]) == (True, 8192)
+
+
+def test_more_ranks_than_cards_is_the_only_thing_said(host):
+    here = host(2)
+    here.host.hold(0, 3000)
+    here.entry("m", "--max-model-len 8192")
+    plan = here.ask_plan("m", "--", "-tp", "4")
+    assert (plan["verdict"], plan["options"], plan["max_context"]) == ("passthrough", [], None)
+    assert plan["reasons"] == ["Passed through unchanged: it has 4 ranks, and 2 of this host's GPUs are open to it."]
+
+
+def test_sglang_is_told_when_its_cache_is_too_small_and_the_least_value_that_helps(host, tmp_path):
+    here = host()
+    folder = here.entry("m", "")
+    python = recording_engine.install(tmp_path / "sglang") / "bin/python"
+    here.models["m"]["cmd"] = f"{python} -m sglang.launch_server --model-path {folder} --context-length 32768"
+    here.write_config()
+    assert "may_not_fit" in texts(here.ask_plan("m", "--", "--mem-fraction-static", "0.63"))
+    short = here.ask_plan("m", "--", "--mem-fraction-static", "0.7")
+    assert f"about {short['kv_tokens']:,} tokens" in texts(short)["context_shortened"]
+    flag, value = next(each["flags"] for each in short["options"] if each["fits"] and each["flags"])
+    enough, less = (here.ask_plan("m", "--", flag, f"{float(value) - step:.2f}") for step in (0, 0.01))
+    assert (flag, less["kv_tokens"] < 32768 <= enough["kv_tokens"]) == ("--mem-fraction-static", True)
 
 
 def test_a_script_takes_flags_once_the_guard_has_reported_its_engine(host):

@@ -76,7 +76,7 @@ def test_a_good_launch_a_refused_one_and_its_correction(site):
     daemon.process.terminate()
     daemon.process.wait()
     text, corrected = why("m"), account("m")
-    assert f"What was changed: memory fraction 0.95 -> {served['gpu_memory_utilization']:g}" in text
+    assert f"What was changed: value 0.95 -> {served['gpu_memory_utilization']:g}" in text
     assert f"KV tokens {first['launch']['seen']['kv_tokens']:,} -> {served['kv_tokens']:,}" in text
     strays = next(each for each in corrected["evidence"] if "were seen to hold" in each["text"])
     assert strays["time"] == refused["launch"]["time"]
@@ -114,7 +114,7 @@ def test_it_says_when_nobody_watched(site):
     text = why()
     assert "nobody watched how" in text
     assert "sidecar serve" in text
-    assert "memory fraction 0.95 -> 0.8" in text
+    assert "value 0.95 -> 0.8" in text
     assert "trainer" in text
     assert account()["ending"]["outcome"] == "unseen"
     assert "hunter2" not in text + json.dumps(account())

@@ -77,6 +77,8 @@ def test_anchors_merge_and_paths_start_at_the_file(load, tmp_path):
         ("mode: fit\nmode: max", ":2: 'mode' is given twice"),
         ("- mode", "expected a mapping"),
         ("mode: [", "not valid YAML"),
+        ("reserve:\n\t0: 1GiB", "indent with spaces, not tabs"),
+        ("mode:\xa0fit\nprobe: false", "no-break space"),
         (b"mode: \xe9", "is not UTF-8"),
         ("[" * 100 + "]" * 100, "nested more than 16 levels"),
         ("#" * (MIB + 1), "larger than the 1 MiB"),

@@ -43,7 +43,7 @@ def test_a_tenant_is_no_refusal_but_its_cost_is_said():
     plan = make_plan(current(cards(1, 3 * GIB)))
     assert (plan.verdict, plan.kv_tokens) == ("unchanged", 168_176)
     assert "168,176 tokens instead of 217,328" in text_of(plan, "others_cost")
-    assert "Freeing GPU0 of 3.00 GiB (Xorg)" in text_of(plan, "free_the_card")
+    assert "Others hold 3.00 GiB of GPU0 (Xorg)" in text_of(plan, "free_the_card")
     assert "others_cost" not in codes(make_plan(current(cards(1))))
 
 
@@ -143,7 +143,7 @@ def test_preloaded_weights_count_inside_the_budget():
     assert "8.10 GiB on GPU0" in text_of(plan, "preloaded")
     assert preloaded("0.33.0", 0.96).verdict == "unchanged"
     beside = preloaded("0.33.0", others=3 * GIB)
-    assert (beside.changes.utilization, "of 3.00 GiB" in text_of(beside, "free_the_card")) == (0.805, True)
+    assert (beside.changes.utilization, "hold 3.00 GiB" in text_of(beside, "free_the_card")) == (0.805, True)
     assert "others_cost" not in codes(preloaded("0.35.0", None))
 
 
@@ -198,3 +198,8 @@ def test_sglangs_default_follows_the_smallest_card_of_the_host_and_then_its_log(
     given = sglang([gpu(0, total=80 * GIB), gpu(1)], uses=[0])
     assert make_plan(given).utilization.requested == 0.697
     assert make_plan(after(given, Seen(utilization=0.6, ready_after=9))).utilization.requested == 0.6
+
+
+def test_sglang_with_unbalanced_cards_is_promised_no_length():
+    plan = make_plan(sglang(cards(2, 4 * GIB), model_size=size()))
+    assert (plan.verdict, plan.max_context, plan.kv_tokens) == ("will_not_fit", 0, None)

@@ -125,8 +125,18 @@ def flags_in(words: Sequence[str]) -> list[WrittenFlag]:
         name = SPELLINGS.get(flag, flag)
         has_value = not equals and name not in _SWITCHES and at + 1 < len(words) and at + 1 not in starts
         is_harmless = flag in _HARMLESS.split() or not _HARMLESS_PARTS.isdisjoint(flag.split("-"))
-        found.append(WrittenFlag(name, written, at, at + 1 + has_value, flag in SPELLINGS, is_harmless))
+        end = at + 1 + has_value
+        found.append(WrittenFlag(name, written, at, end, flag in SPELLINGS, is_harmless, _caveat(name, words[at:end])))
     return found
+
+
+def _caveat(name: str, words: Sequence[str]) -> str | None:
+    """For what is usual with other engines."""
+    if "=" in words[0]:
+        return f"llama.cpp refuses `{words[0]}`; write a space in place of the `=`."
+    if name in ("ctx-size", "fit-ctx", "fit-target") and (cut := re.fullmatch("([0-9]+)[A-Za-z]+", words[-1])):
+        return f"llama.cpp reads `{' '.join(words)}` as {cut[1]}, since it knows no units."
+    return None
 
 
 def read_flags(written: Mapping[str, str], env: Mapping[str, str], config_files: Sequence[str] = ()) -> Flags:

@@ -38,7 +38,7 @@ def forbid_risky_raise(draft: Draft) -> None:
     elif any(gpu.unified for gpu in inputs.gpus):
         _do_not_raise(draft, "the host itself needs the same memory")
     elif not draft.engine.budget_covers_activations and draft.headroom.growth is None:
-        need = f"what {draft.engine.title} needs beyond its fraction"
+        need = f"what {draft.engine.title} needs beyond its budget"
         _do_not_raise(draft, f"{need} is not known until it has been watched under load")
     elif not inputs.sharing.router_is_known:
         _do_not_raise(draft, "under a router that the sidecar does not know, any model may run beside it")
