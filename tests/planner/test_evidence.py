@@ -10,8 +10,9 @@ from sidecar.core.plans import Plan
 from sidecar.core.records import Seen
 from sidecar.core.units import GIB, MIB
 from sidecar.planner.plan import make_plan
+from sidecar.state.learning import learn
 from tests.support.modelled_host import RTX_3060, RTX_3090, Mishap, ModelledHost
-from tests.support.planning import after, cards, codes, gpu, inputs, said, size
+from tests.support.planning import after, cards, codes, gpu, inputs, record_of, said, size
 
 TOKENS = 72_880  # at 0.9
 UNEXPLAINED = Mishap(failure={"outcome": "failed_start", "cause": "unknown"})
@@ -258,6 +259,33 @@ def test_failed_starts_do_not_push_out_what_good_ones_taught():
     for _ in range(60):
         host.launch(Mishap(failure={"outcome": "failed_start", "cause": "port_in_use"}))
     assert host.plan() == before
+
+
+@pytest.mark.parametrize(
+    "facts", [{"kv_bytes": 9 * GIB}, {"kv_tokens": 5000}, {"ready_after": 0.0}, {"utilization": 0.9}], ids=str
+)
+def test_the_newest_launch_that_showed_a_figure_is_kept(facts):
+    given = after(inputs(cards(1)), Seen(**facts))
+    for _ in range(10):
+        given = after(given, Seen(outcome="cancelled"))
+    assert [record.seen for record in given.history] == [Seen(outcome="cancelled"), Seen(**facts)]
+
+
+def test_growth_before_any_load_raises_the_estimate_of_room():
+    host = ModelledHost()
+    host.launch(Mishap(failure={"outcome": "crashed", "served": False}), load=[900])
+    assert (host.plan().wanted_room.source, host.plan().wanted_room.bytes / MIB) == (
+        "estimated",
+        pytest.approx(1412, abs=1),
+    )
+
+
+@pytest.mark.parametrize(("launcher", "guard"), [("native", "pin"), ("script", "off")])
+def test_a_missing_module_speaks_against_the_guard_only_in_a_script(launcher, guard):
+    seen = Seen(outcome="failed_start", cause="unknown", outside_cause="missing_module")
+    given = inputs(cards(2), plugins={"patcher": "1"})
+    record = structs.replace(record_of(given, make_plan(given), seen), launcher=launcher)
+    assert make_plan(structs.replace(given, learned=learn([], record))).changes.guard == guard
 
 
 # Others on the card

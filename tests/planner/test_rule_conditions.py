@@ -1,10 +1,14 @@
 """Both sides of the rules' finer conditions, which the other tests do not tell apart."""
 
 import pytest
+from msgspec import structs
 
+from sidecar.core.plans import CardShare, Shortfall
 from sidecar.core.records import Seen
 from sidecar.core.units import GIB, MIB
+from sidecar.planner.inputs import Sharing
 from sidecar.planner.plan import make_plan
+from sidecar.planner.rules.sharing import shortfall_text
 from tests.support.modelled_host import Mishap, ModelledHost
 from tests.support.planning import Engine, after, cards, codes, inputs, said, size
 
@@ -108,3 +112,27 @@ def test_sglang_is_raised_only_once_it_has_been_watched_under_load():
     given = inputs(cards(1), 0.6, engine="sglang", regime=None, mode="max", model_size=size(5 * GIB))
     assert "until it has been watched under load" in said(make_plan(given))
     assert "raised" in codes(make_plan(Engine(non_kv=5 * GIB).run(given)[2]))
+
+
+def test_max_goes_below_the_users_value_for_a_model_that_may_run_beside_it():
+    plan = make_plan(inputs(cards(1), mode="max", beside={0: 6 * GIB}))
+    assert (plan.utilization.planned, "neighbours" in codes(plan)) == (0.69, True)
+
+
+def test_a_share_allows_for_an_unsure_overhead_only_until_the_size_is_learned():
+    """This vLLM pays for its overhead out of its budget."""
+    given = inputs(cards(1), regime="A", model_size=size(doubt=32 * MIB))
+    seen = Seen(ready_after=20.0, kv_bytes=make_plan(given).gpus[0].budget - 9 * GIB)
+    sharing = Sharing(companions=["other"], shares=[CardShare(gpu=0, bytes=GIB, beside=["other"])])
+    plans = (make_plan(structs.replace(each, sharing=sharing)) for each in (given, after(given, seen)))
+    spare = [(plan.gpus[0].budget - 9 * GIB - 512 * MIB) / MIB for plan in plans]
+    assert spare == [pytest.approx(256 + 256 + 32 + 12, abs=13), pytest.approx(256 + 16 + 12, abs=13)]
+
+
+def test_a_long_list_of_models_that_do_not_fit_is_cut_short():
+    def text(count):
+        models = [f"m{number}" for number in range(count)]
+        return shortfall_text(Shortfall(models=models, gpu=0, bytes=GIB, last=None, source="learned"))
+
+    assert text(2).startswith("m0 + m1 may run together")
+    assert "m29" not in text(30)
