@@ -164,7 +164,7 @@ def _values(plan: Plan) -> str:
 
 def _headline(plan: Plan) -> str:
     parts = [_values(plan), f"guard {plan.changes.guard}" if plan.changes.guard != "off" else ""]
-    parts.append(f"{plan.kv_tokens:,} KV tokens" if plan.kv_tokens else "")
+    parts.append(f"{plan.kv_tokens:,} KV tokens" if plan.kv_tokens and plan.verdict != "will_not_fit" else "")
     return f"({', '.join(filter(None, parts))})" if any(parts) else ""
 
 
@@ -284,7 +284,7 @@ def _context(plan: Plan) -> RenderableType | None:
     if plan.kv_tokens_range and plan.kv_tokens_range[0] != plan.kv_tokens_range[1]:
         low, high = plan.kv_tokens_range
         rows.append(("KV cache", f"{plan.kv_tokens:,} tokens, in a range of {low:,} to {high:,}"))
-    if plan.full_requests is not None and plan.context:
+    if plan.full_requests and plan.context and plan.verdict != "will_not_fit":
         rows.append(("full requests", f"{plan.full_requests:g} at a time, of {plan.context:,} tokens each"))
     if plan.max_context is not None:
         sure = "start" if engine_for(plan.engine).must_hold_context else "fit"

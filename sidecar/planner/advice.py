@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from sidecar.core.launches import GuardLevel
 from sidecar.core.plans import Finding, GpuPlan
+from sidecar.core.readings import Holder
 from sidecar.core.units import MIB, size_text
 from sidecar.engines.sizing import Sizing
 from sidecar.planner.draft import Draft
@@ -91,6 +92,12 @@ def about_the_launch(inputs: PlanInputs, sizing: Sizing) -> Iterator[Finding]:
     yield from engine.findings(launch, sizing.cards)
 
 
+def in_the_way(card: GpuPlan) -> list[Holder]:
+    """The card's holders, but for the one that keeps the model's own weights for it."""
+    own = min(card.holders, key=lambda holder: abs((holder.bytes or 0) - card.preloaded), default=None)
+    return [holder for holder in card.holders if not (card.preloaded and holder is own)]
+
+
 def ways_back(inputs: PlanInputs, sizing: Sizing, value: float) -> Iterator[Finding]:
     """For a launch that is short of room."""
     tightest = sizing.tightest(value)
@@ -107,11 +114,7 @@ def ways_back(inputs: PlanInputs, sizing: Sizing, value: float) -> Iterator[Find
         elif len({gpu.name for gpu in usable}) > 1:
             line = f"CUDA_DEVICE_ORDER=PCI_BUS_ID {line}"
         yield Finding("better_gpus", "advice", f"{line} would give each rank {size_text(gain)} more.")
-    movable = [
-        holder for holder in tightest.holders if holder.kind != "orphan" and (holder.bytes or 0) >= _WORTH_MOVING
-    ]
-    if tightest.preloaded and movable:  # its own weights are not in its way
-        movable.remove(min(movable, key=lambda holder: abs((holder.bytes or 0) - tightest.preloaded)))
+    movable = [each for each in in_the_way(tightest) if each.kind != "orphan" and (each.bytes or 0) >= _WORTH_MOVING]
     size = inputs.launch.size
     if movable and not (size and size.non_kv_low > tightest.total):
         held = size_text(sum(holder.bytes or 0 for holder in movable))

@@ -201,4 +201,4 @@ class Draft:
         if kv is None:
             return value < self.requested and sizing.spendable(value) < _SMALLEST_BUDGET
         cache = _SMALLEST_CACHE if args.auto_length else kv.context_bytes or 0
-        return sizing.spendable(value) < kv.non_kv_low + cache
+        return self.spendable_range(value)[1] < kv.non_kv_low + cache

@@ -137,6 +137,12 @@ def _context_warnings(draft: Draft, value: float) -> Iterator[Finding]:
                 f"The KV cache that the command fixes may not fit: GPU{card.index} is about {size_text(short)} short."
             )
             yield Finding("fixed_kv", "warning", text)
+        if not args.auto_length and args.kv_cache_bytes < (kv.context_bytes or 0) and not draft.inputs.known.last_ready:
+            text = (
+                f"The context may not fit. It needs {size_text(kv.context_bytes)} of KV cache ({kv.source}), and the "
+                f"command fixes the cache at {size_text(args.kv_cache_bytes)}.{_safe_length(draft, value)}"
+            )
+            yield Finding("context_doubtful", "warning", text)
     elif not draft.engine.must_hold_context:
         yield from _small_cache(draft, kv, value)
     elif args.auto_length:
@@ -151,14 +157,16 @@ def _context_warnings(draft: Draft, value: float) -> Iterator[Finding]:
 def _small_cache(draft: Draft, kv: KvModel, value: float) -> Iterator[Finding]:
     """For an engine that starts with any cache at all, and refuses the requests that it cannot hold."""
     budget, asked = draft.sizing.spendable(value), draft.args.max_model_len or 0
-    if draft.spendable_range(value)[0] <= kv.non_kv_high:
+    least = draft.spendable_range(value)[0] - kv.non_kv_high
+    if least <= 0:
         text = (
             f"It may not start: {value:g} gives {size_text(budget)}, and a rank needs {size_text(kv.non_kv)} "
             f"({kv.source}) before any KV cache."
         )
         yield Finding("may_not_fit", "warning", text)
-    elif (tokens := kv.tokens(budget)) is not None and tokens < asked:
-        text = f"The KV cache holds about {tokens:,} tokens, so requests of the full {asked:,} will be refused."
+    elif (tokens := kv.tokens(budget)) is not None and (kv.tokens_in(least) or 0) < asked:
+        verb = "will" if tokens < asked else "may"
+        text = f"The KV cache holds about {tokens:,} tokens, so requests of the full {asked:,} {verb} be refused."
         yield Finding("context_shortened", "warning", text)
 
 
@@ -168,15 +176,25 @@ def _gap_text(draft: Draft, kv: KvModel, value: float) -> str:
     subject = f"{kv.context:,} tokens need" if kv.context else "It needs"
     if kv.size and kv.size.cache.least >= needed:
         subject = "One state block for each of `--max-num-seqs` comes to"
-    text = f"{subject} {size_text(needed)} of KV cache, and {value:g} leaves {size_text(max(0, cache))} ({kv.source})"
+    left = f"{_value_text(draft, value)} leaves {size_text(max(0, cache))} ({kv.source})"
+    text = f"{subject} {size_text(needed)} of KV cache, and {left}"
     if cache >= needed:
         text += f", but perhaps only {size_text(max(0, least))}."
     else:
         text += f": {size_text(needed - cache)} short."
         if (likely := kv.tokens(budget)) and kv.source == "estimated" and likely < (kv.context or 0):
             text += f" About {likely:,} tokens would fit."
-    surely = draft.max_context(value)
-    return f"{text} `{draft.engine.length_flag} {surely}` is safe." if surely else text
+    return text + _safe_length(draft, value)
+
+
+def _safe_length(draft: Draft, value: float) -> str:
+    length = draft.max_context(value)
+    return f" `{draft.engine.length_flag} {length}` is safe." if length else ""
+
+
+def _value_text(draft: Draft, value: float) -> str:
+    is_unset = draft.sizing.sizes_itself and draft.args.utilization is None and value == draft.requested
+    return "the free memory" if is_unset else f"{value:g}"
 
 
 def _no_value(draft: Draft) -> Iterator[Finding]:
@@ -192,8 +210,8 @@ def _no_value(draft: Draft) -> Iterator[Finding]:
     elif kv and kv.context_bytes and sizing.spendable(value) > kv.non_kv:
         text = f"The context will not fit. {_gap_text(draft, kv, value)}"
     elif kv:
-        budget = size_text(max(0, sizing.spendable(value)))
-        text = f"No KV cache is left: {value:g} gives {budget}, and a rank needs {size_text(kv.non_kv)} ({kv.source})."
+        gives = f"{_value_text(draft, value)} gives {size_text(max(0, sizing.spendable(value)))}"
+        text = f"No KV cache is left: {gives}, and a rank needs {size_text(kv.non_kv)} ({kv.source})."
     else:
         text = f"No value helps: {has}."
     yield Finding("will_not_fit", "warning", f"{text} {holders_text(card)} The value is left as written.")

@@ -11,6 +11,7 @@ from sidecar.core.plans import Option, Plan
 from sidecar.core.readings import HeldGpu, Holder
 from sidecar.core.units import MIB
 from sidecar.engines.registry import engine_for
+from sidecar.planner.advice import in_the_way
 from sidecar.survey.dry_run import DryRun
 from sidecar.survey.inputs import ResolvedCommand
 from sidecar.survey.what_if import changed, entry_with_flags, new_command
@@ -172,7 +173,7 @@ class _Search:
         """All processes of a model go together, and so do those of the desktop."""
         groups: dict[str, list[tuple[int, Holder]]] = {}
         for gpu in self._plan.gpus:
-            for holder in gpu.holders:
+            for holder in in_the_way(gpu):
                 if holder.pid and holder.bytes:
                     groups.setdefault(_freeing_text(holder), []).append((gpu.index, holder))
         sizes = {text: sum(holder.bytes or 0 for _, holder in held) for text, held in groups.items()}

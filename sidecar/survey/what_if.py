@@ -105,9 +105,8 @@ def entry_with_flags(dry_run: DryRun, model: str, words: list[str]) -> tuple[Res
 
 def _variable_counts(dry_run: DryRun, base: ResolvedCommand, words: list[str], env: dict[str, str], name: str) -> bool:
     others = {key: value for key, value in env.items() if key != name}
-    plans = [dry_run.trial(each) for given in (env, others) if (each := changed(dry_run, base, words, given))]
-    figures = [(plan.gpus, plan.kv_tokens, plan.max_context, plan.verdict) for plan in plans]
-    return figures[0] != figures[-1]
+    given, without = (changed(dry_run, base, words, each) for each in (env, others))
+    return not given or not without or _planned(dry_run, given) != _planned(dry_run, without)
 
 
 def _about_tp(launch: Launch) -> Iterator[Finding]:
@@ -157,6 +156,8 @@ def _about_flags(dry_run: DryRun, resolved: ResolvedCommand, flags: list[Written
         without = changed(dry_run, resolved, drop=flag.name)
         if not without or _figures(without.launch) != _figures(resolved.launch):
             continue
+        if _planned(dry_run, without) != _planned(dry_run, resolved):  # the planner reads a few flags by name
+            continue
         if flag.known:
             uncounted.append(flag.written)
         else:
@@ -168,6 +169,11 @@ def _about_flags(dry_run: DryRun, resolved: ResolvedCommand, flags: list[Written
     if uncounted:
         text = f"No figure here changes with {', '.join(uncounted)}, although what {engine.title} takes may."
         yield Finding("uncounted_flags", "info", text)
+
+
+def _planned(dry_run: DryRun, resolved: ResolvedCommand) -> tuple[object, ...]:
+    plan = dry_run.trial(resolved)
+    return plan.gpus, plan.kv_tokens, plan.max_context, plan.verdict
 
 
 def _figures(launch: Launch) -> Launch:

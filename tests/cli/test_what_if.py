@@ -47,7 +47,7 @@ class Host(Site):
 def host(sim, monkeypatch):
     monkeypatch.setenv("SIM_STEP_SECONDS", "0")
     with ExitStack() as stack:
-        yield lambda gpus=1: stack.enter_context(Host(sim(gpus), probe=False, sample_interval=0.2))
+        yield lambda gpus=1, **more: stack.enter_context(Host(sim(gpus, **more), probe=False, sample_interval=0.2))
 
 
 def texts(plan):
@@ -215,6 +215,22 @@ def test_unequal_cards_bring_the_best_partition_of_the_layers(host):
     assert max(contexts) == contexts[1] == (best["max_context"], best["kv_tokens"])
 
 
+def test_a_partition_that_vllm_refuses_is_named(host):
+    here = host(2)
+    here.entry("m", "-pp 2 --max-model-len 4096")
+    wrong, right = (texts(here.ask_plan("m", "--", f"VLLM_PP_LAYER_PARTITION=22,{last}")) for last in (11, 10))
+    assert ("2 numbers that sum to 32" in wrong["bad_partition"], "bad_partition" in right) == (True, False)
+
+
+def test_the_holder_of_its_preloaded_weights_is_not_one_to_free(host):
+    here = host(vllm_version="0.33.0")
+    here.host.hold(0, 8300, name="python3")
+    here.entry("m", "--max-model-len 262144", weights_mib=8000)
+    plan = here.ask_plan("m", "--", "--load-format", "ipc_cache")
+    assert ("preloaded" in texts(plan), "uncounted_flags" in texts(plan)) == (True, False)
+    assert not any(change.startswith("free") for change in changes(plan))
+
+
 def test_no_tp_is_offered_that_the_heads_do_not_allow(host):
     here = host(4)
     here.entry("m", "", num_attention_heads=18, num_key_value_heads=6, head_dim=128)
@@ -329,7 +345,7 @@ def test_sglang_is_told_when_its_cache_is_too_small_and_the_least_value_that_hel
     assert f"about {short['kv_tokens']:,} tokens" in texts(short)["context_shortened"]
     flag, value = next(each["flags"] for each in short["options"] if each["fits"] and each["flags"])
     enough, less = (here.ask_plan("m", "--", flag, f"{float(value) - step:.2f}") for step in (0, 0.01))
-    assert (flag, less["kv_tokens"] < 32768 <= enough["kv_tokens"]) == ("--mem-fraction-static", True)
+    assert (flag, less["kv_tokens_range"][0] < 32768 <= enough["kv_tokens_range"][0]) == ("--mem-fraction-static", True)
 
 
 def test_a_script_takes_flags_once_the_guard_has_reported_its_engine(host):

@@ -203,3 +203,21 @@ def test_sglangs_default_follows_the_smallest_card_of_the_host_and_then_its_log(
 def test_sglang_with_unbalanced_cards_is_promised_no_length():
     plan = make_plan(sglang(cards(2, 4 * GIB), model_size=size()))
     assert (plan.verdict, plan.max_context, plan.kv_tokens) == ("will_not_fit", 0, None)
+
+
+def test_a_fixed_cache_that_is_too_small_for_the_context_is_said():
+    def plan(cache):
+        return make_plan(inputs(cards(1), 0.9, model_size=size(), kv_cache_bytes=cache))
+
+    assert "needs 512 MiB of KV cache" in text_of(plan(256 * MIB), "context_doubtful")
+    assert "`--max-model-len 4080` is safe" in text_of(plan(256 * MIB), "context_doubtful")
+    assert "context_doubtful" not in codes(plan(GIB))
+
+
+def test_a_context_within_the_range_of_a_vllm_that_sizes_itself_only_may_not_fit():
+    def plan(length):
+        return make_plan(current(cards(1), model_size=size(length=300_000), max_model_len=length))
+
+    high = plan(8192).kv_tokens_range[1]
+    assert (plan(high - 64).verdict, plan(high + 64).verdict) == ("unchanged", "will_not_fit")
+    assert "and the free memory leaves" in text_of(plan(high - 64), "context_doubtful")

@@ -135,6 +135,14 @@ class Vllm(PythonEngine):
         if card := next((card for card in cards if card.preloaded), None):
             text = f"{size_text(card.preloaded)} on GPU{card.index} is taken to be its weights, held by `vllm preload`."
             found.append(Finding("preloaded", "info", text))
+        layers = [stage.layers for stage in launch.size.stages] if launch.size else []
+        written = launch.env.get(self.layer_partition_variable or "", "").replace(" ", "")
+        if layers and written and written != ",".join(map(str, layers)):
+            text = (
+                f"vLLM will refuse {self.layer_partition_variable}={written}: it takes {len(layers)} numbers that sum "
+                f"to {sum(layers)}. The figures here are for the default partition."
+            )
+            found.append(Finding("bad_partition", "warning", text))
         return found
 
     def savings(self, launch: Launch, cards: Sequence[Gpu]) -> list[list[str]]:
