@@ -68,7 +68,7 @@ def test_a_plan_shows_the_holder_the_sum_the_cost_and_the_command_once(site):
 
     plan = here.plan("big")
     assert (plan["model"], plan["verdict"], plan["limiting_gpu"], plan["env"]) == ("big", "corrected", 0, {})
-    assert plan["utilization"] == {"requested": 0.9, "planned": 0.81, "limit": 0.853}
+    assert plan["utilization"] == {"requested": 0.9, "is_default": False, "planned": 0.81, "limit": 0.853}
     assert plan["argv"][-3:] == ["0.81", "--api-key", "hunter2"]
     assert plan["gpus"][0]["total"] - plan["gpus"][0]["free"] == plan["gpus"][0]["holders"][0]["bytes"] == 3 * GIB
 
