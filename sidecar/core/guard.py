@@ -34,8 +34,12 @@ class GuardReport(Struct, kw_only=True, frozen=True):
 
 
 class Lowering(Struct, frozen=True):
-    before: float
+    before: float | None  # None if it was not set
     after: float
+
+    @property
+    def was(self) -> str:
+        return "unset" if self.before is None else f"{self.before:g}"
 
 
 class GuardSeen(Struct, kw_only=True):

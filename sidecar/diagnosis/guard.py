@@ -17,7 +17,7 @@ _CURES = {
 def guard_changes(record: LaunchRecord) -> list[str]:
     seen = record.seen.guard
     made = (("cap", seen.capped), ("rescue", seen.rescued)) if seen else ()
-    return [f"value {each.before:g} -> {each.after:g} (the guard's {kind})" for kind, each in made if each]
+    return [f"value {each.was} -> {each.after:g} (the guard's {kind})" for kind, each in made if each]
 
 
 def with_guard_findings(record: LaunchRecord, planned: list[Finding]) -> list[Finding]:
@@ -33,10 +33,10 @@ def _guard_findings(record: LaunchRecord) -> list[Finding]:
         return _about_silence(record)
     findings = []
     if seen.capped:
-        text = f"The guard lowered the value from {seen.capped.before:g} to {seen.capped.after:g}, as it was asked."
-        findings.append(Finding("capped", "change", text))
+        did = f"lowered the value from {seen.capped.was}" if seen.capped.before else "set the value"
+        findings.append(Finding("capped", "change", f"The guard {did} to {seen.capped.after:g}, as it was asked."))
     if seen.rescued:
-        text = f"too little was free for {seen.rescued.before:g}, so it lowered the value to {seen.rescued.after:g}"
+        text = f"too little was free for {seen.rescued.was}, so it lowered the value to {seen.rescued.after:g}"
         findings.append(Finding("rescued", "change", f"The guard rescued the start: {text}."))
     return [*findings, *(Finding("declined", "warning", f'The guard wrote "{text}".') for text in seen.declined)]
 

@@ -13,7 +13,7 @@ REPORT_SIGN = "found {"
 _MOST_DECLINED = 8
 _LONGEST_KEPT = 600
 _LINE = re.compile(rf"{GUARD_SIGN} \S+ (.*)")
-_LOWERED = re.compile(r"(capped|rescued) .{0,40}value from ([01](?:\.[0-9]{1,9})?) to (0\.[0-9]{1,9})")
+_LOWERED = re.compile(r"(capped|rescued) .{0,40}value from (?:unset|([01](?:\.[0-9]{1,9})?)) to (0\.[0-9]{1,9})")
 _DECLINED = ("not capped: ", "not rescued: ", "gave up, ")
 
 
@@ -27,7 +27,8 @@ def read_guard_line(seen: GuardSeen, line: str) -> None:
                 seen.several_engines |= seen.report is not None and seen.report.stamp != report.stamp
                 seen.report = seen.report or report
     elif lowered := _LOWERED.match(text):
-        lowering, earlier = Lowering(float(lowered[2]), float(lowered[3])), getattr(seen, lowered[1])
+        lowering = Lowering(float(lowered[2]) if lowered[2] else None, float(lowered[3]))
+        earlier = getattr(seen, lowered[1])
         if earlier is None or lowering.after < earlier.after:
             setattr(seen, lowered[1], lowering)
     elif text.startswith(_DECLINED) and text not in seen.declined and len(seen.declined) < _MOST_DECLINED:

@@ -25,6 +25,7 @@ class Sizing(Struct):
 
     checks_at_start = False  # it refuses to start unless its budget is free
     sizes_itself = False  # with no value, it takes what is free
+    fallback_value = 1.0  # what it takes with no value, if it finds during its start that it cannot size itself
 
     def base(self, card: GpuPlan) -> int:
         """What the fraction is a fraction of."""

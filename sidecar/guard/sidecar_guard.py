@@ -34,6 +34,7 @@ _ENGINE_CORE = re.compile(r"EngineCore(_(DP)?\d+)?")
 _GPU_WORDS = re.compile(r"cuda|gpu|nvdec|nvvideo|nvjpeg|deepstream", re.IGNORECASE)
 _WORKER_BASES = ("vllm.v1.worker.worker_base", "vllm.worker.worker_base")  # the second up to 0.11
 _MIB, _GIB = 2**20, 2**30
+_DEFAULT_VALUE = 0.92  # from 0.34, what an unset value becomes if self-sizing is switched off
 # Only these are reported: the rest of the configuration holds a token, and so may the environment.
 _REPORTED_FLAGS = """
     tensor_parallel_size pipeline_parallel_size data_parallel_size data_parallel_size_local data_parallel_backend
@@ -285,12 +286,15 @@ def _report_and_cap(args: Any, config: Any, settings: Mapping[str, str]) -> str 
         return f"not capped: {cap:g} was planned for another model, or for other flags"
     if not 0 < cap < before:
         return f"not capped: {cap:g} would not lower {before:g}"
+    is_unset = cache.gpu_memory_utilization is None
+    if is_unset and cap > _DEFAULT_VALUE:
+        return f"not capped: {cap:g} would raise the value if vLLM stops sizing itself and takes {_DEFAULT_VALUE:g}"
     if getattr(cache, "kv_cache_memory_bytes", None) or getattr(cache, "num_gpu_blocks_override", None):
         return "not capped: its KV cache has a fixed size"
     if os.environ.get("VLLM_ENABLE_STARTUP_PLAN", "0") != "0":
         return "not capped: with VLLM_ENABLE_STARTUP_PLAN its KV cache keeps a saved size"
     cache.gpu_memory_utilization = cap
-    return f"capped the value from {before:g} to {cap:g}"
+    return f"capped the value from {'unset' if is_unset else f'{before:g}'} to {cap:g}"
 
 
 def _hook_configuration(settings: Mapping[str, str]) -> str | None:

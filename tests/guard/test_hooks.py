@@ -78,7 +78,9 @@ def test_weights_that_another_process_holds_count_as_the_engines(start, source):
 @newest
 def test_an_unset_value_is_compared_as_vllm_resolves_it(start, source):
     unset = {"version": "0.35.0", "source": source, "value": None}
-    assert start({"CAP": 0.95}, **unset, self_sizing=True) == (0.95, ["capped the value from 1 to 0.95"])
+    assert start({"CAP": 0.92}, **unset, self_sizing=True) == (0.92, ["capped the value from unset to 0.92"])
+    value, [line] = start({"CAP": 0.95}, **unset, self_sizing=True, falls_back=True)
+    assert value is None and line.startswith("not capped: 0.95 would raise the value")
     assert start({"CAP": 0.95}, **unset) == (None, ["not capped: 0.95 would not lower 0.92"])
     assert "--no-enable-extensible-kv-cache" in start.report["flags"] and start.report["value"] is None
 

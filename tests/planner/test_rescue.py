@@ -2,13 +2,16 @@
 
 import pytest
 
-from sidecar.core.guard import GuardSeen, Lowering, Rescue
+from sidecar.core.guard import GuardReport, GuardSeen, Lowering, Rescue
 from sidecar.core.launches import Changes
+from sidecar.core.plans import CardShare
 from sidecar.core.records import GpuSeen, Seen
 from sidecar.core.units import GIB, MIB
+from sidecar.planner.inputs import Sharing
 from sidecar.planner.plan import make_plan
 from tests.support.planning import RTX_3090, after, cards, codes, gpu, inputs, said, size
 
+REPORT = GuardReport(stamp="1", model="m")
 CRASH = Seen(outcome="failed_start", cause="cuda_error")
 
 
@@ -101,3 +104,12 @@ def test_no_size_is_learned_where_only_some_ranks_were_rescued():
     guard, held = GuardSeen(rescued=Lowering(0.9, 0.7)), [GpuSeen(index=n, total=RTX_3090, peak=GIB) for n in (0, 1)]
     seen = Seen(ready_after=9, kv_bytes=12 * GIB, kv_tokens=114_688, gpus=held, guard=guard, utilization=0.7)
     assert make_plan(after(inputs(cards(2), guard="pin"), seen)).non_kv.source == "estimated"
+
+
+@pytest.mark.parametrize("make", [inputs, reported])
+def test_an_unset_value_is_not_given_more_than_vllm_would_fall_back_on(make):
+    reserve = {"regime": "D", "reserve": {0: 200 * MIB}}
+    assert make_plan(make(cards(1), 0.99, **reserve)).changes.value == 0.936
+    assert make_plan(make(cards(1), None, **reserve, report=REPORT)).changes.value == 0.92
+    sharing = Sharing(companions=["small"], shares=[CardShare(gpu=0, bytes=RTX_3090 - 200 * MIB, beside=["small"])])
+    assert make_plan(make(cards(1), None, regime="D", sharing=sharing, report=REPORT)).changes.value == 0.92

@@ -40,6 +40,7 @@ class SelfSizing(_FollowsFreeMemory):
     """That share, or what is free less a margin, whichever is less."""
 
     sizes_itself = True
+    fallback_value = 0.92
 
     def allowance(self, card: GpuPlan, value: float) -> int:
         return min(super().allowance(card, value), card.available - self.margin)

@@ -8,6 +8,7 @@ from sidecar.core.units import size_text
 from sidecar.engines.sizing import round_down
 from sidecar.planner.draft import Draft
 from sidecar.planner.inputs import PlanInputs
+from sidecar.planner.rules.value import without_raising
 
 AUTOMATIC_LENGTH = 8192  # tokens; the need of a model whose length the engine chooses
 MOST_NAMED = 8
@@ -80,6 +81,7 @@ def hold_to_share(draft: Draft) -> None:
     value = max(cap(card), floor)
     if sizing.budget(card, value) >= sizing.budget(card, draft.value):
         return
+    value = max(without_raising(draft, value), floor)
     draft.squeezed = False
     draft.choose(value, "shared", share_text(shares[card.index], size_at(draft, card, value)))
     draft.reserve({each.index: max(0, sizing.room(each, value) - room_for_load(draft)) for each in cards})

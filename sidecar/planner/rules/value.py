@@ -101,7 +101,7 @@ def keep_headroom(draft: Draft) -> None:
     for card in sizing.cards:
         usual = sizing.margin * bool(card.reserve) if sizing.sizes_itself else draft.usual_headroom(card)
         room = sizing.room(card, draft.requested)
-        value = sizing.value_leaving(card, max(usual, least))
+        value = without_raising(draft, sizing.value_leaving(card, max(usual, least)))
         if room >= max(usual, least) or value >= draft.value:
             continue
         leaves, need = f"it would leave {shortage_text(draft, card)}", figure_text(draft.wanted)
@@ -111,6 +111,16 @@ def keep_headroom(draft: Draft) -> None:
             draft.choose(value, "thin", f"{leaves}, and load needs about {need}. {holders_text(card)}")
         else:
             _keep_reserve(draft, value, "reserved")
+
+
+def without_raising(draft: Draft, value: float) -> float:
+    """In place of an unset value, one above the engine's fallback would be a raise if the engine fell back.
+
+    A watched launch shows that it does not, but the guard cannot know that.
+    """
+    inputs = draft.inputs
+    was_seen = any(each.seen.sizes_itself for each in inputs.known.launches) and not inputs.launch.guard_only
+    return value if draft.args.utilization is not None or was_seen else min(value, draft.sizing.fallback_value)
 
 
 def _since_running_out(draft: Draft) -> str:
