@@ -6,7 +6,7 @@ from sidecar.core.learned import LAPSES_AFTER, LearnedSetup, Shortage
 from sidecar.core.plans import Figure
 from sidecar.core.units import MIB
 from sidecar.planner.inputs import PlanInputs
-from sidecar.state.learning import beyond_budget
+from sidecar.state.learning import beyond_budget, served_as_written
 
 MARGIN = 256 * MIB  # beyond the growth that was seen
 LEAST_FITTED_ROOM = 820 * MIB  # a light first load says little about the next; only `max` goes closer
@@ -45,10 +45,8 @@ def room_evidence(inputs: PlanInputs, overheads: dict[int, int], bound: int = UN
     for record, plan in inputs.alike():
         seen, beyond = record.seen, beyond_budget(record, plan)
         grown = {gpu: size - overheads[gpu] for gpu, size in beyond.items() if gpu in overheads}
-        if grown and seen.served and seen.cause != "out_of_memory":
-            rooms = (grown[gpu.index] + gpu.free_at_peak for gpu in seen.gpus if gpu.index in grown)
-            # A room that the sidecar or an intruder chose must not become the rule.
-            evidence.served += [] if plan.changes.value or seen.disturbed or seen.intruded else [min(rooms)]
+        if grown and served_as_written(seen, plan):
+            evidence.served.append(min(grown[gpu.index] + gpu.free_at_peak for gpu in seen.gpus if gpu.index in grown))
         elif grown and seen.ready_after is not None:
             guesses.append(max(grown.values()) + estimate // 2)
     if evidence.growth is None:  # another set-up's figures are no more than an estimate

@@ -131,6 +131,7 @@ def _kinds(record: LaunchRecord) -> Iterator[str]:
         "ready": seen.ready_after is not None,
         "timed": bool(seen.ready_after),
         "served": seen.served,
+        "served as written": served_as_written(seen, plan),
         "sized": is_sized and not seen.disturbed,
         "disturbed": is_sized and seen.disturbed,
         "overhead": any(gpu.overhead for gpu in seen.gpus) and not seen.disturbed,
@@ -185,6 +186,11 @@ def beyond_budget(record: LaunchRecord, plan: Plan) -> dict[int, int]:
     budgets = {gpu.index: gpu.budget for gpu in plan.gpus}
     measured = (gpu for gpu in record.seen.gpus if 0 < gpu.peak <= gpu.total and gpu.index in budgets)
     return {gpu.index: gpu.peak - budgets[gpu.index] for gpu in measured}
+
+
+def served_as_written(seen: Seen, plan: Plan) -> bool:
+    """Its room was then enough. A room that the sidecar or an intruder chose must not become the rule."""
+    return _served_to_the_end(seen) and not (plan.changes.value or seen.disturbed or seen.intruded)
 
 
 def _served_to_the_end(seen: Seen) -> bool:

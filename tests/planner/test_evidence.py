@@ -87,6 +87,21 @@ def test_a_value_that_would_pass_stays_while_the_size_is_unknown(auto):
     assert (plan.changes, "kept_for_context" in codes(plan)) == (Changes(), True)
 
 
+@pytest.mark.parametrize(("desktop", "has_slack"), [(2200, True), (2500, False)])
+def test_a_value_that_only_just_misses_the_check_keeps_its_slack_before_its_room(desktop, has_slack):
+    host = ModelledHost(context=68_000)
+    host.launch()
+    host.desktop = desktop
+    assert host.launch(Mishap(while_loading=240), load=[]).started == has_slack
+
+
+def test_a_value_that_has_served_as_written_returns_after_launches_that_were_lowered():
+    host = ModelledHost(desktop=1500, estimate=None, load=(300,))
+    assert values(host.launches(3)) == [0.9] * 3
+    host.launch(BRIEF_INTRUDER)
+    assert [value == 0.9 for value in values(host.launches(7))] == [False] * 5 + [True] * 2
+
+
 # Running out of memory
 
 

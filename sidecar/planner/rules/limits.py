@@ -5,7 +5,7 @@ from msgspec import structs
 from sidecar.core.plans import SAME_VALUE, Finding
 from sidecar.core.readings import CLEAN_BELOW
 from sidecar.core.units import MIB
-from sidecar.planner.draft import Draft
+from sidecar.planner.draft import LEAST_SLACK, Draft
 from sidecar.planner.explain import holders_text, sentence, shortage_text
 from sidecar.planner.kv import too_small_budget
 from sidecar.planner.overhead import overhead_on
@@ -50,9 +50,12 @@ def trade_room_for_context(draft: Draft) -> None:
         return
     # Part of the headroom goes for doubt and slack, and the rest only for the model's likely size.
     doubting = min(sure, draft.value_leaving(max(_HEADROOM_KEPT_IN_DOUBT, draft.headroom.least)))
-    is_certain = kv is not None and kv.source == "learned" and likely <= sizing.limit()
-    margin = 0 if is_certain else max(_CHECK_MARGIN[card.overhead.source] for card in sizing.cards)
-    if (value := max(doubting, min(likely, sizing.limit(margin)))) > proposed:
+    is_learned = kv is not None and kv.source == "learned"
+    below_check = sizing.limit(max(_CHECK_MARGIN[card.overhead.source] for card in sizing.cards))
+    value = max(doubting, likely if is_learned and likely <= sizing.limit() else min(likely, below_check))
+    if is_learned and sizing.limit(-LEAST_SLACK) >= draft.requested:  # so near a miss may pass, so slack comes first
+        value = max(value, min(sure, below_check))
+    if value > proposed:
         _take_back_to(draft, value)
 
 
