@@ -1,1 +1,1 @@
-"""One module per command."""
+"""The commands. Small ones share a module; `cli.main` says how they are found."""

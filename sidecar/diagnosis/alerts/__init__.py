@@ -1,1 +1,1 @@
-"""Alerts. A new one is a kind in `core.status`, a detector in this folder, and a line in `monitor.py`."""
+"""The detectors of alerts, and the monitor that runs them. `docs/architecture.md` says how to add one."""
