@@ -126,9 +126,7 @@ def _cost_of_others(draft: Draft) -> Iterator[Finding]:
 def _context_warnings(draft: Draft, value: float) -> Iterator[Finding]:
     kv, args = draft.kv, draft.args
     if kv is None:
-        text = (
-            "The model's files were not found here, so its KV cache and context are not known before a watched launch."
-        )
+        text = "No files that give its size were found here, so its KV cache is not known before a watched launch."
         yield Finding("size_unknown", "info", text)
     elif args.kv_cache_bytes:
         card = draft.sizing.tightest(value)

@@ -149,9 +149,10 @@ def _about_flags(dry_run: DryRun, resolved: ResolvedCommand, flags: list[Written
     """Names each flag that may bear on memory, but without which the plan would be the same."""
     engine, unknown, uncounted = engine_for(resolved.launch.engine), [], []
     known = engine.known_flags()
-    for flag in {flag.name: flag for flag in flags if not flag.harmless}.values():
+    for flag in {flag.name: flag for flag in flags}.values():
         if flag.caveat:
             yield Finding("doubtful_flag", "warning", flag.caveat)
+        if flag.caveat or flag.harmless:
             continue
         without = changed(dry_run, resolved, drop=flag.name)
         if not without or _figures(without.launch) != _figures(resolved.launch):

@@ -310,7 +310,7 @@ def test_llama_cpp_takes_flags_in_any_spelling_and_has_options_of_its_own(host):
     assert [new[key] for key in FIGURES] == [asked[key] for key in FIGURES]
 
 
-@pytest.mark.parametrize(("flags", "said"), [("-c 32k", "reads `-c 32k` as 32"), ("-c=8192", "refuses `-c=8192`")])
+@pytest.mark.parametrize(("flags", "said"), [("-c 32k", "reads `-c 32k` as 32"), ("--port=1", "`--port=VALUE`")])
 def test_a_spelling_that_llama_cpp_does_not_share_with_other_engines_is_named(host, flags, said):
     here = host()
     command = f"{here.host.llama_server} -m {here.host.gguf('g', 1000)} {flags}"

@@ -8,6 +8,8 @@ from rich.text import Text
 from sidecar.cli.output import console, print_json, warn
 from sidecar.core.text import printable
 from sidecar.diagnosis.entries import Understood, understood
+from sidecar.engines.registry import engine_for
+from sidecar.planner.explain import sentence
 from sidecar.survey.workspace import open_workspace
 
 _STYLES = {"corrected": "green", "watched only": "yellow", "untouched": "dim"}
@@ -25,17 +27,19 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json({"models": models})
     elif models:
-        console().print(_table(models))
+        _show(models)
     else:
         console().print(printable(f"{workspace.source} has no models."))
     return 0
 
 
-def _table(models: dict[str, Understood]) -> Table:
-    table = Table("Model", "Engine", "Launcher", "tp", "Value", "Handling", "", box=None, pad_edge=False)
-    table.columns[0].overflow = table.columns[-1].overflow = "fold"
+def _show(models: dict[str, Understood]) -> None:
+    """A note that several models share is printed once, below the table."""
+    numbers: dict[str, str] = {}
+    table = Table("Model", "Engine", "Launcher", "tp", "Value", "Handling", "Note", box=None, pad_edge=False)
+    table.columns[0].overflow = "fold"
     for name, model in models.items():
-        improve = f"To improve: {model.remedy}" if model.remedy else ""
+        note = _note(model)
         table.add_row(
             printable(name),
             model.engine,
@@ -43,6 +47,20 @@ def _table(models: dict[str, Understood]) -> Table:
             str(model.tp or ""),
             f"{model.utilization:g}" if model.utilization else "",
             Text(model.handling, _STYLES[model.handling]),
-            "\n".join(printable(line) for line in (model.obstacle, improve) if line),
+            note and numbers.setdefault(note, f"({len(numbers) + 1})"),
         )
-    return table
+    console().print(table)
+    notes = Table.grid(padding=(0, 1))
+    notes.add_column(no_wrap=True)
+    notes.add_column(overflow="fold")
+    for note, number in numbers.items():
+        notes.add_row(number, printable(note))
+    if numbers:
+        console().print("", notes)
+
+
+def _note(model: Understood) -> str:
+    parts = [model.obstacle, model.remedy and f"To improve: {model.remedy}"]
+    if not model.obstacle and model.handling == "watched only" and engine_for(model.engine).has_demand:
+        parts[0] = "Its command is never changed. Where it picks its own context, a variable may hold it to a share"
+    return " ".join(sentence(part) for part in parts if part)

@@ -133,7 +133,7 @@ def flags_in(words: Sequence[str]) -> list[WrittenFlag]:
 def _caveat(name: str, words: Sequence[str]) -> str | None:
     """For what is usual with other engines."""
     if "=" in words[0]:
-        return f"llama.cpp refuses `{words[0]}`; write a space in place of the `=`."
+        return f"llama.cpp refuses `{words[0].partition('=')[0]}=VALUE`; write a space in place of the `=`."
     if name in ("ctx-size", "fit-ctx", "fit-target") and (cut := re.fullmatch("([0-9]+)[A-Za-z]+", words[-1])):
         return f"llama.cpp reads `{' '.join(words)}` as {cut[1]}, since it knows no units."
     return None
