@@ -38,10 +38,6 @@ class LearnedSetup(Struct, kw_only=True):
     def last_ready(self) -> LaunchRecord | None:
         return next((record for record in self.launches if record.seen.ready_after is not None), None)
 
-    @property
-    def last_served(self) -> LaunchRecord | None:
-        return next((record for record in self.launches if record.seen.served), None)
-
 
 class CardPeriod(Struct, array_like=True):
     """A card from one launch on it to the next, or for a day at most."""

@@ -29,18 +29,6 @@ class UntrustedError(SwapError):
     """Its certificate was not accepted."""
 
 
-class RunningModel(msgspec.Struct):
-    """An item of `/running`, without its command, which may hold secrets."""
-
-    model: str
-    state: str  # starting, ready or stopping
-    proxy: str = ""
-
-
-class _Running(msgspec.Struct):
-    running: list[RunningModel] | None = None
-
-
 class _Event(msgspec.Struct):
     type: str = ""
     data: msgspec.Raw = msgspec.Raw(b"")
@@ -60,14 +48,6 @@ class SwapClient:
         self._certificate = certificate
         self._session, self._url = session, url.rstrip("/")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-
-    async def running(self) -> list[RunningModel]:
-        """The models that are not stopped."""
-        async with self._get("/running", total=_ANSWER_SECONDS) as response:
-            body = bytearray()
-            async for chunk in response.content.iter_any():
-                self._append(body, chunk)
-            return msgspec.json.decode(body, type=_Running).running or []
 
     async def states(self) -> AsyncIterator[dict[str, str]]:
         """Every model's state, at once and after each change."""
@@ -106,9 +86,9 @@ class SwapClient:
         return context
 
     @asynccontextmanager
-    async def _get(self, path: str, total: float | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _get(self, path: str) -> AsyncIterator[aiohttp.ClientResponse]:
         # A redirect is not followed: an ID such as ../../upstream/m would lead to a route that starts a model.
-        timeout = aiohttp.ClientTimeout(total=total, sock_connect=_ANSWER_SECONDS)
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=_ANSWER_SECONDS)
         try:
             url = URL(self._url + path, encoded=True)
             async with self._session.get(

@@ -37,9 +37,6 @@ class Routing(ABC):
         With negative weights it is the lightest of the full ones. The time does not depend on how many there are.
         """
 
-    def may_overlap(self, first: str, second: str) -> bool:
-        return second in self.overlapping(first)
-
     def companions(self, model: str, met: Met = ()) -> set[str]:
         """The models that are meant to run beside this one."""
         return self.overlapping(model)

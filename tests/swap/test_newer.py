@@ -25,7 +25,7 @@ def case(name):
 
 
 def overlaps(config):
-    return {"+".join(pair) for pair in combinations(config.models, 2) if config.routing.may_overlap(*pair)}
+    return {f"{a}+{b}" for a, b in combinations(config.models, 2) if b in config.routing.overlapping(a)}
 
 
 @pytest.mark.parametrize("path", sorted(CASES.glob("ok-*")), ids=lambda path: path.stem)

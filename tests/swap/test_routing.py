@@ -15,7 +15,7 @@ def routing(models="abcdef", **keys):
 
 def test_by_default_one_model_runs():
     alone = routing("ab")
-    assert (alone.may_overlap("a", "b"), alone.evicted("a", ["a", "b"])) == (False, {"b"})
+    assert ("b" in alone.overlapping("a"), alone.evicted("a", ["a", "b"])) == (False, {"b"})
     assert alone.heaviest({"a": 1, "b": 2}) == {"a": {"a"}, "b": {"b"}}
 
 
@@ -28,7 +28,7 @@ def test_groups():
     for found in (routing(groups=groups), routing(routing={"router": {"settings": {"groups": groups}}})):
         assert found.evicted("d", "abcef") == set("bcef")
         assert found.evicted("b", "acd") == set()
-        assert found.may_overlap("d", "b") and not found.may_overlap("d", "f")
+        assert "b" in found.overlapping("d") and "f" not in found.overlapping("d")
         weights = {model: weight for weight, model in enumerate("abcdef", 1)}
         assert (found.heaviest(weights)["a"], found.heaviest(weights)["d"]) == (set("abcf"), set("abcd"))
 
@@ -87,7 +87,7 @@ def test_matrix_agrees_with_multiplying_it_out(sets, running):
     if all(text.count(model) <= 1 for model in weights):
         assert heaviest == max((each for each in allowed if "a" in each), key=lambda s: sum(map(weights.get, s)))
     for pair in combinations("abcdef", 2):
-        assert found.may_overlap(*pair) == any(set(pair) <= each for each in allowed)
+        assert (pair[1] in found.overlapping(pair[0])) == any(set(pair) <= each for each in allowed)
 
     def cost(models):
         return len(models) + 2 * ("b" in models)
@@ -105,7 +105,7 @@ def test_astronomically_many_combinations():
     models = [f"m{index}" for index in range(200)]
     sets = {"s": " & ".join(f"({left}|{right})" for left, right in zip(models[::2], models[1::2], strict=True))}
     found = routing(models, matrix={"sets": sets})
-    assert found.may_overlap("m0", "m199") and not found.may_overlap("m0", "m1")
+    assert "m199" in found.overlapping("m0") and "m1" not in found.overlapping("m0")
     assert found.evicted("m0", models[1::2]) == {"m1"}
     assert len(found.evicted("m0", models[1:])) == 100
     assert found.heaviest({model: index for index, model in enumerate(models, 1)})["m0"] == {"m0", *models[3::2]}

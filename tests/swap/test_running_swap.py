@@ -53,17 +53,16 @@ def test_real_llama_swap(tmp_path, llama_swap_binary):
     async def talk(swap):
         async with aiohttp.ClientSession() as session:
             with pytest.raises(SwapError, match="401; set swap_api_key"):
-                await SwapClient(session, swap.url).running()
+                await anext(SwapClient(session, swap.url).states())
             client = SwapClient(session, swap.url, "key")
             states = client.states()
             assert await anext(states) == {"org/a b%": "stopped"}
             with pytest.raises(SwapError):
                 await anext(client.log("../../upstream/m/"))
-            assert await client.running() == []
+            assert await anext(client.states()) == {"org/a b%": "stopped"}
             await asyncio.to_thread(request, f"{swap.url}/upstream/m/", headers={"Authorization": "Bearer key"})
             while await anext(states) != {"org/a b%": "ready"}:
                 pass
-            assert [(each.model, each.state) for each in await client.running()] == [("org/a b%", "ready")]
             log = client.log("org/a b%")
             assert f"parent {swap.process.pid}".encode() in await anext(log)
             await log.aclose()
@@ -80,7 +79,7 @@ def test_real_llama_swap(tmp_path, llama_swap_binary):
 def test_nothing_listening():
     async def ask():
         async with aiohttp.ClientSession() as session:
-            await SwapClient(session, f"http://user:hunter2@127.0.0.1:{free_port()}").running()
+            await anext(SwapClient(session, f"http://user:hunter2@127.0.0.1:{free_port()}").states())
 
     with pytest.raises(SwapError, match=r"cannot reach llama-swap at http://\*\*\*@"):
         asyncio.run(ask())
