@@ -1,5 +1,6 @@
 """What the host looks like at one moment. Sizes are bytes, and GPUs are NVML indexes."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -73,6 +74,10 @@ class Holder(Struct, kw_only=True):
     launch: int | None = None
 
 
+def size_of(holders: Iterable[Holder]) -> int:
+    return sum(holder.bytes or 0 for holder in holders)
+
+
 class HeldGpu(Gpu, kw_only=True):
     """A card and who holds its memory. The holders with a size add up to `total - free`."""
 
@@ -100,7 +105,7 @@ class RunningGpu(Struct, kw_only=True):
 
     @property
     def stray_bytes(self) -> int:
-        return sum(holder.bytes or 0 for holder in self.strays)
+        return size_of(self.strays)
 
 
 class Running(Struct, kw_only=True):

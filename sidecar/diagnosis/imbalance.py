@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from sidecar.core.readings import Holder
+from sidecar.core.readings import Holder, size_of
 from sidecar.core.records import LaunchRecord
 from sidecar.core.units import MIB
 from sidecar.diagnosis.shortage import is_own
@@ -88,7 +88,7 @@ def _strays_between_readings(record: LaunchRecord, known: list[Excess]) -> list[
         Excess(
             owner="stray",
             gpu=gpu,
-            bytes=sum(holder.bytes or 0 for holder in holders),
+            bytes=size_of(holders),
             since="after it was ready" if late else "during the start",
             holders=holders,
         )

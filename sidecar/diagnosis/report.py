@@ -16,7 +16,7 @@ from sidecar.core.errors import InputError
 from sidecar.core.launches import Launch
 from sidecar.core.paths import home
 from sidecar.core.probes import ProbeResult
-from sidecar.core.readings import Holder, Running, Snapshot
+from sidecar.core.readings import Holder, Running, Snapshot, size_of
 from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import mask_argv, mask_text, secret_values
 from sidecar.core.text import listed, printable
@@ -314,10 +314,7 @@ def _rows_of_card(
             owner = holder.kind + (f" {page.code(holder.model)}" if holder.model else "")
         sizes = (_mebibytes(column[key].bytes, "not known") if key in column else "-" for column in columns)
         rows.append([f"GPU{gpu}", _process(page, holder), owner, *sizes])
-    totals = (
-        f"**{_mebibytes(sum(holder.bytes or 0 for holder in cards[gpu]))}**" if gpu in cards else "-"
-        for cards in moments
-    )
+    totals = (f"**{_mebibytes(size_of(cards[gpu]))}**" if gpu in cards else "-" for cards in moments)
     return [*rows, [f"GPU{gpu}", "**all**", "", *totals]]
 
 

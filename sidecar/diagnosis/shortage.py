@@ -3,13 +3,12 @@
 from msgspec import Struct
 
 from sidecar.core.plans import GpuPlan
-from sidecar.core.readings import Holder
+from sidecar.core.readings import Holder, size_of
 from sidecar.core.records import LaunchRecord
 from sidecar.core.text import listed
 from sidecar.core.units import MIB, size_text
 from sidecar.engines.cures import Failure
 from sidecar.watch.footprint import AT_FAILURE
-from sidecar.watch.frame import size_of
 
 _WORTH_NAMING = 32 * MIB
 _WORTH_MOVING = 256 * MIB

@@ -17,6 +17,7 @@ from sidecar.core.readings import (
     ProcessId,
     Reading,
     Snapshot,
+    size_of,
 )
 from sidecar.core.records import LaunchRecord
 from sidecar.core.units import GIB, MIB
@@ -138,11 +139,11 @@ def _held_gpu(gpu: GpuReading, reading: Reading, tenant_of: dict[int, Tenant], t
         _holder(use, gpu.index, reading, tenant_of.get(use.pid) or _ending_tenant(use, gpu.index, reading, tenants))
         for use in gpu.uses
     ]
-    unexplained = gpu.total - gpu.free - sum(holder.bytes or 0 for holder in holders)
+    unexplained = gpu.total - gpu.free - size_of(holders)
     is_blind = gpu.unified or reading.wsl or any(use.bytes is None for use in gpu.uses)
     if reading.foreign_pids:
         # No PID can be told from another, so only the sum of the compute processes says anything.
-        unexplained += sum(holder.bytes or 0 for holder in holders if holder.kind != "desktop")
+        unexplained += size_of(holder for holder in holders if holder.kind != "desktop")
         holders, is_blind = [holder for holder in holders if holder.kind == "desktop"], True
     for tenant in reversed(tenants):
         if presumed := _presumed_share(tenant, gpu, unexplained, is_blind, reading.uptime):
@@ -191,7 +192,7 @@ def _presumed_share(tenant: Tenant, gpu: GpuReading, unexplained: int, is_blind:
     planned = next((each for each in record.plan.gpus if each.index == gpu.index), None) if record.plan else None
     if not planned or tenant.held.get(gpu.index) or (tenant.leader_alive and not is_blind):
         return 0
-    before = sum(holder.bytes or 0 for holder in planned.holders if holder.kind == "unattributed")
+    before = size_of(holder for holder in planned.holders if holder.kind == "unattributed")
     arrived = unexplained - before
     if planned.budget:
         arrived = min(arrived, planned.budget + planned.overhead.bytes + GIB)
@@ -208,7 +209,7 @@ def without_holders(snapshot: Snapshot, will_go: Callable[[Holder], bool]) -> Sn
     """Counts as free what those holders have."""
 
     def freed(gpu: HeldGpu) -> HeldGpu:
-        released = sum(holder.bytes or 0 for holder in gpu.holders if will_go(holder))
+        released = size_of(holder for holder in gpu.holders if will_go(holder))
         staying = [holder for holder in gpu.holders if not will_go(holder)]
         return structs.replace(gpu, free=min(gpu.total, gpu.free + released), holders=staying)
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from sidecar.core.clock import uptime
-from sidecar.core.readings import Reading
+from sidecar.core.readings import Reading, size_of
 from sidecar.core.records import LaunchRecord
 from sidecar.core.units import MIB, size_text
 from sidecar.engines.registry import engine_for
@@ -180,4 +180,4 @@ class Settler:
 
     def _releasable(self, occupancy: Occupancy) -> dict[int, int]:
         gpus = [gpu for gpu in occupancy.snapshot.gpus if self._own.gpus is None or gpu.index in self._own.gpus]
-        return {gpu.index: sum(each.bytes or 0 for each in gpu.holders if each.kind in _RELEASABLE) for gpu in gpus}
+        return {gpu.index: size_of(each for each in gpu.holders if each.kind in _RELEASABLE) for gpu in gpus}

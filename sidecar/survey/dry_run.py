@@ -11,7 +11,7 @@ from sidecar.core.errors import InputError
 from sidecar.core.launches import Changes
 from sidecar.core.plans import Figure, Finding, Mode, Need, Plan
 from sidecar.core.probes import ProbeResult
-from sidecar.core.readings import Holder, Running, Snapshot
+from sidecar.core.readings import Holder, Running, Snapshot, size_of
 from sidecar.core.records import LaunchRecord
 from sidecar.core.settings import find_settings
 from sidecar.core.settings_file import load_settings
@@ -246,7 +246,7 @@ class DryRun:
             yield Finding("models_unseen", "warning", text)
         if going := [holder for holder in holders if leaves(holder)]:
             names = list(dict.fromkeys(holder.model or holder.name for holder in going))
-            size = size_text(sum(holder.bytes or 0 for holder in going))
+            size = size_text(size_of(going))
             text = f"Counted as free: {size} of {listed(names)}, which stop{'s' * (len(names) == 1)} first"
             is_entry = not self.config or plan.model in self.config.models
             yield Finding("freed_first", "info", text + ("." if is_entry else " once this is in llama-swap's config."))

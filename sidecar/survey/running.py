@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from sidecar.core.plans import Finding
-from sidecar.core.readings import Holder, Running, RunningGpu, Snapshot
+from sidecar.core.readings import Holder, Running, RunningGpu, Snapshot, size_of
 from sidecar.core.records import GpuSeen, LaunchRecord, Role, Seen, Stray
 from sidecar.core.text import listed
 from sidecar.core.units import MIB, size_text
@@ -37,7 +37,7 @@ def measure(record: LaunchRecord, snapshot: Snapshot) -> tuple[Running, Seen]:
     gpus = []
     for gpu, holders in held.items():
         misplaced = [each for each in holders if any((stray.gpu, stray.pid) == (gpu, each.pid) for stray in strays)]
-        own = sum(each.bytes or 0 for each in holders if each not in misplaced)
+        own = size_of(each for each in holders if each not in misplaced)
         gpus.append(RunningGpu(index=gpu, held=own, strays=misplaced))
     if not seen.gpus:
         cards = {gpu.index: gpu for gpu in snapshot.gpus}

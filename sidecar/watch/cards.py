@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from sidecar.core.learned import CardPeriod
-from sidecar.core.readings import HeldGpu, ProcessId
+from sidecar.core.readings import HeldGpu, ProcessId, size_of
 from sidecar.core.records import LaunchRecord
 from sidecar.core.units import MIB
 from sidecar.state.database import StateError
 from sidecar.state.learning import is_wake
 from sidecar.state.store import Store
-from sidecar.watch.frame import Frame, size_of
+from sidecar.watch.frame import Frame
 
 MOST_PERIODS = 20
 LONGEST_PERIOD = 86400.0

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from sidecar.core.readings import HeldGpu, Holder
+from sidecar.core.readings import HeldGpu, Holder, size_of
 from sidecar.core.records import GpuSeen, LaunchRecord, Role, Sample
 from sidecar.core.units import GIB, MIB
 from sidecar.occupancy.strays import SMALLEST_CONTEXT, StrayFinder
-from sidecar.watch.frame import Frame, size_of
+from sidecar.watch.frame import Frame
 
 LOADING = 3 * GIB // 2  # a process this large holds more than a context and NCCL
 DISTURBANCE = 96 * MIB
@@ -57,7 +57,7 @@ class Footprint:
                 gpu.peak = 0
         strays = self.strays.present
         self.own = {
-            gpu: sum(holder.bytes or 0 for holder in holders if (gpu, holder.pid) not in strays)
+            gpu: size_of(holder for holder in holders if (gpu, holder.pid) not in strays)
             for gpu, holders in held.items()
         }
         if not starting and not self._has_ended and not hanging:

@@ -1,7 +1,7 @@
 """One reading with its holders named: the input of each step of the watcher."""
 
 from sidecar.core.probes import PROBE_NAME
-from sidecar.core.readings import HeldGpu, Holder, Reading
+from sidecar.core.readings import HeldGpu, Holder, Reading, size_of
 from sidecar.occupancy.holders import Occupancy
 
 
@@ -34,7 +34,3 @@ class Frame:
         NVML gives free memory and the processes in two calls. Where they disagree, the lower free figure is used.
         """
         return max(0, min(gpu.free, gpu.total - size_of(gpu.holders))) + self._probes.get(gpu.index, 0)
-
-
-def size_of(holders: list[Holder]) -> int:
-    return sum(holder.bytes or 0 for holder in holders)

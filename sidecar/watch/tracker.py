@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from sidecar.core.plans import Plan
+from sidecar.core.readings import size_of
 from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.secrets import MASK
 from sidecar.core.units import MIB
@@ -12,7 +13,7 @@ from sidecar.engines.metrics import EngineReport
 from sidecar.engines.registry import engine_for
 from sidecar.swap.config import Entry
 from sidecar.watch.footprint import Footprint, LastReadings, SleepState, Timeline
-from sidecar.watch.frame import Frame, size_of
+from sidecar.watch.frame import Frame
 from sidecar.watch.logs import LaunchLog, LogFile, secrets_of
 from sidecar.watch.outcome import EndSigns, SwapView, judge
 from sidecar.watch.processes import Members, System

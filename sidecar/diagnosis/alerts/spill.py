@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 from sidecar.core.plans import GpuPlan, Plan
-from sidecar.core.readings import HeldGpu
+from sidecar.core.readings import HeldGpu, size_of
 from sidecar.core.status import Alert
 from sidecar.core.units import GIB, MIB, size_text
 from sidecar.diagnosis.alerts.detector import DetectorInput, key_of, launch_alert
 from sidecar.planner.explain import holders_text
-from sidecar.watch.frame import size_of
 
 LEAST_MISSING = 128 * MIB
 LEAST_SHARE_MISSING = 0.1

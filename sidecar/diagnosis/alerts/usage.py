@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from itertools import pairwise
 from statistics import median
 
-from sidecar.core.readings import HeldGpu, ProcessId
+from sidecar.core.readings import HeldGpu, ProcessId, size_of
 from sidecar.core.records import LaunchRecord
 from sidecar.core.status import Alert
 from sidecar.core.units import GIB, MIB, size_text
 from sidecar.diagnosis.alerts.detector import DetectorInput, key_of, launch_alert, process_text
-from sidecar.watch.frame import size_of
 from sidecar.watch.tracker import LaunchTracker
 
 SPANS = 6  # a leak raises the minimum in each of these spans; a warm-up raises it only once or twice

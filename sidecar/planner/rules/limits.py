@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from sidecar.core.plans import SAME_VALUE, Finding
-from sidecar.core.readings import CLEAN_BELOW
+from sidecar.core.readings import CLEAN_BELOW, size_of
 from sidecar.core.units import MIB
 from sidecar.planner.draft import LEAST_SLACK, Draft
 from sidecar.planner.explain import holders_text, sentence, shortage_text
@@ -102,7 +102,7 @@ def _keep_for_context(draft: Draft) -> None:
 def await_leavers(draft: Draft) -> None:
     """A value halved for memory that is on its way back would waste the card for the whole run."""
     sizing, requested = draft.sizing, draft.requested
-    leaving = [sum(each.bytes or 0 for each in card.holders if each.kind == "leaving") for card in sizing.cards]
+    leaving = [size_of(each for each in card.holders if each.kind == "leaving") for card in sizing.cards]
     if not any(leaving) or draft.value >= requested / 2:
         return
     cards = [structs.replace(c, available=c.available + size) for c, size in zip(sizing.cards, leaving, strict=True)]
