@@ -41,7 +41,7 @@ def state_dir() -> str:
 
 def writable_by_others(path: str) -> str | None:
     """The first part of `path` through which another local user could replace it; None if there is none."""
-    parts = {*_with_parents(os.path.abspath(path)), *_with_parents(os.path.realpath(path))}
+    parts = {*with_parents(os.path.abspath(path)), *with_parents(os.path.realpath(path))}
     for part in sorted(parts):
         try:
             info = os.lstat(part)
@@ -58,9 +58,9 @@ def writable_by_others(path: str) -> str | None:
     return None
 
 
-def _with_parents(path: str) -> list[str]:
+def with_parents(path: str) -> list[str]:
     parent = os.path.dirname(path)
-    return [path] if parent == path else [path, *_with_parents(parent)]
+    return [path] if parent == path else [path, *with_parents(parent)]
 
 
 def _is_private_group(gid: int) -> bool:

@@ -14,6 +14,7 @@ ENGINES: tuple[Engine, ...] = (Vllm("vllm", "vLLM"), Sglang("sglang", "SGLang"),
 GUARDED_ENGINE: EngineName = "vllm"  # the one that the guard is a plugin of
 SLEEPING_ENGINE: EngineName = "vllm"  # the one that llama-swap's vllm-wrapper starts and wakes
 
+_LONGEST_ENGINE_CALL = 8  # words, from the interpreter to the engine's first argument
 _BY_NAME = {
     engine.name: engine
     for engine in (*ENGINES, Engine("other", "no known engine"), Engine("unknown", "unknown engine"))
@@ -29,6 +30,14 @@ def find_engine(words: Sequence[str]) -> tuple[EngineName, int] | None:
     if not words:
         return None
     return _behind_python(words) if is_python(words[0]) else _program_at(words, 0)
+
+
+def find_engine_among(words: Sequence[str]) -> tuple[EngineName, int] | None:
+    """An engine's command somewhere among the words, and where its arguments begin."""
+    for at in range(len(words)):
+        if found := find_engine(words[at : at + _LONGEST_ENGINE_CALL]):
+            return found[0], at + found[1]
+    return None
 
 
 def is_engine_program(name: str) -> bool:

@@ -7,6 +7,7 @@ from functools import partial
 
 from sidecar.core.invocation import find_on_path
 from sidecar.core.launches import Changes, Engine, Installation, Launch
+from sidecar.core.paths import with_parents
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.interpreters import interpreter_of, is_python
@@ -141,7 +142,7 @@ def uv_python(call: UvCall, package: str, env: Mapping[str, str]) -> str | None:
         path = os.path.join(call.cwd, wanted)
         return path if os.path.isfile(path) else _python_in(path, "")
     conda = env.get("CONDA_PREFIX") if env.get("CONDA_DEFAULT_ENV") not in ("base", "root") else None
-    nearby = (os.path.join(folder, ".venv") for folder in _upwards(os.path.abspath(call.cwd)))
+    nearby = (os.path.join(folder, ".venv") for folder in with_parents(os.path.abspath(call.cwd)))
     if venv := active or conda or next(filter(os.path.isdir, nearby), None):
         return _python_in(os.path.join(call.cwd, venv), wanted)
     path = env.get("PATH", os.defpath)
@@ -156,14 +157,9 @@ def _installed_tool(call: UvCall, package: str, env: Mapping[str, str]) -> str |
     return _python_in(os.path.join(call.cwd, env.get("UV_TOOL_DIR") or os.path.join(data, "uv", "tools"), package), "")
 
 
-def _upwards(folder: str) -> list[str]:
-    parent = os.path.dirname(folder)
-    return [folder] if parent == folder else [folder, *_upwards(parent)]
-
-
 def _project_root(start: str) -> str | None:
     """The folder that holds the environment: the project's, or its workspace's where the lock file is there."""
-    files = ((folder, read_small_file(os.path.join(folder, "pyproject.toml"))) for folder in _upwards(start))
+    files = ((folder, read_small_file(os.path.join(folder, "pyproject.toml"))) for folder in with_parents(start))
     projects = [(folder, text) for folder, text in files if text is not None]
     if not projects or re.search(rb"(?m)^managed\s*=\s*false", projects[0][1]):
         return None

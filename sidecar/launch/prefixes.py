@@ -8,8 +8,9 @@ from msgspec import Struct, structs
 
 from sidecar.core.invocation import find_on_path
 from sidecar.core.launches import Command
+from sidecar.engines.flags import ReadFile
 from sidecar.launch.options import Option, has_option, last_value, name_set, read_options, values_of
-from sidecar.launch.programs import ReadFile, find_program, read_small_file
+from sidecar.launch.programs import find_program, read_small_file
 
 _MOST_PREFIXES = 16
 _LONGEST_SHEBANG = 512

@@ -2,12 +2,9 @@
 
 import os
 import stat
-from collections.abc import Callable
 
 from sidecar.core.invocation import find_on_path
 from sidecar.core.launches import Command
-
-ReadFile = Callable[[str], bytes | None]
 
 SHELLS = frozenset(("sh", "bash", "dash", "zsh", "ksh", "ash", "fish"))
 _LARGEST_FILE = 1 << 20

@@ -14,13 +14,13 @@ from sidecar.core.guard import GuardReport
 from sidecar.core.launches import Changes, Engine, EngineArgs, Launch, Launcher
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
-from sidecar.engines.registry import ENGINES, engine_for, engine_of_name, find_engine
+from sidecar.engines.registry import ENGINES, engine_for, engine_of_name, find_engine_among
 from sidecar.launch.devices import NAME_THE_GPUS, hides_every_card, place, place_as_set, rule_out_gpus, use_no_gpu
 from sidecar.launch.guard import WRAP_INSIDE, GuardFiles, ScriptText, guard_env, take_report
 from sidecar.launch.options import has_option, name_set, read_options, whole_number
 from sidecar.launch.prefixes import InnerCommand
 from sidecar.launch.programs import SHELLS, read_small_file
-from sidecar.launch.shape import Rewritten, Shape, block, local_url
+from sidecar.launch.shape import SEVERAL_HOSTS, Rewritten, Shape, block, local_url
 from sidecar.state.store import Store
 from sidecar.swap.wrapping import unwrap
 
@@ -31,9 +31,7 @@ SCRIPT_ENDINGS = (".sh", ".bash", ".zsh", ".py", ".ps1", ".bat", ".cmd")
 _TP_FLAGS = ("--tp", "-tp", "--tp-size", "--tensor-parallel", "--tensor-parallel-size")
 _FRACTION_FLAGS = [flag for each in ENGINES if each.value_flag for flag in (each.value_flag, *each.value_abbreviations)]
 _HIDDEN = "a script or another program starts the engine, and is never rewritten"
-_SEVERAL_HOSTS = "it may run over several hosts, and only this one's memory can be seen"
 _MOST_SCRIPTS, _LONGEST_SCRIPT = 4, 65536
-_LONGEST_ENGINE_CALL = 8  # words, from the interpreter to the engine's first argument
 
 
 def loose_words(words: Sequence[str]) -> list[str]:
@@ -46,14 +44,6 @@ def loose_words(words: Sequence[str]) -> list[str]:
         for piece in re.findall(r"""'[^']*'|"[^"]*"|[;&|\n]+|[^\s;&|]+""", word.replace("\\\n", " ")):
             found.append(";" if piece[0] in ";&|\n" else piece.strip("'\""))
     return found
-
-
-def _embedded_engine(words: Sequence[str]) -> tuple[Engine, int] | None:
-    """An engine's command somewhere among the words, and where its arguments begin."""
-    for at in range(len(words)):
-        if found := find_engine(words[at : at + _LONGEST_ENGINE_CALL]):
-            return found[0], at + found[1]
-    return None
 
 
 def flag_value(words: Sequence[str], flags: Sequence[str]) -> str | None:
@@ -78,7 +68,7 @@ def read_hints(
 ) -> tuple[Engine, EngineArgs]:
     """`named` is what an image's or a service's name suggests."""
     words = loose_words(words)
-    if found := _embedded_engine(words):
+    if found := find_engine_among(words):
         engine, start = found
     else:
         scripts = [word for word in words if word.endswith(SCRIPT_ENDINGS)] or words[:1]
@@ -137,7 +127,7 @@ def open_by_settings(launch: Launch, settings: ModelSettings, words: Sequence[st
     elif not settings.value_env and is_shell_string(words):
         block(launch, "a flag cannot be added to a shell string", "use `value_env` in place of `value_flag`")
     elif launch.args.multi_host:
-        block(launch, _SEVERAL_HOSTS)
+        block(launch, SEVERAL_HOSTS)
     elif launch.args.utilization is None and launch.launcher != "script":
         # Its own default may be far below the engine's. Only a script's is learned from a watched launch.
         name = settings.value_env or settings.value_flag
@@ -156,7 +146,7 @@ def open_to_guard(launch: Launch, settings: ModelSettings, script: ScriptText, r
         take_report(launch, report)
     if (report or settings.model_path) and engine_for(launch.engine).has_guard:
         if launch.args.problem or launch.args.multi_host:
-            launch.obstacle = launch.args.problem or _SEVERAL_HOSTS
+            launch.obstacle = launch.args.problem or SEVERAL_HOSTS
         else:
             launch.takes_value, launch.obstacle, launch.remedy = True, None, None
 

@@ -17,6 +17,7 @@ from sidecar.launch.prefixes import InnerCommand
 from sidecar.state.store import Store, unless_broken
 
 T = TypeVar("T")
+SEVERAL_HOSTS = "it may run over several hosts, and only this one's memory can be seen"
 
 
 class Rewritten(Struct, frozen=True):
@@ -153,7 +154,7 @@ def open_to_changes(launch: Launch) -> None:
     if launch.args.problem:
         block(launch, launch.args.problem)
     elif launch.args.multi_host:
-        block(launch, "it may run over several hosts, and only this one's memory can be seen")
+        block(launch, SEVERAL_HOSTS)
 
 
 def engine_overrides(launch: Launch, changes: Changes, guard_folder: str | None) -> dict[str, str]:

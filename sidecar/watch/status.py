@@ -9,7 +9,7 @@ from sidecar.core.readings import HeldGpu, Holder, size_of
 from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.status import GpuStatus, ModelState, ModelStatus, Share, ShareKind
 from sidecar.core.units import MIB
-from sidecar.engines.registry import find_engine
+from sidecar.engines.registry import find_engine_among
 from sidecar.occupancy.holders import STATE_OF_PHASE
 from sidecar.swap.config import Entry
 from sidecar.swap.wrapping import unwrap
@@ -128,5 +128,5 @@ def copy_of(record: LaunchRecord) -> LaunchRecord:
 
 def engine_of(entry: Entry) -> Engine:
     """Guessed from the command, for a model that has not been launched yet."""
-    words = unwrap(entry.argv).argv
-    return next((found[0] for at in range(len(words)) if (found := find_engine(words[at : at + 8]))), "unknown")
+    found = find_engine_among(unwrap(entry.argv).argv)
+    return found[0] if found else "unknown"

@@ -15,7 +15,7 @@ from typing import Any
 from msgspec import json
 
 from sidecar.core.launches import Changes, Launch
-from sidecar.core.paths import writable_by_others, write_if_changed
+from sidecar.core.paths import with_parents, writable_by_others, write_if_changed
 from sidecar.launch.container.client import decode
 from sidecar.launch.container.shape import GUARD_MOUNT
 from sidecar.launch.guard import GuardFiles, GuardUnusable, guard_settings, loading_env
@@ -34,11 +34,10 @@ def implicit_files(env: Mapping[str, str], start: str) -> Iterator[list[str]]:
     """The lists of files that Compose may be using where no `-f` is given, the likeliest first."""
     if named := env.get("COMPOSE_FILE"):
         yield named.split(env.get("COMPOSE_PATH_SEPARATOR") or ":")
-    folder = os.path.abspath(start)
-    while not (found := _first_file(folder, _NAMES)) and folder != os.path.dirname(folder):
-        folder = os.path.dirname(folder)
-    if found:
-        yield found + _first_file(folder, _OVERRIDES)
+    for folder in with_parents(os.path.abspath(start)):
+        if found := _first_file(folder, _NAMES):
+            yield found + _first_file(folder, _OVERRIDES)
+            return
 
 
 def _first_file(folder: str, names: Sequence[str]) -> list[str]:
