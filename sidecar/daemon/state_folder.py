@@ -29,7 +29,7 @@ class StateFolder:
         self._on_wakeup = on_wakeup
         self._lock: int | None = None
         self._fifo: int | None = None
-        self._set_aside = self._databases_set_aside()
+        self._set_aside = database.set_aside_in(self.path)
         self._check_due = self._prune_due = 0.0
         self._wakeups = 0
         self._thread = Workers("upkeep")
@@ -83,18 +83,11 @@ class StateFolder:
         except database.StateError as error:
             return str(error)
         finally:
-            known, self._set_aside = self._set_aside, self._databases_set_aside()
+            known, self._set_aside = self._set_aside, database.set_aside_in(self.path)
             for name in sorted(self._set_aside - known):
-                log.warning("The database was corrupt, so a new one was started. The old one is kept as %s.", name)
+                path = os.path.join(self.path, name)
+                log.warning("The database was corrupt, so a new one was started. The old one is kept as %s.", path)
         return None
-
-    def _databases_set_aside(self) -> set[str]:
-        try:
-            names = os.listdir(self.path)
-        except OSError:
-            return set()
-        kept = (name for name in names if name.startswith(f"{database.FILE_NAME}.corrupt"))
-        return {os.path.join(self.path, name) for name in kept if not name.endswith(("-wal", "-shm"))}
 
     def _is_open(self, descriptor: int | None, name: str) -> bool:
         try:

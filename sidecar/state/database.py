@@ -129,6 +129,15 @@ def _migrate(connection: sqlite3.Connection) -> None:
         connection.executescript(f"BEGIN IMMEDIATE; {MIGRATIONS[version]} PRAGMA user_version = {version + 1}; COMMIT;")
 
 
+def set_aside_in(folder: str) -> set[str]:
+    """The names of the corrupt databases that were kept."""
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return set()
+    return {name for name in names if name.startswith(f"{FILE_NAME}.corrupt-") and not name.endswith(("-wal", "-shm"))}
+
+
 def _set_aside(path: str) -> None:
     kept = f"{path}.corrupt-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     for suffix in ("", "-wal", "-shm"):

@@ -36,8 +36,7 @@ def check_state(setup: Setup) -> Iterator[Check]:
     if damaged := unless_broken(setup.store.find_damage):
         text = f"Some rows of the state are damaged, and are skipped: {listed(damaged)}."
         yield Check("state", "note", text, "Check the disk. All else in the state is still used.")
-    kept = sorted(each.name for each in folder.glob(f"{database.FILE_NAME}.corrupt-*"))
-    if names := [name for name in kept if not name.endswith(("-wal", "-shm"))]:
+    if names := sorted(database.set_aside_in(setup.state_dir)):
         text = f"A corrupt database was set aside, and what it had learned is not used: {listed(names)}."
         yield Check("state", "note", text, f"Check the disk, then delete {folder / database.FILE_NAME}.corrupt-*.")
     if not signals.is_enabled(setup.state_dir):
