@@ -90,8 +90,8 @@ class Bench:
 
 def clean_env() -> dict[str, str]:
     """This process's environment, without what would steer Python or the sidecar."""
-    steering = ("PYTHON", "SIDECAR_", "CUDA_VISIBLE_DEVICES", "NOTIFY_SOCKET")
-    return {name: value for name, value in os.environ.items() if not name.startswith(steering)}
+    dropped = ("PYTHON", "SIDECAR_", "CUDA_VISIBLE_DEVICES", "NOTIFY_SOCKET")
+    return {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
 
 
 def _run(command: list[str]) -> None:

@@ -69,27 +69,29 @@ class Queries:
 
     async def plan(self, model: str, *, with_options: bool = False) -> Plan:
         """A dry run on the latest reading. It never probes."""
-        if (reading := self._watcher_thread.reading) is None:
-            raise Busy(_NOT_READ)
+        reading = self._reading_or_busy()
         return await self._with_workspace(
             self._planners, lambda workspace: _plan(workspace, reading, model, with_options)
         )
 
     async def together(self) -> Packing:
-        if (reading := self._watcher_thread.reading) is None:
-            raise Busy(_NOT_READ)
+        reading = self._reading_or_busy()
         return await self._with_workspace(self._planners, lambda workspace: _together(workspace, reading))
 
     async def description(self, leader: ProcessId) -> LaunchRecord | None:
         """An unwrapped launch's record, with its set-up and plan. None if it does not run its entry as written."""
-        if (reading := self._watcher_thread.reading) is None:
-            raise Busy(_NOT_READ)
+        reading = self._reading_or_busy()
         tenants = await self._with_workspace(self._planners, lambda workspace: survey(workspace, reading).tenants)
         return next((each.record for each in tenants if each.record.leader == leader and each.record.plan), None)
 
     def close(self) -> None:
         self._readers.close()
         self._planners.close()
+
+    def _reading_or_busy(self) -> Reading:
+        if (reading := self._watcher_thread.reading) is None:
+            raise Busy(_NOT_READ)
+        return reading
 
     def _latest_reading(self) -> Reading:
         """No request waits for NVML."""

@@ -25,6 +25,7 @@ from sidecar.daemon.swap_link import SwapLink
 from sidecar.daemon.tasks import Busy, InterruptibleSleep, Tasks, Workers
 from sidecar.daemon.webhook import Webhook
 from sidecar.engines.metrics import read_metrics
+from sidecar.host.nvml import MODULE_VARIABLE
 from sidecar.launch.containers import find_containers
 from sidecar.state.database import StateError
 from sidecar.state.signals import is_enabled
@@ -54,18 +55,18 @@ class Pollers:
         self._tasks = Tasks()
         self._container_threads = Workers("containers", threads=2, most_jobs=16)
 
-    def start(self, wants: Requests, failed: list[LaunchRecord]) -> None:
+    def start(self, requests: Requests, failed: list[LaunchRecord]) -> None:
         for record in failed:
             self._tasks.start(f"the cure for launch {record.id}", partial(self._cure, record))
-        for poll in wants.health:
+        for poll in requests.health:
             self._tasks.start(f"the health poll of launch {poll.launch}", partial(self._health, poll))
-        for poll in wants.metrics:
+        for poll in requests.metrics:
             self._tasks.start(f"the metrics poll of launch {poll.launch}", partial(self._metrics, poll))
-        for record in wants.containers:
+        for record in requests.containers:
             self._tasks.start(f"the container look-up of launch {record.id}", partial(self._containers, record))
-        for record in wants.unwrapped:
+        for record in requests.unwrapped:
             self._tasks.start(f"the description of launch {record.id}", partial(self._describe, record))
-        for record in wants.plans:
+        for record in requests.plans:
             self._tasks.start(f"the dry run for launch {record.id}", partial(self._plan, record))
 
     async def close(self) -> None:
@@ -118,7 +119,7 @@ class Pollers:
 @dataclass
 class _Step:
     status: Status
-    wants: Requests
+    requests: Requests
     failed: list[LaunchRecord]  # whose cure is to be worked out
     alerts: list[Alert]  # those that opened or closed
     notes: list[str]
@@ -166,13 +167,13 @@ class SampleLoop:
             )
         step = await self.watcher_thread.call(self._step, reading)
         self._publish(step.status)
-        self.link.follow_logs(step.wants.logs)
-        self.pollers.start(step.wants, step.failed)
+        self.link.follow_logs(step.requests.logs)
+        self.pollers.start(step.requests, step.failed)
         for note in step.notes:
             log.info("%s", note)
         for alert in step.alerts:
             self._announce(alert)
-        return step.wants.fast or bool(step.failed)
+        return step.requests.fast or bool(step.failed)
 
     def _step(self, watcher: Watcher, reading: Reading | None) -> _Step:
         monitor = self.watcher_thread.monitor
@@ -181,7 +182,7 @@ class SampleLoop:
         status = Status(
             version=__version__,
             time=time.time(),
-            simulated=bool(os.environ.get("SIDECAR_NVML_MODULE")),
+            simulated=bool(os.environ.get(MODULE_VARIABLE)),
             enabled=is_enabled(self.watcher_thread.configuration.workspace.state_dir),
             gpus=watcher.gpus(),
             models=watcher.models(),

@@ -1,8 +1,8 @@
 """Loads NVML, and falls back on older calls where the driver or the binding lacks the newer ones."""
 
 import os
-import sys
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from sidecar.core.readings import GpuUse
@@ -52,9 +52,7 @@ class Nvml:
     """A started NVML. `calls` is the binding itself."""
 
     def __init__(self) -> None:
-        name = os.environ.get(MODULE_VARIABLE) or "pynvml"
-        __import__(name)
-        self.calls: Any = sys.modules[name]
+        self.calls: Any = import_module(os.environ.get(MODULE_VARIABLE) or "pynvml")
         self.calls.nvmlInit()
         self._has_memory_v2 = True
         self._lists = {kind: self._versions_of(f"nvmlDeviceGet{kind}RunningProcesses") for kind in _LISTS}
