@@ -13,7 +13,7 @@ from sidecar.core.readings import Reading
 from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.text import listed
 from sidecar.diagnosis.guard import cure_for_lost_guard, guard_changes, value_used
-from sidecar.diagnosis.shortage import Shortage, holder_name, holders_to_move
+from sidecar.diagnosis.shortage import ShortCard, holder_name, holders_to_move
 from sidecar.engines.cures import Failure
 from sidecar.engines.registry import engine_for
 from sidecar.state.signals import is_enabled
@@ -62,7 +62,7 @@ def find_since(
     return since
 
 
-def cure_of(record: LaunchRecord, advice: str, failure: Failure | None, card: Shortage | None, since: Since) -> str:
+def cure_of(record: LaunchRecord, advice: str, failure: Failure | None, card: ShortCard | None, since: Since) -> str:
     """`advice` is what the user can do about this cause. `failure` and `card` are for a lack of memory."""
     plan = since.plan
     if since.good:
@@ -106,7 +106,7 @@ def _command_has_changed(record: LaunchRecord, plan: Plan) -> bool:
     return not re.search(f"{pattern}$", " ".join(plan.original_argv))
 
 
-def _with_holders(record: LaunchRecord, advice: str, card: Shortage, since: Since) -> str:
+def _with_holders(record: LaunchRecord, advice: str, card: ShortCard, since: Since) -> str:
     """Others' memory does not change a KV cache that is sized by the value as written."""
     plan = record.plan
     was_lowered = bool(guard_changes(record)) or (plan and plan.changes.utilization)

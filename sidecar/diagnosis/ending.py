@@ -10,7 +10,7 @@ from sidecar.core.records import FAILURES, Cause, LaunchRecord, Outcome
 from sidecar.core.text import printable
 from sidecar.core.units import size_text
 from sidecar.diagnosis.cures import Since, cure_of
-from sidecar.diagnosis.shortage import Shortage, shortage_of, shortage_text
+from sidecar.diagnosis.shortage import ShortCard, shortage_of, shortage_text
 from sidecar.engines.cures import OUTSIDE_CAUSES
 from sidecar.engines.failures import CANNOT_RUN
 from sidecar.engines.registry import engine_for
@@ -43,7 +43,7 @@ class Ending(Struct):
     cure: str | None = None
     cause: Cause | None = None
     gpu: int | None = None  # None where no card has a part in it
-    shortage: Shortage | None = None
+    shortage: ShortCard | None = None
     summary: str = ""  # the text without the log's line
 
     def __post_init__(self) -> None:

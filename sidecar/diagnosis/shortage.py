@@ -15,7 +15,7 @@ _WORTH_MOVING = 256 * MIB
 _MOST_NAMED = 5
 
 
-class Shortage(Struct, kw_only=True):
+class ShortCard(Struct, kw_only=True):
     gpu: int
     at_failure: bool  # False where nobody read the card then: `holders` and `free` are as the launch began
     holders: list[Holder]  # other programs and models, largest first
@@ -32,7 +32,7 @@ def is_own(holder: Holder, record: LaunchRecord) -> bool:
     return holder.launch == record.id or holder.pid in pids or is_woken
 
 
-def shortage_of(record: LaunchRecord, failure: Failure) -> Shortage | None:
+def shortage_of(record: LaunchRecord, failure: Failure) -> ShortCard | None:
     """None if no card of the launch is known."""
     cards = _at_failure(record) or _at_launch(record)
     if not cards:
@@ -49,7 +49,7 @@ def shortage_of(record: LaunchRecord, failure: Failure) -> Shortage | None:
     return card
 
 
-def _at_failure(record: LaunchRecord) -> list[Shortage]:
+def _at_failure(record: LaunchRecord) -> list[ShortCard]:
     totals = {gpu.index: gpu.total for gpu in record.seen.gpus}
     cards = []
     for gpu, held in record.seen.holders.get(AT_FAILURE, {}).items():
@@ -64,7 +64,7 @@ def _at_failure(record: LaunchRecord) -> list[Shortage]:
             peak = sum(each.peak for each in record.seen.gpus if each.index == gpu) + _strays_on(gpu, record)
             own = max(own, min(peak, total - size_of(others)))
         cards.append(
-            Shortage(
+            ShortCard(
                 gpu=gpu,
                 at_failure=True,
                 holders=others,
@@ -76,12 +76,12 @@ def _at_failure(record: LaunchRecord) -> list[Shortage]:
     return cards
 
 
-def _at_launch(record: LaunchRecord) -> list[Shortage]:
+def _at_launch(record: LaunchRecord) -> list[ShortCard]:
     """A plan that does not know the launch's cards lists all of them."""
     planned = record.plan.gpus if record.plan else []
     known = record.gpus or [gpu.index for gpu in (record.seen.gpus or (planned if len(planned) == 1 else ()))]
     return [
-        Shortage(
+        ShortCard(
             gpu=card.index,
             at_failure=False,
             holders=[holder for holder in card.holders if not is_own(holder, record)],
@@ -100,7 +100,7 @@ def _strays_on(gpu: int, record: LaunchRecord) -> int:
     return sum(stray.bytes for stray in record.seen.strays if stray.gpu == gpu)
 
 
-def _short_by_readings(record: LaunchRecord, card: Shortage) -> int | None:
+def _short_by_readings(record: LaunchRecord, card: ShortCard) -> int | None:
     """For a log that gives no shortfall. The launch may have grown since the reading, so this is a lower bound."""
     seen, planned = record.seen, _planned(record, card.gpu)
     short = 0
@@ -111,7 +111,7 @@ def _short_by_readings(record: LaunchRecord, card: Shortage) -> int | None:
     return short if short > 0 else None
 
 
-def shortage_text(card: Shortage, record: LaunchRecord) -> str:
+def shortage_text(card: ShortCard, record: LaunchRecord) -> str:
     named = [each for each in card.holders if each.bytes is None or each.bytes >= _WORTH_NAMING]
     others = listed([_holder_text(each, each in card.newcomers) for each in named], _MOST_NAMED)
     free = f"{size_text(card.free)} was free"
@@ -138,7 +138,7 @@ def holder_name(holder: Holder) -> str:
     return f"the model {holder.model}" if holder.model else holder.name
 
 
-def _short_text(card: Shortage, record: LaunchRecord) -> str:
+def _short_text(card: ShortCard, record: LaunchRecord) -> str:
     asked = record.seen.failed_allocation if record.seen.cause == "out_of_memory" else None
     if card.short and record.seen.cause == "kv_too_small":
         return f"Its KV cache was at least {size_text(card.short)} short."
@@ -151,7 +151,7 @@ def _short_text(card: Shortage, record: LaunchRecord) -> str:
     return "Its log does not say how much it was short."
 
 
-def holders_to_move(card: Shortage) -> list[Holder]:
+def holders_to_move(card: ShortCard) -> list[Holder]:
     """The fewest that would make up the shortfall, or none. Newcomers go first, and a desktop is left alone."""
     movable = [each for each in card.holders if each.kind not in ("desktop", "unattributed")]
     movable = [each for each in movable if (each.bytes or 0) >= _WORTH_MOVING]

@@ -9,7 +9,7 @@ from msgspec import Struct
 from sidecar.core.records import FailedIn, LaunchRecord, OutsideCause, Seen
 from sidecar.core.units import GIB
 
-Shortage = Literal[
+ShortageKind = Literal[
     FailedIn,  # it ran out of memory at that stage
     "any_stage",
     "fixed_cache",
@@ -27,7 +27,7 @@ AFTER_A_FAILED_WAKE = (
 )
 _MAKE_ROOM = "Free memory on its GPUs, or make it need less."
 # The reason, the cure for an engine that words none of its own, and whether another value may help.
-_SHORTAGES: dict[Shortage, tuple[str, str, bool]] = {
+_SHORTAGES: dict[ShortageKind, tuple[str, str, bool]] = {
     "weights": (
         "it ran out of GPU memory while it loaded the weights",
         "Free memory on its GPUs, or load fewer weights on each: use a smaller quantisation, or more GPUs.",
@@ -98,7 +98,7 @@ class Failure(Struct, kw_only=True):
 
 
 def explain_failure(
-    record: LaunchRecord, cures: Mapping[Shortage, str], cache_flags: tuple[str, ...]
+    record: LaunchRecord, cures: Mapping[ShortageKind, str], cache_flags: tuple[str, ...]
 ) -> Failure | None:
     seen = record.seen
     written = " ".join([*record.argv, record.setup.get("flags", "")]).replace("_", "-")
@@ -126,7 +126,7 @@ def explain_failure(
     )
 
 
-def _shortage(seen: Seen, *, is_fixed: bool) -> Shortage | None:
+def _shortage(seen: Seen, *, is_fixed: bool) -> ShortageKind | None:
     detail = seen.detail or ""
     match seen.cause:
         case "refused" | "unbalanced":

@@ -9,7 +9,7 @@ from msgspec import Struct
 from sidecar.core.guard import GuardSeen
 from sidecar.core.records import Cause, FailedIn, OutsideCause
 from sidecar.core.units import GIB
-from sidecar.engines.cures import Shortage
+from sidecar.engines.cures import ShortageKind
 
 
 class StartMemory(Struct, frozen=True):
@@ -92,7 +92,7 @@ class Rule(NamedTuple):
 class LogFormat(NamedTuple):
     rules: tuple[Rule, ...]
     causes: Mapping[Cause, str]  # patterns for its own wordings. Those that engines share are in `failures`.
-    cures: Mapping[Shortage, str]  # in its own flags. They may name the figures `{context}` and `{sequences}`.
+    cures: Mapping[ShortageKind, str]  # in its own flags. They may name the figures `{context}` and `{sequences}`.
 
 
 def rule(sign: str, pattern: str, take: Take | None, *, keep: bool = True, goes_on: bool = False) -> Rule:
