@@ -192,6 +192,9 @@ class Engine:
         """Whether NCCL is set up before the engine looks at free memory. Otherwise its budget pays for NCCL."""
         return True
 
+    def cublas_before_snapshot(self, launch: Launch) -> bool:
+        return False
+
     def communicators(self, launch: Launch) -> int:
         """NCCL communicators that each rank makes at the start: one for each of its groups that has other members."""
         return ((launch.args.tp or 1) > 1) + ((launch.args.pp or 1) > 1)

@@ -49,8 +49,7 @@ def about_the_guard(draft: Draft, returned: int) -> Iterator[Finding]:
             parts.append(f"The guard gives back {size_text(returned)} over the model's cards{tokens}.")
         if guard == "full" and (servers := inputs.engine.unreleased_servers(launch)):
             parts.append(f"It cannot release the CUDA contexts of the {servers} API servers.")
-    elif plugins and not strays.latest:
-        count = launch.args.ranks + 1 if inputs.engine.has_own_workers(launch) else 1
+    elif count := draft.possible_strays:
         size = count * estimated_context(first)
         parts.append(
             f"If one touches CUDA as it loads, up to {count} stray CUDA context{'s' * (count > 1)} may land on "

@@ -13,7 +13,7 @@ from sidecar.engines.sizing import Sizing
 from sidecar.planner.blame import held_back, weigh_blame
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.kv import kv_model
-from sidecar.planner.overhead import overhead_on
+from sidecar.planner.overhead import overhead_on, stray_size
 from sidecar.planner.room import UNBOUNDED, room_evidence
 from sidecar.planner.strays import stray_record, strays_left
 
@@ -149,17 +149,25 @@ class Draft:
         doubt = self.sizing.spendable(self.requested) - self.spendable_range(self.requested)[0]
         return self.sizing.value_spending(kv.non_kv_high + cache + self.slack + doubt * (kv.source != "learned"))
 
-    def spendable_range(self, value: float) -> tuple[int, int]:
-        """Where the engine sizes its budget by what is free, the budget is as unsure as the overhead."""
+    @property
+    def possible_strays(self) -> int:
+        """How many strays may land on the first card, until a start with these plugins has been watched."""
+        launch = self.inputs.launch
+        if self.strays.most or self.strays.latest or not (launch.installation and launch.installation.plugins):
+            return 0
+        return launch.args.ranks + 1 if self.engine.has_own_workers(launch) else 1
 
-        def spendable(sign: int) -> int:
-            cards = [
-                structs.replace(card, available=card.available + sign * _OVERHEAD_DOUBT[card.overhead.source])
-                for card in self.sizing.cards
-            ]
+    def spendable_range(self, value: float) -> tuple[int, int]:
+        """Where the engine sizes its budget by what is free, the budget is as unsure as the overhead and the strays."""
+        first = self.inputs.gpus[0]
+
+        def spendable(sign: int, strays: int) -> int:
+            cards = [structs.replace(card) for card in self.sizing.cards]
+            for card in cards:
+                card.available += sign * _OVERHEAD_DOUBT[card.overhead.source] - strays * (card.index == first.index)
             return structs.replace(self.sizing, cards=cards).spendable(value)
 
-        return spendable(-1), spendable(1)
+        return spendable(-1, self.possible_strays * stray_size(first)), spendable(1, 0)
 
     def max_context(self, value: float) -> int | None:
         """The longest length that is sure to start at that value."""

@@ -14,11 +14,17 @@ from sidecar.planner.inputs import PlanInputs
 _ESTIMATES = (((9, 0), 520 * MIB, 400 * MIB), ((8, 9), 390 * MIB, 100 * MIB), ((0, 0), 300 * MIB, 100 * MIB))
 _FURTHER_COMMUNICATOR = 16 * MIB
 _TORCH_KERNELS = 70 * MIB  # loaded by the engine's first all-reduce, which the probe does without torch
+_CUBLAS_FROM_HOPPER = 190 * MIB  # measured on an H100; on older cards it is learned at the first launch
 _STEP_PAST_A_REFUSAL = 256 * MIB
 
 
 def estimated_context(gpu: Gpu) -> int:
     return _estimates(gpu)[0]
+
+
+def stray_size(gpu: Gpu) -> int:
+    """Of a CUDA context in which torch has made a stream."""
+    return estimated_context(gpu) + _TORCH_KERNELS
 
 
 def overhead_on(gpu: Gpu, inputs: PlanInputs, *, with_suspicion: bool = True) -> Figure:
@@ -27,6 +33,8 @@ def overhead_on(gpu: Gpu, inputs: PlanInputs, *, with_suspicion: bool = True) ->
     One refusal that nothing explains is a suspicion, since another program may have caused it.
     """
     figure = _measured(gpu, inputs) or _estimated(gpu, inputs)
+    if (gpu.capability or (0, 0)) >= (9, 0) and inputs.engine.cublas_before_snapshot(inputs.launch):
+        figure = Figure(figure.bytes + _CUBLAS_FROM_HOPPER, figure.source)
     if gpu.unified or not inputs.engine.logs_start_memory:
         return figure
     starts = [

@@ -98,3 +98,17 @@ def test_each_pipeline_stage_is_held_against_its_own_card(layers, verdict):
         (0.9 * card.total - stage.non_kv) / stage.cache.per_token for card, stage in zip(cards, stages, strict=True)
     )
     assert (plan.verdict, plan.kv_tokens) == (verdict, pytest.approx(max(held, 0), abs=16))
+
+
+def test_a_plugin_that_was_never_watched_widens_the_range_of_an_engine_that_sizes_itself():
+    clean, with_plugin = (
+        make_plan(inputs([gpu()], None, regime="D", executor="mp", plugins=plugins)) for plugins in ({}, {"p": "1"})
+    )
+    assert with_plugin.kv_tokens == clean.kv_tokens
+    assert clean.kv_tokens_range[0] - with_plugin.kv_tokens_range[0] == tokens(2 * 370 * MIB)
+
+
+@pytest.mark.parametrize(("regime", "mib"), [("C2", 520), ("D", 710)])
+def test_current_vllm_starts_cublas_before_it_looks_at_free_memory(regime, mib):
+    plan = make_plan(inputs([gpu(total=79 * GIB, capability=(9, 0))], regime=regime))
+    assert plan.gpus[0].overhead.bytes == mib * MIB

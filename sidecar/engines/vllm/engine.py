@@ -161,6 +161,9 @@ class Vllm(PythonEngine):
     def nccl_before_snapshot(self, launch: Launch) -> bool:
         return self.regime(launch) not in ("A", "B")
 
+    def cublas_before_snapshot(self, launch: Launch) -> bool:
+        return release_of(launch.installation).starts_cublas_first
+
     def communicators(self, launch: Launch) -> int:
         args = launch.args
         tp, pp, dp = args.tp or 1, args.pp or 1, args.dp or 1

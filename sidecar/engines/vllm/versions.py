@@ -18,6 +18,7 @@ class Release(Behaviour, kw_only=True, frozen=True):
     disables_cumem: bool = False  # it sets NCCL_CUMEM_ENABLE=0
     always_groups_experts: bool = False  # it makes the experts' communicator for a dense model too
     prefers_flashinfer: bool = False  # for sampling, where it takes the low end of `logit_bytes`
+    starts_cublas_first: bool = False  # before it looks at free memory
     undercounts_hybrids: bool = False  # in the token count that it logs
     charges_outside_weights: bool = True  # what `vllm preload` holds counts towards the budget
 
@@ -56,6 +57,7 @@ _CHANGES: dict[tuple[int, ...], dict[str, Any]] = {
     (0, 28): {"logit_bytes": Range(6, 4, 14)},
     (0, 30): {"yarn_stretches": False},
     (0, 32): {"charges_outside_weights": True},
+    (0, 33): {"starts_cublas_first": True},
     (0, 34): {"regime": "D", "vision_on_every_stage": False, "reserved_peak": 1.25},  # what torch reserves for it
 }
 
