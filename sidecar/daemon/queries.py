@@ -136,5 +136,5 @@ def _plan(workspace: Workspace, reading: Reading, model: str, with_options: bool
         entry = workspace.swap_config().find(model)
     except InputError as error:
         raise NotFound(str(error)) from error
-    dry_run = DryRun(workspace, survey(workspace, reading), probing="cache")
+    dry_run = DryRun(workspace, survey(workspace, reading), may_run=False)
     return masked_plan(full_plan(dry_run, entry.id) if with_options else dry_run.plan(entry.id))

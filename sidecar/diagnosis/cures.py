@@ -50,9 +50,9 @@ def find_since(
     since, occupancy = Since(), survey(workspace, reading)
     since.holders = {gpu.index: set(map(holder_name, gpu.holders)) for gpu in occupancy.snapshot.gpus if not gpu.error}
     with suppress(InputError):  # its entry cannot be found, so nothing is promised
-        plan = DryRun(workspace, occupancy, probing="cache").plan(record.model)
+        plan = DryRun(workspace, occupancy, may_run=False).plan(record.model)
         if plan.mode == "observe":
-            plan = DryRun(workspace, occupancy, mode="fit", probing="cache").plan(record.model)
+            plan = DryRun(workspace, occupancy, mode="fit", may_run=False).plan(record.model)
             since.obstacle = "Set `mode: fit`"
         elif not is_enabled(workspace.state_dir):
             since.obstacle = "Run `sidecar on`"

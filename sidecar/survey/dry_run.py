@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import Literal
 
 from msgspec import structs
 
@@ -38,8 +37,6 @@ from sidecar.survey.workspace import Workspace
 from sidecar.swap.config import SwapConfig
 from sidecar.swap.source import original
 from sidecar.swap.wrapping import unwrap
-
-Probing = Literal["run", "cache"]
 
 _READ_PER_SECOND = GIB  # of weights, from an SSD
 
@@ -77,13 +74,13 @@ class DryRun:
         occupancy: Occupancy,
         *,
         mode: Mode | None = None,
-        probing: Probing = "run",
+        may_run: bool = True,
         progress: Callable[[str], None] | None = None,
     ) -> None:
         self.workspace = workspace
         self.snapshot = occupancy.snapshot
         self.mode = mode
-        self.may_run = probing == "run"
+        self.may_run = may_run  # a probe, or a container to read an image
         self._occupancy = occupancy
         self._progress = progress
         self._assembler = Assembler(workspace.settings, workspace.store, workspace.state_dir, lambda: self.neighbours)

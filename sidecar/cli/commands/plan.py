@@ -13,7 +13,7 @@ from sidecar.core.readings import Snapshot
 from sidecar.core.text import printable
 from sidecar.occupancy.holders import Occupancy
 from sidecar.survey.cards import survey
-from sidecar.survey.dry_run import DryRun, Probing, neighbours_in
+from sidecar.survey.dry_run import DryRun, neighbours_in
 from sidecar.survey.options import full_plan
 from sidecar.survey.packing import Packing, check_packing, recommended_capacities, recommended_sets
 from sidecar.survey.planning import masked_plan, storable_plan
@@ -53,9 +53,9 @@ def run(arguments: argparse.Namespace) -> int:
     if block:
         return _print_routing(workspace, occupancy.snapshot, as_matrix=arguments.matrix)
 
-    probing: Probing = "cache" if arguments.snapshot or arguments.no_probe else "run"
+    may_run = not (arguments.snapshot or arguments.no_probe)
     progress = (lambda step: warn(f"probe: {step}")) if sys.stderr.isatty() else None
-    dry_run = DryRun(workspace, occupancy, mode=arguments.mode, probing=probing, progress=progress)
+    dry_run = DryRun(workspace, occupancy, mode=arguments.mode, may_run=may_run, progress=progress)
     if model or words:
         return _plan_one(dry_run, model, words, as_json=arguments.json)
     return _plan_all(dry_run, as_json=arguments.json)
