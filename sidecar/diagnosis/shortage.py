@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from sidecar.core.plans import GpuPlan
-from sidecar.core.readings import Holder, size_of
+from sidecar.core.readings import WORTH_MOVING, Holder, size_of
 from sidecar.core.records import LaunchRecord
 from sidecar.core.text import listed
 from sidecar.core.units import MIB, size_text
@@ -11,7 +11,6 @@ from sidecar.engines.cures import Failure
 from sidecar.watch.footprint import AT_FAILURE
 
 _WORTH_NAMING = 32 * MIB
-_WORTH_MOVING = 256 * MIB
 _MOST_NAMED = 5
 
 
@@ -68,7 +67,7 @@ def _at_failure(record: LaunchRecord) -> list[ShortCard]:
                 gpu=gpu,
                 at_failure=True,
                 holders=others,
-                newcomers=[holder for holder, gain in gains if holder.pid and gain >= _WORTH_MOVING],
+                newcomers=[holder for holder, gain in gains if holder.pid and gain >= WORTH_MOVING],
                 own=own or None,
                 free=max(total - size_of(others) - own, 0),
             )
@@ -154,7 +153,7 @@ def _short_text(card: ShortCard, record: LaunchRecord) -> str:
 def holders_to_move(card: ShortCard) -> list[Holder]:
     """The fewest that would make up the shortfall, or none. Newcomers go first, and a desktop is left alone."""
     movable = [each for each in card.holders if each.kind not in ("desktop", "unattributed")]
-    movable = [each for each in movable if (each.bytes or 0) >= _WORTH_MOVING]
+    movable = [each for each in movable if (each.bytes or 0) >= WORTH_MOVING]
     chosen: list[Holder] = []
     for holder in sorted(movable, key=lambda each: each not in card.newcomers):
         chosen.append(holder)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from sidecar.core.launches import GuardLevel
 from sidecar.core.plans import Finding, GpuPlan
-from sidecar.core.readings import Holder
-from sidecar.core.units import MIB, size_text
+from sidecar.core.readings import WORTH_MOVING, Holder
+from sidecar.core.units import size_text
 from sidecar.engines.sizing import Sizing
 from sidecar.planner.draft import Draft
 from sidecar.planner.explain import holder_text
@@ -13,7 +13,6 @@ from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.overhead import estimated_context
 from sidecar.planner.strays import StrayRecord
 
-_WORTH_MOVING = 256 * MIB
 GUARD_DOES = {
     "pin": "Adds the guard (pin): each worker selects its own GPU before other plugins run.",
     "full": "Adds the guard (full): workers select their own GPU first, and the API server and engine core drop "
@@ -105,7 +104,7 @@ def ways_back(inputs: PlanInputs, sizing: Sizing, value: float) -> Iterator[Find
     spare = {gpu.index: gpu.free - inputs.settings.reserve.get(gpu.index, 0) for gpu in usable}
     best = sorted(usable, key=lambda gpu: (-spare[gpu.index], gpu not in ours))[: len(ours)]
     gain = spare[best[-1].index] - min(spare[gpu.index] for gpu in ours)
-    if gain >= _WORTH_MOVING and not tightest.preloaded:
+    if gain >= WORTH_MOVING and not tightest.preloaded:
         indexes = ",".join(str(index) for index in sorted(gpu.index for gpu in best))
         line = f"CUDA_VISIBLE_DEVICES={indexes}"
         if inputs.launch.container:
@@ -113,7 +112,7 @@ def ways_back(inputs: PlanInputs, sizing: Sizing, value: float) -> Iterator[Find
         elif len({gpu.name for gpu in usable}) > 1:
             line = f"CUDA_DEVICE_ORDER=PCI_BUS_ID {line}"
         yield Finding("better_gpus", "advice", f"{line} would give each rank {size_text(gain)} more.")
-    movable = [each for each in in_the_way(tightest) if each.kind != "orphan" and (each.bytes or 0) >= _WORTH_MOVING]
+    movable = [each for each in in_the_way(tightest) if each.kind != "orphan" and (each.bytes or 0) >= WORTH_MOVING]
     size = inputs.launch.size
     if movable and not (size and size.non_kv_low > tightest.total):
         held = size_text(sum(holder.bytes or 0 for holder in movable))

@@ -8,8 +8,7 @@ from msgspec import structs
 
 from sidecar.core.launches import ModelSize
 from sidecar.core.plans import Option, Plan
-from sidecar.core.readings import HeldGpu, Holder
-from sidecar.core.units import MIB
+from sidecar.core.readings import WORTH_MOVING, HeldGpu, Holder
 from sidecar.engines.registry import engine_for
 from sidecar.planner.advice import in_the_way
 from sidecar.survey.dry_run import DryRun
@@ -18,7 +17,6 @@ from sidecar.survey.what_if import changed, entry_with_flags, new_command
 
 _GAIN_WHEN_SHORT = 1.01  # the least by which an option must multiply the context or the cache
 _GAIN_WHEN_FITTING = 1.1
-_WORTH_FREEING = 256 * MIB
 _MOST_HOLDERS = 3
 _MOST_LAYER_MOVES = 8
 _SHORT_LENGTH = 256
@@ -178,7 +176,7 @@ class _Search:
                     groups.setdefault(_freeing_text(holder), []).append((gpu.index, holder))
         sizes = {text: sum(holder.bytes or 0 for _, holder in held) for text, held in groups.items()}
         for text in sorted(sizes, key=sizes.__getitem__, reverse=True)[:_MOST_HOLDERS]:
-            if sizes[text] >= _WORTH_FREEING:
+            if sizes[text] >= WORTH_MOVING:
                 where = ", ".join(dict.fromkeys(f"GPU{gpu}" for gpu, _ in groups[text]))
                 is_gone: Callable[[Holder], bool] = [holder for _, holder in groups[text]].__contains__
                 yield from _option(f"free {where} of {text}", self._dry_run.trial(self._base, is_gone))
@@ -212,7 +210,7 @@ class _Search:
         """Those with the most free, and its own among equals. Empty if there are too few."""
         reserve, ours = self._base.settings.reserve, self._launch.gpus or ()
         usable = [gpu for gpu in self._dry_run.cards_for(self._base.model).gpus if not (gpu.error or gpu.mig)]
-        usable.sort(key=lambda gpu: reserve.get(gpu.index, 0) - gpu.free - _WORTH_FREEING * (gpu.index in ours))
+        usable.sort(key=lambda gpu: reserve.get(gpu.index, 0) - gpu.free - WORTH_MOVING * (gpu.index in ours))
         return usable[:count] if count <= len(usable) else []
 
     def _text(self, flags: Sequence[str], env: Mapping[str, str]) -> str:
