@@ -19,6 +19,11 @@ def role_of(process_name: str, is_leader: bool) -> Role:
     return "api_server" if is_leader or name == "vllm" else "other"
 
 
+def is_stage_or_replica(process_name: str) -> bool:
+    """Whether the launch of this worker has pipeline or data parallelism."""
+    return "_PP" in process_name or "_DP" in process_name
+
+
 def rank_of(process_name: str) -> int | None:
     """A worker's place among the launch's GPUs; None where its name alone does not settle that."""
     if role_of(process_name, is_leader=False) != "worker":

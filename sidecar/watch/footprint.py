@@ -164,10 +164,8 @@ class Footprint:
         has_moved = abs(everything - everything_before) > DISTURBANCE + UNLISTED_PER_PROCESS * len(pids)
         # NVML's two calls can disagree in one reading, so unattributed memory must differ in two in a row.
         is_confirmed = has_moved and card.index in self._unsettled
-        moved, seen = (
-            max(abs(listed - listed_before), abs(everything - everything_before) * is_confirmed),
-            self._record.seen,
-        )
+        moved = max(abs(listed - listed_before), abs(everything - everything_before) * is_confirmed)
+        seen = self._record.seen
         seen.disturbed |= moved > DISTURBANCE
         if moved > seen.moved.get(card.index, 0):
             seen.moved[card.index] = moved

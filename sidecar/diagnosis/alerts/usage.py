@@ -10,6 +10,7 @@ from sidecar.core.records import LaunchRecord
 from sidecar.core.status import Alert
 from sidecar.core.units import GIB, MIB, size_text
 from sidecar.diagnosis.alerts.detector import DetectorInput, key_of, launch_alert, process_text
+from sidecar.engines.roles import is_stage_or_replica
 from sidecar.watch.tracker import LaunchTracker
 
 SPANS = 6  # a leak raises the minimum in each of these spans; a warm-up raises it only once or twice
@@ -206,7 +207,7 @@ def imbalances(inputs: DetectorInput) -> Iterator[Alert]:
             continue
         held = inputs.frame.held_by(record.id)
         names = [holders[0].name for holders in held.values()]
-        if tracker.engine.single_process or any("_PP" in name or "_DP" in name for name in names):
+        if tracker.engine.single_process or any(map(is_stage_or_replica, names)):
             continue  # stages and replicas do different work, so they warm up unevenly
         for gpu, gain in gains.items():
             lead = int(gain - median(other for index, other in gains.items() if index != gpu))
