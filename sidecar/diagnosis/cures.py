@@ -16,6 +16,7 @@ from sidecar.diagnosis.guard import cure_for_lost_guard, guard_changes, value_us
 from sidecar.diagnosis.shortage import ShortCard, holder_name, holders_to_move
 from sidecar.engines.cures import Failure
 from sidecar.engines.registry import engine_for
+from sidecar.state.learning import GUARD, RAISE
 from sidecar.state.signals import is_enabled
 from sidecar.survey.cards import survey
 from sidecar.survey.dry_run import DryRun
@@ -159,7 +160,7 @@ def _guard_of(record: LaunchRecord) -> str:
 
 
 def _change_name(change: str) -> str:
-    return {"guard": "the guard", "raise": "the higher value"}.get(change, change)
+    return {GUARD: "the guard", RAISE: "the higher value"}.get(change, change)
 
 
 def _continued(sentences: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from msgspec import structs
 
 from sidecar.core.guard import GuardReport, GuardSeen
+from sidecar.core.launches import GUARD_PLUGIN
 from sidecar.core.learned import LAPSES_AFTER, LearnedSetup, Shortage
 from sidecar.core.plans import SAME_VALUE, Blame, Learned, Plan
 from sidecar.core.records import LaunchRecord, Seen, Stray
@@ -257,7 +258,7 @@ def changes_of(plan: Plan) -> list[str]:
 
 def unexplained_failure(seen: Seen) -> str | None:
     """The kind of a failure that a change may have caused."""
-    if seen.outside_cause and "sidecar_guard" not in (seen.detail or ""):  # unless the guard's own file is at fault
+    if seen.outside_cause and GUARD_PLUGIN not in (seen.detail or ""):  # unless the guard's own file is at fault
         return None
     if seen.outcome == "failed_start" and seen.cause in (None, "unknown", "cuda_error"):
         return seen.cause or "unknown"
