@@ -3,7 +3,8 @@
 import pytest
 
 from sidecar.core.launches import Changes
-from sidecar.core.plans import Figure, GpuPlan, Plan, Utilization
+from sidecar.core.plans import CardShare, Figure, GpuPlan, Plan, Utilization
+from sidecar.core.readings import Holder
 from sidecar.core.units import MIB
 from sidecar.engines.metrics import EngineReport
 from tests.support.scripted_host import ScriptedHost
@@ -251,6 +252,27 @@ def test_a_model_that_a_reload_would_give_more_is_degraded():
     assert "100% more KV cache" in host.until("degraded", 2).message
     launch.stop()
     assert (host.opened, host.open) == (["degraded"], [])
+
+
+@pytest.mark.parametrize(
+    ("beside", "desktop", "opened"), [(["small"], 1500, []), (["small"], 0, ["degraded"]), ([], 1500, ["degraded"])]
+)
+def test_a_share_that_grew_only_by_learning_raises_no_alert(beside, desktop, opened):
+    def shared(value, beside, desktop):
+        made = plan(value)
+        made.shares = [CardShare(gpu=0, bytes=int(value * 24_000 * MIB), beside=beside)] if beside else []
+        made.gpus[0].holders = [Holder(pid=7, name="Xorg", kind="desktop", bytes=desktop * MIB)]
+        return made
+
+    host = ScriptedHost()
+    host.configure("big")
+    launch = host.launch(plan=shared(0.7, ["small"], 1500))
+    launch.log("Available KV cache memory: 4.69 GiB", "GPU KV cache size: 10,000 tokens")
+    launch.contexts().load(17_000).ready()
+    host.run(70)
+    host.watcher.fresh_plan(launch.id, shared(0.74, beside, desktop))
+    host.run(4)
+    assert host.opened == opened
 
 
 def test_repeated_failures_are_one_alert_that_closes_when_the_model_serves():

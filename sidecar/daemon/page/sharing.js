@@ -63,7 +63,7 @@ export function sharingView({ models, gpus }) {
   return h(
     "section.card",
     { key: "sharing", "aria-label": "Shares" },
-    h("header", h("h2", "Shares"), h("span.muted", "Each card under the fullest combination that may run on it")),
+    h("header", h("h2", "Shares"), h("span.muted", "What each model gets at its next start, in the fullest allowed combination")),
     h("ul.gpus", cards.map((card) => cardRow(card, largest, names))),
     h("footer", notes.length > 0 && findingsView(notes), more("shares", "Needs and shares", () => figuresView(cards))),
   );

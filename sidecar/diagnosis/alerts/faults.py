@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from sidecar.core.plans import Plan
-from sidecar.core.readings import ProcessId
+from sidecar.core.readings import CLEAN_BELOW, ProcessId
 from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.secrets import mask_text
 from sidecar.core.status import Alert
@@ -94,10 +94,26 @@ def degradations(inputs: DetectorInput) -> Iterator[Alert]:
         yield from _lost_correction(record)
         known = inputs.open.get(key_of("degraded", record, "reload"))
         if fresh := tracker.fresh_plan:
+            if record.plan and _divides_the_same_space(record.plan, fresh):
+                continue
             gain = _gain_of_free_memory if tracker.engine.takes_what_is_free(fresh.regime) else _gain_of_reload
             yield from gain(tracker, fresh, STILL_WORTH_A_RELOAD if known else WORTH_A_RELOAD)
         elif known:
             yield known
+
+
+def _divides_the_same_space(plan: Plan, fresh: Plan) -> bool:
+    """Shares shift as the sizes of companions are learned. That is no fault, and the next start follows it."""
+
+    def companions(each: Plan) -> list[tuple[int, list[str]]]:
+        return [(share.gpu, share.beside) for share in each.shares if share.beside]
+
+    def outsiders(each: Plan) -> int:
+        holders = (holder for card in each.gpus for holder in card.holders)
+        return sum(holder.bytes or 0 for holder in holders if holder.kind not in ("model", "starting"))
+
+    has_same_companions = bool(companions(plan)) and companions(plan) == companions(fresh)
+    return has_same_companions and outsiders(plan) - outsiders(fresh) < CLEAN_BELOW
 
 
 def _failed_wake(tracker: LaunchTracker) -> Iterator[Alert]:
