@@ -102,6 +102,8 @@ def matrix_block(sets: Sets, unknown: list[str], models: Collection[str], persis
         lines.append(f"# Of unknown size, and so {fate}: {_quoted(', '.join(unknown))}")
     if sets.evicting:
         lines.append(f"# Not sure to fit beside the persistent models: {_quoted(', '.join(sets.evicting))}")
+    if sets.too_large:
+        lines.append(f"# Too large for their cards, even alone: {_quoted(', '.join(sets.too_large))}")
     lines.append("matrix:")
     if variables:
         lines += ["  vars:", *(f"    {name}: {_quoted(model)}" for model, name in variables.items())]

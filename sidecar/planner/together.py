@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from sidecar.core.plans import Shortfall
 from sidecar.planner.footprints import Footprint
-from sidecar.planner.shares import Space
+from sidecar.planner.shares import Space, may_fit
 
 MOST_STEPS = 50_000  # of the search for sets, which can be astronomically many
 
@@ -61,6 +61,7 @@ class Sets(Struct, kw_only=True):
     kept: list[str]  # the persistent models
     parts: list[list[list[str]]]
     evicting: dict[str, list[str]]  # each model that does not fit beside all of `kept`, with those that it does
+    too_large: list[str]  # even alone; an engine that spills to the CPU still starts, so they stay in the sets
 
 
 def fitting_sets(
@@ -79,6 +80,7 @@ def fitting_sets(
             for each in by_size
             if each.model not in kept.models and not kept.admits(each, space)
         },
+        too_large=[each.model for each in by_size if not may_fit([each], Space(free=dict(space)))],
     )
 
 

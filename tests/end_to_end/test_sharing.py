@@ -88,6 +88,8 @@ def test_what_could_never_fit_is_named_with_what_is_short(site):
     assert "a + b may run together, but GPU0 is" in said(site, "a")
     overview = run(site)
     assert (overview.returncode, "does not fit" in overview.stdout) == (1, True)
+    site.add_model("huge", weights_mib=40_000)
+    assert '# Too large for their cards, even alone: "huge"\n' in run(site, "--matrix").stdout
 
 
 def test_a_written_value_is_kept_and_max_takes_no_more_than_a_share(site):
@@ -187,6 +189,18 @@ def test_under_llama_swap_what_is_learned_keeps_both_serving_in_the_other_order(
     assert {name: site.ask(name)[VALUE] for name in "ba"} == pytest.approx(first, abs=0.015)
     assert [need["source"] for need in site.launches("a")[-1]["plan"]["needs"]] == ["learned"]
     assert site.opened() == []
+
+
+def test_a_tight_split_that_works_stays_as_written_once_its_sizes_are_learned(site, llama_swap_binary):
+    pair(site, 0.46, 0.46)
+    site.start()
+    for name in "ab":
+        assert site.ask(name)[VALUE] == 0.46
+        site.seen(name, "served")
+    site.unload()
+    for name in "ab":
+        site.seen(name, "ended")
+    assert values(site) == {"a": 0.46, "b": 0.46}
 
 
 def test_llama_cpp_without_a_context_is_held_by_its_fit_target_with_a_warning(site):

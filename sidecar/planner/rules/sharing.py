@@ -19,8 +19,9 @@ def room_for_load(draft: Draft) -> int:
 
 
 def spare_room(draft: Draft) -> int:
-    """The part of that room which is only a precaution."""
-    return 0 if draft.headroom.wanted().source == "learned" else room_for_load(draft) // 2
+    """The part of that room which is only a precaution: up to half, and none that load was seen to take or to lack."""
+    room, evidence = room_for_load(draft), draft.headroom
+    return max(0, room - max(room // 2, evidence.growth or 0, evidence.least))
 
 
 def needed_values(draft: Draft) -> tuple[float, float, float] | None:
