@@ -61,7 +61,7 @@ def _from_value(draft: Draft) -> Footprint | None:
     sizing, kv, args, size = draft.sizing, draft.kv, draft.args, draft.inputs.launch.size
     value, is_written = draft.value if draft.applies_value else draft.requested, args.utilization is not None
     values = needed_values(draft)
-    if not values and (args.kv_cache_bytes or not is_written):
+    if draft.inputs.assumes_value or (not values and (args.kv_cache_bytes or not is_written)):
         return None
     room, spare = room_for_load(draft), spare_room(draft)
     cards = {}
@@ -69,7 +69,8 @@ def _from_value(draft: Draft) -> Footprint | None:
         outside = card.overhead.bytes + card.strays.bytes + card.reserve + room
         ask = min(card.total, outside + sizing.budget(card, value))
         least, need, sure = (size_at(draft, card, each) for each in values) if values else (ask,) * 3
-        if args.kv_cache_bytes or least - room > ask:  # no value makes it take less than it needs
+        # No value makes it take less than it needs, but a script may set a shorter length than its command shows.
+        if args.kv_cache_bytes or (least - room > ask and not draft.inputs.rests_on_hints):
             ask = need
         need, sure = min(need, ask), min(sure, ask)
         margin = _margin(draft, card, sure - outside, room) if values and not args.kv_cache_bytes else 0

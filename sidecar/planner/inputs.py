@@ -29,6 +29,7 @@ class Sharing(Struct, kw_only=True):
     shares: list[CardShare] = []
     unknown: list[str] = []  # of itself and its companions, those whose size is not known
     short: Shortfall | None = None  # of its fullest combination
+    others_are_held: bool = False  # a running companion was held to its share, and would have left less without that
     router_is_known: bool = True
 
 
@@ -61,6 +62,18 @@ class PlanInputs(Struct, kw_only=True):
     def known(self) -> LearnedSetup:
         """What was learned under this very set-up."""
         return next((each for each in self.learned if each.setup == self.setup), LearnedSetup())
+
+    @property
+    def rests_on_hints(self) -> bool:
+        """The command hides its engine, and the guard has not reported it, so it may have other flags."""
+        return bool(self.launch.command_stamp and not self.launch.report)
+
+    @property
+    def assumes_value(self) -> bool:
+        """A script that the settings describe can be capped before its own value is known."""
+        launch = self.launch
+        is_hidden = self.rests_on_hints and launch.guard_only and launch.takes_value and not launch.args.utilization
+        return is_hidden and not any(record.seen.own_value for record in self.known.launches)
 
     def setups_alike(self, parts: Sequence[str]) -> list[LearnedSetup]:
         """Those that agree with this one in these parts."""

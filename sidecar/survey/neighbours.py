@@ -119,7 +119,11 @@ class Neighbours:
         meant = routing.companions(model, met)
         companions = sorted(other for other in meant if not ours.isdisjoint(self.gpus_of(other)))
         unknown = [other for other in companions if not self._footprint(other)]
-        sharing = Sharing(companions=companions, unknown=unknown)
+        plans = (each.record.plan for each in tenants if each.record.model in held.keys() & set(companions))
+        are_held = any(
+            (each.code, each.level) == ("shared", "change") for plan in plans if plan for each in plan.findings
+        )
+        sharing = Sharing(companions=companions, unknown=unknown, others_are_held=are_held)
         if not own:
             return structs.replace(sharing, unknown=[resolved.model, *unknown] if companions else [])
         # With few combinations, a model's share follows from its own companions alone, which spares a launch the rest.

@@ -116,6 +116,17 @@ def test_a_companion_of_unknown_size_reserves_nothing_and_kvcached_is_left_alone
     assert "No room is left for b, whose size is not known" in said(site, "a")
 
 
+@pytest.mark.parametrize("words", ["", "--gpu-memory-utilization 0.35"])
+def test_a_guess_at_what_a_described_script_asks_for_takes_nothing_from_a_written_value(site, words):
+    pair(site, 0.5)
+    site.models["b"] = {"cmd": f"./start.sh ${{PORT}} {words}"}
+    site.write_config()
+    path = site.host.model("long", 4000, context=65536)
+    site.write_settings(models={"b": {"engine": "vllm", "model_path": str(path), "gpus": [0]}})
+    assert values(site)["a"] == 0.5
+    assert ("0.9 is assumed" in said(site, "b")) == (not words)
+
+
 def test_an_entry_without_the_wrapper_that_the_others_have_counts_as_written(site):
     pair(site, None, 0.6)
     site.add_model("b", value=0.9)
@@ -192,15 +203,15 @@ def test_under_llama_swap_what_is_learned_keeps_both_serving_in_the_other_order(
 
 
 def test_a_tight_split_that_works_stays_as_written_once_its_sizes_are_learned(site, llama_swap_binary):
-    pair(site, 0.46, 0.46)
+    pair(site, 0.455, 0.455)
     site.start()
     for name in "ab":
-        assert site.ask(name)[VALUE] == 0.46
+        assert site.ask(name)[VALUE] == 0.455
         site.seen(name, "served")
     site.unload()
     for name in "ab":
         site.seen(name, "ended")
-    assert values(site) == {"a": 0.46, "b": 0.46}
+    assert values(site) == {"a": 0.455, "b": 0.455}
 
 
 def test_llama_cpp_without_a_context_is_held_by_its_fit_target_with_a_warning(site):

@@ -169,8 +169,13 @@ def test_recommended_capacities_hold_each_need_and_keep_out_no_set_that_fits(siz
         assert (sum(amounts[model] for model in chosen) <= 100) == (sum(needs[model] for model in chosen) <= 100)
 
 
-@pytest.mark.parametrize(("kind", "above_likely"), [("desktop", GIB + 256 * MIB), ("model", 256 * MIB)])
-def test_a_tight_share_keeps_the_pessimistic_size_unless_a_running_model_needs_the_memory(kind, above_likely):
+@pytest.mark.parametrize(
+    ("kind", "regime", "held", "doubt"),
+    [("desktop", "C2", False, GIB), ("model", "C2", False, 0), ("model", "D", False, GIB), ("model", "D", True, 0)],
+)
+def test_a_tight_share_keeps_the_pessimistic_size_unless_it_would_have_had_less_unaided(kind, regime, held, doubt):
     sharing = Sharing(companions=["b"], shares=[CardShare(gpu=0, bytes=6 * GIB, beside=["b"])])
-    plan = make_plan(inputs([gpu(0, 4 * GIB, kind=kind)], model_size=size(5 * GIB, doubt=GIB), sharing=sharing))
-    assert plan.gpus[0].budget == pytest.approx(5 * GIB + 512 * MIB + above_likely, abs=25 * MIB)
+    sharing.others_are_held = held
+    cards, doubtful = [gpu(0, 4 * GIB, kind=kind)], size(5 * GIB, doubt=GIB)
+    plan = make_plan(inputs(cards, regime=regime, model_size=doubtful, sharing=sharing))
+    assert plan.gpus[0].budget == pytest.approx(5 * GIB + 512 * MIB + 256 * MIB + doubt, abs=25 * MIB)

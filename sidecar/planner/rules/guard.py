@@ -48,6 +48,9 @@ def add_rescue(draft: Draft) -> None:
     inputs, launch, sizing = draft.inputs, draft.inputs.launch, draft.sizing
     if not launch.takes_guard or inputs.settings.guard == "off":
         return
+    if inputs.assumes_value:
+        text = f"The script's own value is not known until a launch has been watched; {draft.requested:g} is assumed."
+        draft.note("value_assumed", "info", text)
     value = draft.value if launch.takes_value else draft.requested
     is_wanted = launch.guard_only and (value < draft.requested or _may_be_crowded(inputs, draft.strays))
     least = _least_budget(draft)
@@ -67,8 +70,7 @@ def add_rescue(draft: Draft) -> None:
 
 def _least_budget(draft: Draft) -> int:
     """On the most hopeful figures. A start that cannot succeed should not first fill a card that others use."""
-    rests_on_hints = draft.inputs.launch.command_stamp and not draft.inputs.launch.report
-    if not draft.kv or draft.args.kv_cache_bytes or rests_on_hints:
+    if not draft.kv or draft.args.kv_cache_bytes or draft.inputs.rests_on_hints:
         return 0
     return draft.kv.non_kv_low + (0 if draft.args.auto_length else draft.kv.context_bytes or 0)
 

@@ -63,7 +63,8 @@ def needs_of(draft: Draft) -> list[Need]:
 def hold_to_share(draft: Draft) -> None:
     """Leaving room for a model that may never come must not break this launch, so it keeps what it is sure to need.
 
-    Beside one that is running, doubt about its size gives way too, since that memory is the other's room for load.
+    Beside one that is running, doubt about its size gives way too, since that memory is the other's room for load. But
+    it does so only where the launch would have had no more without the sidecar.
     """
     sizing, shares = draft.sizing, {share.gpu: share for share in draft.inputs.sharing.shares}
     cards = [card for card in sizing.cards if card.index in shares]
@@ -76,7 +77,8 @@ def hold_to_share(draft: Draft) -> None:
 
     card = min(cards, key=cap)
     _, likely, floor = values
-    if any(holder.kind in ("model", "starting") for holder in card.holders):
+    loses_nothing = draft.inputs.sharing.others_are_held or not sizing.passes(draft.requested)
+    if loses_nothing and any(holder.kind in ("model", "starting") for holder in card.holders):
         with_slack = round_down(likely + draft.slack / sizing.base(card))
         floor = min(floor, max(with_slack, cap(card, spare_room(draft))))
     value = max(cap(card), floor)
