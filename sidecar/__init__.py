@@ -1,3 +1,3 @@
-"""Fits vLLM launches under llama-swap to the GPU memory that is really free."""
+"""Fits the models behind llama-swap to the free GPU memory, and shares each card among them."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -49,7 +49,8 @@ def _add_common_options(parser: argparse.ArgumentParser, default: str | None) ->
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="sidecar", description="Fits vLLM launches under llama-swap to the GPU memory that is really free."
+        prog="sidecar",
+        description="Fits the models behind llama-swap to the free GPU memory, and shares each card among them.",
     )
     parser.add_argument("--version", action="version", version=f"llama-swap-sidecar {__version__}")
     _add_common_options(parser, None)

@@ -1,4 +1,4 @@
-"""How large a config may be. Each limit is far above real use; docs/setup.md lists them."""
+"""How large a config may be. Each limit is far above real use; docs/setup.md links here."""
 
 from sidecar.core.units import MIB
 
