@@ -62,10 +62,12 @@ def test_the_commands_and_options_that_it_mentions_exist(page):
 def test_a_yaml_example_loads(block):
     if "cmd:" in block:
         entries = config_from_texts({"example.yaml": block}, {}).models.values()
-        assert {tuple(entry.argv[:2]) for entry in entries} == {("sidecar", "exec")}
+        program = ("sidecar", "exec") if "${sidecar}" in block else ("vllm", "serve")
+        assert {tuple(entry.argv[:2]) for entry in entries} == {program}
     else:
         Path(os.environ["SIDECAR_CONFIG"]).write_text(block)
-        assert load_settings(os.environ["SIDECAR_CONFIG"]).models
+        settings = load_settings(os.environ["SIDECAR_CONFIG"])
+        assert settings.models or settings.reserve
 
 
 @each_page
