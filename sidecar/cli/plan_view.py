@@ -12,7 +12,7 @@ from rich.text import Text
 
 from sidecar.cli.bars import bar, legend
 from sidecar.core.plans import Finding, GpuPlan, Plan
-from sidecar.core.text import listed, printable
+from sidecar.core.text import capitalised, listed, printable, sentence
 from sidecar.core.units import GIB, MIB, size_text
 from sidecar.engines.registry import engine_for
 from sidecar.planner.explain import holder_text
@@ -68,7 +68,8 @@ def show_plan(console: Console, plan: Plan) -> None:
 def show_overview(console: Console, plans: Sequence[Plan]) -> None:
     """One short reason for each model. What holds for the host, or for every model, is said once below."""
     shared = set(plans[0].findings).intersection(*(plan.findings for plan in plans))
-    common = {each: None for plan in plans for each in plan.findings if each in shared or each.code in _OF_THE_HOST}
+    of_all = (*_OF_THE_HOST, "observing") if all(plan.mode == "observe" for plan in plans) else _OF_THE_HOST
+    common = {each: None for plan in plans for each in plan.findings if each in shared or each.code in of_all}
     rows = [
         [
             Text(printable(plan.model)),
@@ -139,8 +140,7 @@ def _short_reason(plan: Plan, common: Collection[Finding]) -> str:
     first = first.removeprefix("It will not fit: ")
     if best.text.startswith("Not applied: ") and not _is_refused(plan):
         return f"Not applied: {first}"
-    starts_with_name = best.text.startswith(first) or first.startswith(("vLLM", "llama"))
-    return first if starts_with_name else first[:1].upper() + first[1:]
+    return first if best.text.startswith(first) else capitalised(first)
 
 
 def verdict_text(plan: Plan) -> Text:
@@ -309,7 +309,8 @@ def _findings_table(findings: Sequence[Finding]) -> RenderableType:
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
     for finding in findings:
-        table.add_row(Text(*LEVELS[finding.level]), printable(finding.text))
+        text = capitalised(sentence(finding.text)) if finding.code == "remedy" else finding.text
+        table.add_row(Text(*LEVELS[finding.level]), printable(text))
     return table
 
 

@@ -26,3 +26,13 @@ def unseen_space(text: str, line: int) -> str:
     if near and near[-1].lstrip(" -").startswith("\t"):
         return "; indent with spaces, not tabs"
     return "; there is a no-break space on this line or the one before" * any("\xa0" in each for each in near)
+
+
+def sentence(text: object) -> str:
+    return f"{str(text).rstrip('.')}."
+
+
+def capitalised(text: str) -> str:
+    """Only a plain word is changed, since a name such as vLLM or llama.cpp keeps its case."""
+    first = text.partition(" ")[0]
+    return text[:1].upper() + text[1:] if first.isalpha() and first.islower() else text

@@ -7,6 +7,8 @@ from msgspec import Struct
 from sidecar.core.launches import Engine, Launch, Launcher
 from sidecar.core.secrets import mask_text
 from sidecar.core.text import storable
+from sidecar.engines.base import NO_VALUE
+from sidecar.engines.registry import engine_for
 from sidecar.launch.shapes import describe
 from sidecar.survey.inputs import last_report
 from sidecar.survey.workspace import Workspace
@@ -14,6 +16,8 @@ from sidecar.swap.config import Entry
 from sidecar.swap.wrapping import is_wrapped
 
 Handling = Literal["corrected", "watched only", "untouched"]
+
+_HELD_BY_VARIABLE = "it has no value to set; where it picks its own context, the wrapper can still hold it to a share"
 
 
 class Understood(Struct, kw_only=True):
@@ -30,6 +34,13 @@ class Understood(Struct, kw_only=True):
     guard_only: bool  # the guard is what rescues or caps it
     obstacle: str | None
     remedy: str | None
+
+    @property
+    def limit(self) -> str | None:
+        """Why less is done for it than for a launch whose value can be set."""
+        if self.obstacle or self.handling != "watched only":
+            return self.obstacle
+        return _HELD_BY_VARIABLE if engine_for(self.engine).has_demand else NO_VALUE
 
 
 def understood(workspace: Workspace, entry: Entry) -> Understood:

@@ -53,10 +53,6 @@ def figure_text(figure: Figure) -> str:
     return f"{size_text(figure.bytes)} ({figure.source})"
 
 
-def sentence(text: str) -> str:
-    return text if text.endswith(".") else f"{text}."
-
-
 def explain_value(draft: Draft) -> Iterator[Finding]:
     sizing, requested, value = draft.sizing, draft.requested, draft.value
     if own := draft.exceeded_length:

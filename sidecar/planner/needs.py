@@ -9,9 +9,10 @@ from sidecar.core.launches import Changes
 from sidecar.core.plans import CardShare, Figure, Finding, GpuPlan, Need, Plan, Source
 from sidecar.core.readings import CLEAN_BELOW
 from sidecar.core.records import Seen
+from sidecar.core.text import capitalised, sentence
 from sidecar.core.units import MIB, size_text
 from sidecar.planner.blame import held_back, weigh_blame
-from sidecar.planner.explain import holders_text, sentence
+from sidecar.planner.explain import holders_text
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.overhead import estimated_context
 from sidecar.planner.rules.sharing import share_text
@@ -171,7 +172,7 @@ def _sharing(plan: Plan, share: CardShare, taken: Mapping[int, int]) -> Finding:
     text = share_text(share, taken.get(share.gpu, 0))
     if plan.mode == "observe":
         return Finding("shared", "warning", f"Not applied: {text}")
-    return Finding("shared", "change", text[0].upper() + text[1:])
+    return Finding("shared", "change", capitalised(text))
 
 
 def _shortening(plan: Plan, env: Mapping[str, str], held: Usage, as_written: Usage) -> Finding:

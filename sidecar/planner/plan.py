@@ -4,10 +4,11 @@ from msgspec import structs
 
 from sidecar.core.launches import Changes
 from sidecar.core.plans import Figure, Finding, Learned, Plan, Utilization
+from sidecar.core.text import sentence
 from sidecar.engines.base import NO_VALUE
 from sidecar.planner import advice, needs
 from sidecar.planner.draft import Draft, untouched_card
-from sidecar.planner.explain import OTHERS_COST, explain_value, sentence
+from sidecar.planner.explain import OTHERS_COST, explain_value
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.kv import KvModel
 from sidecar.planner.rules import RULES

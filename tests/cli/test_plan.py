@@ -102,6 +102,8 @@ def test_the_overview_gives_short_reasons_shows_a_known_refusal_and_says_once_wh
     assert "nothing is applied" in here.run("plan", "lowered").stdout
     here.run("on")
     assert "is off" not in here.run("plan", "lowered").stdout
+    here.save(models=yaml.safe_load(here.config.read_text())["models"] | {"other": {"cmd": "ssh box run ${PORT}"}})
+    assert here.run("plan", "--no-probe", "--mode", "observe").stdout.count("The mode is `observe`") == 1
 
 
 def test_a_start_that_is_likely_to_outlast_the_health_check_is_named(site):
@@ -238,6 +240,7 @@ def test_models_says_what_is_understood_and_what_would_improve_it(site):
     document = yaml.safe_load(here.config.read_text())
     others = {
         "script": {"cmd": "./start-vllm.sh ${PORT} ${env.NOT_SET_HERE}"},
+        "twin": {"cmd": "./start-vllm.sh ${PORT} ${env.NOT_SET_HERE}"},
         "remote": {"cmd": "ssh box run ${PORT}"},
     }
     here.save(models=document["models"] | others)
@@ -247,6 +250,7 @@ def test_models_says_what_is_understood_and_what_would_improve_it(site):
     assert {name: each["handling"] for name, each in models.items()} == {
         "native": "corrected",
         "script": "watched only",
+        "twin": "watched only",
         "remote": "untouched",
     }
     expected = {
@@ -259,4 +263,6 @@ def test_models_says_what_is_understood_and_what_would_improve_it(site):
     }
     assert expected.items() <= models["native"].items()
     text = here.run("models").stdout
-    assert ("To improve" in text, "hunter2" in text) == (True, False)
+    notes = {line.split()[0]: line.split()[-1] for line in text.splitlines() if line[:1].isalpha()}
+    assert notes["script"] == notes["twin"] != notes["remote"]
+    assert (f"{notes['twin']} A script" in text, text.count("To improve"), "hunter2" in text) == (True, 1, False)

@@ -6,10 +6,8 @@ from rich.table import Table
 from rich.text import Text
 
 from sidecar.cli.output import console, print_json, warn
-from sidecar.core.text import printable
+from sidecar.core.text import capitalised, printable, sentence
 from sidecar.diagnosis.entries import Understood, understood
-from sidecar.engines.registry import engine_for
-from sidecar.planner.explain import sentence
 from sidecar.survey.workspace import open_workspace
 
 _STYLES = {"corrected": "green", "watched only": "yellow", "untouched": "dim"}
@@ -60,7 +58,5 @@ def _show(models: dict[str, Understood]) -> None:
 
 
 def _note(model: Understood) -> str:
-    parts = [model.obstacle, model.remedy and f"To improve: {model.remedy}"]
-    if not model.obstacle and model.handling == "watched only" and engine_for(model.engine).has_demand:
-        parts[0] = "Its command is never changed. Where it picks its own context, a variable may hold it to a share"
-    return " ".join(sentence(part) for part in parts if part)
+    parts = [model.limit, model.remedy and f"To improve: {model.remedy}"]
+    return " ".join(capitalised(sentence(part)) for part in parts if part)

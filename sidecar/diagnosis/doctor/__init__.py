@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 
+from sidecar.core.text import sentence
 from sidecar.diagnosis.doctor.configs import (
     check_capacity,
     check_entries,
@@ -14,7 +15,7 @@ from sidecar.diagnosis.doctor.configs import (
 from sidecar.diagnosis.doctor.derived import check_derived
 from sidecar.diagnosis.doctor.outcome import check_outcome
 from sidecar.diagnosis.doctor.running import check_driver, check_pids, check_swap
-from sidecar.diagnosis.doctor.setup import Check, Setup, sentence
+from sidecar.diagnosis.doctor.setup import Check, Setup
 from sidecar.diagnosis.doctor.state import check_daemon, check_state, check_wrapper
 from sidecar.diagnosis.doctor.units import check_units
 

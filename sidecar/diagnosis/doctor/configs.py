@@ -5,10 +5,9 @@ import os
 from collections.abc import Iterator
 
 from sidecar.core.errors import InputError
-from sidecar.core.text import listed
-from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, launcher_in, sentence
+from sidecar.core.text import listed, sentence
+from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, launcher_in
 from sidecar.diagnosis.entries import Understood, understood
-from sidecar.engines.base import NO_VALUE
 from sidecar.launch.programs import find_program
 from sidecar.planner.rules.sharing import shortfall_text
 from sidecar.survey.cards import survey
@@ -75,11 +74,10 @@ def check_entries(setup: Setup) -> Iterator[Check]:
 
 
 def _only_watched(models: dict[str, Understood]) -> Iterator[Check]:
-    groups: dict[tuple[bool, str, str | None], list[str]] = {}
+    groups: dict[tuple[bool, str | None, str | None], list[str]] = {}
     for model, each in models.items():
         if each.handling == "watched only":
-            obstacle = each.obstacle or NO_VALUE
-            groups.setdefault((each.wrapped, obstacle, each.remedy), []).append(model)
+            groups.setdefault((each.wrapped, each.limit, each.remedy), []).append(model)
     for (is_wrapped, obstacle, remedy), names in groups.items():
         state = "Wrapped, but" if is_wrapped else "Not wrapped, and"
         text = f"{state} cannot be corrected: {listed(names)} ({obstacle})."

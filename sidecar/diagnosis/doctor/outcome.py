@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from sidecar.core.records import LaunchRecord
 from sidecar.core.status import Status
-from sidecar.core.text import listed
+from sidecar.core.text import listed, sentence
 from sidecar.core.units import size_text
-from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, sentence
+from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere
 from sidecar.host.processes import is_alive
 from sidecar.launch.containers import find_containers
 from sidecar.state import signals

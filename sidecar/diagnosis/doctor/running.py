@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import aiohttp
 
-from sidecar.core.text import listed
-from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, sentence
+from sidecar.core.text import listed, sentence
+from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere
 from sidecar.survey.swap_lookup import certificate_for
 from sidecar.swap.api import SwapClient, SwapError, UntrustedError
 from sidecar.swap.source import Certificate

@@ -41,10 +41,6 @@ class Check(Struct):
         self.text, self.fix = mask_text(self.text), self.fix and mask_text(self.fix)
 
 
-def sentence(cause: object) -> str:
-    return f"{str(cause).rstrip('.')}."
-
-
 def copy_state(folder: str, scratch: str) -> tuple[str, str] | None:
     """Puts the database of `folder`, if it has one, into `scratch`. Returns what is wrong with it, and the fix."""
     path = os.path.join(folder, database.FILE_NAME)

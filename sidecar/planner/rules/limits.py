@@ -4,9 +4,10 @@ from msgspec import structs
 
 from sidecar.core.plans import SAME_VALUE, Finding
 from sidecar.core.readings import CLEAN_BELOW, size_of
+from sidecar.core.text import sentence
 from sidecar.core.units import MIB
 from sidecar.planner.draft import LEAST_SLACK, Draft
-from sidecar.planner.explain import holders_text, sentence, shortage_text
+from sidecar.planner.explain import holders_text, shortage_text
 from sidecar.planner.kv import too_small_budget
 from sidecar.planner.overhead import overhead_on
 
