@@ -33,6 +33,7 @@ Cause = Literal[
 ]
 FailedIn = Literal["weights", "sizing", "kv_cache", "warm_up", "serving", "wake"]  # "sizing" lies before the cache
 OutsideCause = Literal["network", "disk", "missing_module", "host_memory", "permission"]  # no plan bears on these
+MEMORY_CAUSES: tuple[Cause, ...] = ("refused", "out_of_memory", "kv_too_small")
 
 
 class Member(Struct, frozen=True):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from sidecar.core.guard import GuardSeen
-from sidecar.core.records import Cause, FailedIn
+from sidecar.core.records import MEMORY_CAUSES, Cause, FailedIn
 from sidecar.core.secrets import mask_text
 from sidecar.core.text import printable
 from sidecar.engines.failures import (
@@ -39,7 +39,6 @@ _FATAL = ("failed to start", "encountered a fatal error", "hit an exception")  #
 _RULES = [rule for log_format in FORMATS for rule in log_format.rules]
 _SIGNS = frozenset((*(rule.sign for rule in _RULES), *FAILURE_SIGNS, *_PATCHER_SIGNS, GUARD_SIGN))
 
-_OF_MEMORY: tuple[Cause, ...] = ("refused", "out_of_memory", "kv_too_small")
 _OFTEN_HARMLESS = (None, "bad_model", "bad_flag")  # engines log such errors and go on
 _FAILED_AFTER: dict[str, FailedIn] = {
     "ready": "serving",
@@ -116,7 +115,7 @@ class LogReader:
         if self._is_ending or self.facts.cause == "timeout" or "ready" in self.facts.phases:
             return False
         is_rank = role_of(self._failed.name, is_leader=False) == "worker"
-        return speaker.key == self._failed.key or not (is_rank or self.facts.cause in _OF_MEMORY)
+        return speaker.key == self._failed.key or not (is_rank or self.facts.cause in MEMORY_CAUSES)
 
     def _forget_failure(self) -> None:
         self._evidence, self._is_ending, self._catching, self._failed = Evidence.NONE, False, None, Speaker()
@@ -135,7 +134,7 @@ class LogReader:
         evidence, cause = read_failure(message)
         if evidence and speaker == self._catching:
             self._catching = None
-            if cause not in _OF_MEMORY:
+            if cause not in MEMORY_CAUSES:
                 return
         if "ready" in facts.phases and cause not in ("out_of_memory", "cuda_error", "port_in_use"):
             if evidence > Evidence.ECHO and role_of(speaker.name, is_leader=False) == "api_server":
@@ -147,7 +146,7 @@ class LogReader:
             if cause:
                 self._keep("failure", message)
         is_about_it = cause == facts.cause and speaker.key in ("", self._failed.key)  # other ranks have other figures
-        if facts.cause in _OF_MEMORY and (is_about_it or "current device" in message):
+        if facts.cause in MEMORY_CAUSES and (is_about_it or "current device" in message):
             take_figures(facts, message)
         if facts.cause == "out_of_memory":
             stages = (stage for phase, stage in _FAILED_AFTER.items() if phase in facts.phases)
@@ -160,7 +159,7 @@ class LogReader:
             return evidence > self._evidence
         if evidence == Evidence.UNEXPLAINED:  # of a process's exceptions, the last is the one that it did not catch
             return not self._is_ending and self._failed.key in ("", speaker.key)
-        return cause in _OF_MEMORY and self.facts.cause in ("bad_model", "bad_flag")  # it got past that
+        return cause in MEMORY_CAUSES and self.facts.cause in ("bad_model", "bad_flag")  # it got past that
 
     def _keep(self, kind: str, message: str) -> None:
         kept = self._kept[kind]

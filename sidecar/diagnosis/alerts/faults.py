@@ -6,7 +6,7 @@ from msgspec import structs
 
 from sidecar.core.plans import Plan
 from sidecar.core.readings import CLEAN_BELOW, ProcessId
-from sidecar.core.records import FAILURES, LaunchRecord
+from sidecar.core.records import FAILURES, MEMORY_CAUSES, LaunchRecord
 from sidecar.core.secrets import mask_text
 from sidecar.core.status import Alert
 from sidecar.core.text import printable
@@ -19,7 +19,6 @@ from sidecar.watch.tracker import LaunchTracker
 
 FAILURE_SECONDS = 3600.0
 DRY_RUN_PATIENCE = 3.0  # the alert waits this long for its cure, since the webhook gets it only once
-_OF_MEMORY = ("refused", "out_of_memory", "kv_too_small")  # causes whose cure the next plan may be
 DRY_RUN_SECONDS = (3.0, 60.0)  # between two dry runs
 WORTH_A_RELOAD = 1.10
 STILL_WORTH_A_RELOAD = 1.05
@@ -55,7 +54,7 @@ class FailedLaunches:
             if seen.outcome in FAILURES and inputs.frame.reading.time - ended < FAILURE_SECONDS:
                 failed.append(record.leader)
                 self._ask(record, now)
-                is_awaited = seen.cause in _OF_MEMORY and record.leader not in self._answers
+                is_awaited = seen.cause in MEMORY_CAUSES and record.leader not in self._answers
                 if not is_awaited or now - self._first_seen[record.leader] >= DRY_RUN_PATIENCE:
                     yield self._alert(record, known, ended)
                 elif known:
