@@ -12,6 +12,7 @@ from rich.text import Text
 
 from sidecar.cli.bars import bar, legend
 from sidecar.core.plans import Finding, GpuPlan, Plan
+from sidecar.core.readings import SMALLEST_IDLE
 from sidecar.core.text import capitalised, listed, printable, sentence
 from sidecar.core.units import GIB, MIB, size_text
 from sidecar.engines.registry import engine_for
@@ -194,7 +195,7 @@ def _bars(plan: Plan, width: int) -> RenderableType | None:
         notes = [holder_text(holder) for holder in gpu.holders if holder.bytes is None or holder.bytes >= 16 * MIB]
         if gpu.strays.bytes:
             notes.append(f"strays hold {size_text(gpu.strays.bytes)}")
-        if gpu.idle >= 64 * MIB:
+        if gpu.idle >= SMALLEST_IDLE:
             notes.append(f"{size_text(gpu.idle)} idle")
         drawn = bar(_pieces(plan, gpu), gpu.total, cells)
         table.add_row(f"GPU{gpu.index}", drawn, size_text(gpu.total), "\n".join(map(printable, notes)))

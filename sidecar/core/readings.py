@@ -9,6 +9,7 @@ from sidecar.core.units import MIB
 
 SNAPSHOT_FORMAT = 1
 CLEAN_BELOW = 64 * MIB  # a card on which others hold less counts as empty
+SMALLEST_IDLE = 64 * MIB  # less than this is not shown as idle
 WORTH_MOVING = 256 * MIB  # for less than this, nobody is advised to stop or move anything
 
 HolderKind = Literal["desktop", "model", "starting", "sleeper", "leaving", "orphan", "other", "unattributed"]

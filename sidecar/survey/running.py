@@ -5,18 +5,16 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from sidecar.core.plans import Finding
-from sidecar.core.readings import Holder, Running, RunningGpu, Snapshot, size_of
+from sidecar.core.readings import SMALLEST_IDLE, Holder, Running, RunningGpu, Snapshot, size_of
 from sidecar.core.records import GpuSeen, LaunchRecord, Role, Seen, Stray
 from sidecar.core.text import listed
-from sidecar.core.units import MIB, size_text
+from sidecar.core.units import size_text
 from sidecar.engines.registry import engine_for
 from sidecar.engines.roles import role_of
 from sidecar.host.processes import read_process
 from sidecar.occupancy.holders import Occupancy, Tenant
 from sidecar.occupancy.strays import SMALLEST_CONTEXT, StrayFinder
 from sidecar.survey.local_http import get
-
-SMALLEST_IDLE = 64 * MIB
 
 
 def serving_tenants(occupancy: Occupancy) -> dict[str, Tenant]:

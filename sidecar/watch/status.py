@@ -5,18 +5,15 @@ from collections.abc import Mapping
 from msgspec import structs
 
 from sidecar.core.launches import Engine
-from sidecar.core.readings import HeldGpu, Holder, size_of
+from sidecar.core.readings import SMALLEST_IDLE, HeldGpu, Holder, size_of
 from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.status import GpuStatus, ModelState, ModelStatus, Share, ShareKind
-from sidecar.core.units import MIB
 from sidecar.engines.registry import find_engine_among
 from sidecar.occupancy.holders import STATE_OF_PHASE
 from sidecar.swap.config import Entry
 from sidecar.swap.wrapping import unwrap
 from sidecar.watch.frame import Frame
 from sidecar.watch.tracker import LaunchTracker
-
-SMALLEST_IDLE = 64 * MIB
 
 _ORDER: tuple[ShareKind, ...] = ("weights", "kv", "overhead", "model", "stray", "orphan", "outsider", "idle", "free")
 _OF_SWAP: dict[str, ModelState] = {"starting": "starting", "ready": "ready", "stopping": "stopping"}
