@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from sidecar.core.demand import NEEDED_CONTEXT
 from sidecar.core.plans import CardShare, Finding, GpuPlan, Need, Shortfall
 from sidecar.core.text import listed
 from sidecar.core.units import size_text
@@ -10,7 +11,6 @@ from sidecar.planner.draft import Draft
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.rules.value import without_raising
 
-AUTOMATIC_LENGTH = 8192  # tokens; the need of a model whose length the engine chooses
 MOST_NAMED = 8
 
 
@@ -31,7 +31,7 @@ def needed_values(draft: Draft) -> tuple[float, float, float] | None:
         return None
     cache = args.kv_cache_bytes or kv.context_bytes
     if not args.kv_cache_bytes and (args.auto_length or not draft.engine.must_hold_context):
-        length = args.max_model_len or min(AUTOMATIC_LENGTH, kv.longest or AUTOMATIC_LENGTH)
+        length = args.max_model_len or min(NEEDED_CONTEXT, kv.longest or NEEDED_CONTEXT)
         cache = kv.size.cache.needed_for(length) if kv.size else int(length * kv.per_token) if kv.per_token else None
     if cache is None:
         return None
