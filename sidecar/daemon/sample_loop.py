@@ -26,7 +26,7 @@ from sidecar.daemon.tasks import Busy, InterruptibleSleep, Tasks, Workers
 from sidecar.daemon.webhook import Webhook
 from sidecar.engines.metrics import read_metrics
 from sidecar.host.nvml import MODULE_VARIABLE
-from sidecar.launch.containers import find_containers
+from sidecar.launch.container.lookup import find_containers
 from sidecar.state.database import StateError
 from sidecar.state.signals import is_enabled
 from sidecar.watch.polls import Poll, Requests

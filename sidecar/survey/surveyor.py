@@ -131,7 +131,7 @@ class Surveyor:
             return []
         unowned = {each.id.pid for each in reading.processes.values() if each.container and not owner_of(each, records)}
         if unowned and (search := hash((record.id, *sorted(unowned)))) not in self._searched:
-            from sidecar.launch.containers import find_containers
+            from sidecar.launch.container.lookup import find_containers
 
             self._searched.add(search)
             return find_containers(record)

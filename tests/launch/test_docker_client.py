@@ -5,6 +5,7 @@ import subprocess
 from datetime import datetime, timezone
 
 import pytest
+from sidecar.launch.container.lookup import find_containers
 
 from sidecar.core.launches import Changes
 from sidecar.core.plans import Plan
@@ -13,7 +14,6 @@ from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import mask_argv
 from sidecar.launch.container.run import SWITCHES, WITH_VALUE
 from sidecar.launch.container.shape import GUARD_MOUNT
-from sidecar.launch.containers import find_containers
 from tests.support.recording_engine import GUARD, command, fractions, resolved, rewritten, start
 
 IMAGE = "vllm/vllm-openai:latest"

@@ -9,7 +9,7 @@ from sidecar.core.text import listed, sentence
 from sidecar.core.units import size_text
 from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere
 from sidecar.host.processes import is_alive
-from sidecar.launch.containers import find_containers
+from sidecar.launch.container.lookup import find_containers
 from sidecar.state import signals
 from sidecar.swap.wrapping import unwrap
 
