@@ -71,6 +71,10 @@ class Settings(Struct, kw_only=True):
         )
 
 
+def daemon_token(settings: Settings) -> str | None:
+    return (settings.token or os.environ.get("SIDECAR_TOKEN") or "").strip() or None
+
+
 def usual_settings_paths() -> list[str]:
     return [os.path.join(home(), ".config", APP, "config.yaml"), f"/etc/{APP}/config.yaml"]
 

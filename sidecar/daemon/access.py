@@ -2,12 +2,11 @@
 
 import hmac
 import ipaddress
-import os
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from sidecar.core.errors import InputError
-from sidecar.core.settings import Settings
+from sidecar.core.settings import Settings, daemon_token
 
 _REACHED_AT = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -45,7 +44,7 @@ def is_loopback(host: str) -> bool:
 
 
 def token_for(address: Address, settings: Settings) -> str | None:
-    token = (settings.token or os.environ.get("SIDECAR_TOKEN") or "").strip() or None
+    token = daemon_token(settings)
     if token is None and not is_loopback(address.host):
         raise InputError(
             f"other hosts can reach {address.url}, so it needs a token; set `token` in the settings, or SIDECAR_TOKEN"

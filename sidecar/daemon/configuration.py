@@ -19,7 +19,7 @@ from sidecar.daemon.tasks import Workers
 from sidecar.install.derived import render_derived
 from sidecar.state.store import Store
 from sidecar.survey.swap_lookup import usual_config_paths
-from sidecar.survey.workspace import Workspace
+from sidecar.survey.workspace import Workspace, api_key_for
 from sidecar.swap.config import SwapConfig
 from sidecar.swap.source import ConfigSource
 
@@ -58,7 +58,7 @@ class Configuration:
 
     @property
     def swap_key(self) -> str | None:
-        return self.settings.swap_api_key or next(iter(self.swap_config.api_keys if self.swap_config else ()), None)
+        return api_key_for(self.settings, self.swap_config)
 
     @contextmanager
     def own_workspace(self) -> Iterator[Workspace]:

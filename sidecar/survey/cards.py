@@ -18,7 +18,7 @@ from sidecar.survey.local_http import swap_states
 from sidecar.survey.planning import masked_plan
 from sidecar.survey.surveyor import READING_SECONDS, Surveyor
 from sidecar.survey.unwrapped import Finder, Matcher, runs_entry_as_written
-from sidecar.survey.workspace import Workspace
+from sidecar.survey.workspace import Workspace, api_key_for
 from sidecar.swap.config import SwapConfig
 
 _UNLISTED = GIB // 2  # memory that no process accounts for is a model's only if there is more than this
@@ -83,7 +83,7 @@ def _may_have_unwrapped(occupancy: Occupancy) -> bool:
 def _swap_states(workspace: Workspace, config: SwapConfig) -> dict[str, str]:
     """Empty if llama-swap does not say. No address is guessed: another program may have its default port."""
     url = workspace.settings.swap_url or (workspace.swap.url if workspace.swap else None)
-    key = workspace.settings.swap_api_key or next(iter(config.api_keys), None)
+    key = api_key_for(workspace.settings, config)
     return (swap_states(url.rstrip("/"), key) if url else None) or {}
 
 

@@ -144,6 +144,11 @@ def _hint(name: str, models: Collection[str]) -> str:
     return "".join(f"; did you mean {close!r}?" for close in get_close_matches(name, models, n=1))
 
 
+def api_key_for(settings: Settings, config: SwapConfig | None) -> str | None:
+    """The one in the settings, else the first in llama-swap's config."""
+    return settings.swap_api_key or next(iter(config.api_keys if config else ()), None)
+
+
 def open_workspace(config: str | None, swap_config: str | None) -> Workspace:
     """From a command's `--config` and `--swap-config`."""
     path = find_settings(config)

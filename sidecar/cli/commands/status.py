@@ -11,8 +11,8 @@ from rich.live import Live
 from sidecar.cli import output
 from sidecar.cli.daemon_client import NoDaemon, fetch_status, local_url
 from sidecar.cli.status_view import status_view
+from sidecar.core.settings import daemon_token
 from sidecar.core.status import Status
-from sidecar.daemon.access import Address, token_for
 from sidecar.diagnosis.direct_status import direct_status
 from sidecar.survey.workspace import Workspace, open_workspace
 
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _statuses(workspace: Workspace, url: str, repeats: bool) -> Iterator[tuple[Status, str | None]]:
     """Each status comes with the reason why no daemon gave it, or None."""
-    token = token_for(Address("localhost", 0), workspace.settings)  # for loopback, so that a missing token is no error
+    token = daemon_token(workspace.settings)
     while True:
         try:
             yield fetch_status(url, token), None

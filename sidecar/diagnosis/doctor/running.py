@@ -9,6 +9,7 @@ import aiohttp
 from sidecar.core.text import listed, sentence
 from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere
 from sidecar.survey.swap_lookup import certificate_for
+from sidecar.survey.workspace import api_key_for
 from sidecar.swap.api import SwapClient, SwapError, UntrustedError
 from sidecar.swap.source import Certificate
 
@@ -65,7 +66,7 @@ def check_swap(setup: Setup) -> Iterator[Check]:
         fix = "If it runs in a container, set `swap_url` in the settings to where this host reaches it."
         yield Check("swap_api", "note", f"{text}, so its API was not checked.", fix)
         return
-    key = workspace.settings.swap_api_key or next(iter(setup.config.api_keys if setup.config else ()), None)
+    key = api_key_for(workspace.settings, setup.config)
     try:
         setup.states = asyncio.run(_first_states(url, key, certificate_for(url, workspace.settings, swap)))
     except SwapError as error:

@@ -13,7 +13,7 @@ from sidecar.core.clock import boot_id
 from sidecar.core.errors import InputError
 from sidecar.core.readings import Reading
 from sidecar.core.secrets import mask_text
-from sidecar.core.settings import Settings, find_settings
+from sidecar.core.settings import Settings, daemon_token, find_settings
 from sidecar.core.settings_file import load_settings
 from sidecar.core.status import Status
 from sidecar.host.isolated import read_host_safely
@@ -96,7 +96,7 @@ class Setup:
     def ask_daemon(self) -> Status | None:
         """At the address that the daemon of this state folder has put on record."""
         url = unless_broken(lambda: self.store.cached(signals.DAEMON_URL, str)) if self.has_daemon else None
-        token = (self.workspace.settings.token or os.environ.get("SIDECAR_TOKEN") or "").strip()
+        token = daemon_token(self.workspace.settings)
         answer = get(f"{url}/status", f"Authorization: Bearer {token}\r\n" if token else "") if url else None
         with suppress(DecodeError):
             return json.decode(answer[1], type=Status) if answer and answer[0] == 200 else None
