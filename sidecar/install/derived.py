@@ -91,17 +91,17 @@ def _needs_wrapper(workspace: Workspace, entry: Entry) -> bool:
         return False
     if (gpus := workspace.settings.for_model(entry.id).gpus) is not None:
         return bool(gpus)
-    stage = strip_prefixes(Command(argv=entry.argv, env=entry_env(entry.env), cwd="/"), read_file=lambda path: None)
-    if found := find_engine(stage.tail):
+    inner = strip_prefixes(Command(argv=entry.argv, env=entry_env(entry.env), cwd="/"), read_file=lambda path: None)
+    if found := find_engine(inner.tail):
         engine, start = found
-        return not stays_on_cpu(Launch(engine=engine, launcher="native", env=stage.env), stage.tail[start:])
-    return stage.name not in WITHOUT_GPU
+        return not stays_on_cpu(Launch(engine=engine, launcher="native", env=inner.env), inner.tail[start:])
+    return inner.name not in WITHOUT_GPU
 
 
 def _begin(workspace: Workspace, output: str | None) -> tuple[str, Derivation]:
     if (source := workspace.source) is None:
         raise InputError("found no llama-swap config; name it with --swap-config FILE")
-    derivation = Derivation(source, {**os.environ, **((workspace.swap and workspace.swap.env) or {})})
+    derivation = Derivation(source, workspace.config_env)
     path = os.path.abspath(output or derived_path(workspace))
     _check_destination(path, source, derivation.config.files)
     if (other := origin_of(path)) and other.resolved() != source.resolved() and _is_loaded(path, other):

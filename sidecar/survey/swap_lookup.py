@@ -13,8 +13,8 @@ from sidecar.host import processes
 from sidecar.swap.source import (
     Certificate,
     ConfigSource,
+    flag_values,
     original,
-    read_flags,
     source_at,
     source_from_arguments,
     url_from_arguments,
@@ -34,7 +34,7 @@ class RunningSwap(Struct):
 
 
 def _swap(pid: int, argv: list[str], cwd: str | None, env: dict[str, str] | None) -> RunningSwap:
-    given = {name: value for name, value, _ in read_flags(argv)}.get("tls-cert-file")
+    given = flag_values(argv).get("tls-cert-file")
     certificate = os.path.join(cwd or "/", given) if given else None
     return RunningSwap(pid, source_from_arguments(argv, cwd), url_from_arguments(argv), cwd, env, certificate)
 

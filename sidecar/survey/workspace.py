@@ -72,11 +72,16 @@ class Workspace:
     def swap(self) -> RunningSwap | None:
         return running_swap(self.source) if self.source else None
 
+    @property
+    def config_env(self) -> dict[str, str]:
+        """What fills in `${env.NAME}`: the running llama-swap's variables, and else our own."""
+        return {**os.environ, **self._swap_env}
+
     def swap_config(self) -> SwapConfig:
         if self._swap_config is None:
             if self.source is None:
                 raise InputError("found no llama-swap config; name it with --swap-config FILE")
-            self._swap_config = load_config(self.source, {**os.environ, **self._swap_env})
+            self._swap_config = load_config(self.source, self.config_env)
         return self._swap_config
 
     def warnings(self) -> list[str]:

@@ -73,13 +73,13 @@ def read_flags(argv: Sequence[str]) -> list[tuple[str, str, slice]]:
     return flags
 
 
-def _flag_values(argv: Sequence[str]) -> dict[str, str]:
+def flag_values(argv: Sequence[str]) -> dict[str, str]:
     return {name: value for name, value, _ in read_flags(argv)}
 
 
 def source_from_arguments(argv: Sequence[str], cwd: str | None) -> ConfigSource | None:
     """`argv` includes the program. None if a path is relative and `cwd` is not known."""
-    flags = _flag_values(argv)
+    flags = flag_values(argv)
     paths = [flags.get("config"), flags.get("config-dir")]
     if not any(paths):
         paths[0] = "config.yaml"  # the default of older releases
@@ -90,7 +90,7 @@ def source_from_arguments(argv: Sequence[str], cwd: str | None) -> ConfigSource 
 
 def url_from_arguments(argv: Sequence[str]) -> str:
     """Where this host reaches a llama-swap that was started with `argv`."""
-    flags = _flag_values(argv)
+    flags = flag_values(argv)
     scheme, default = ("https", ":8443") if flags.get("tls-cert-file") else ("http", ":8080")
     host, _, port = (flags.get("listen") or default).rpartition(":")
     return f"{scheme}://{'127.0.0.1' if host in ('', '0.0.0.0', '[::]') else host}:{port}"

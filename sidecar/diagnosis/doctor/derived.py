@@ -18,7 +18,7 @@ from sidecar.install.discovery import is_newer_than_process
 from sidecar.install.launcher import launcher_text, package_folders
 from sidecar.survey.swap_lookup import RunningSwap
 from sidecar.swap.deriving import Derivation, Prefix
-from sidecar.swap.source import read_flags
+from sidecar.swap.source import flag_values
 from sidecar.swap.wrapping import unwrap
 
 _RENDER_SLACK = 1.0
@@ -73,7 +73,7 @@ def _currency(setup: Setup, path: str) -> Iterator[Check]:
             for model, entry in setup.derived_config.models.items()
             if launcher_in(entry) and unwrap(entry.argv).model and model in setup.config.models
         }
-        is_current = _body(Derivation(source, setup.swap_env).text(prefixes)[0]) == _body(text)
+        is_current = _body(Derivation(source, setup.workspace.config_env).text(prefixes)[0]) == _body(text)
     if not is_current:
         yield Check("derived", "failed", f"{path} is out of date: it no longer matches {source}.", fix)
     elif is_static:
@@ -90,7 +90,7 @@ def _body(text: str) -> str:
 
 def _in_use(setup: Setup, swap: RunningSwap, path: str) -> Check:
     is_newer = is_newer_than_process(path, swap.pid, by=_RENDER_SLACK)
-    flags = {name: value for name, value, _ in read_flags(command_line(swap.pid))}
+    flags = flag_values(command_line(swap.pid))
     if is_newer and flags.get("watch-config", "false") in ("false", "0"):
         text = f"It changed after llama-swap (pid {swap.pid}) started on it, without -watch-config."
         return Check("derived", "note", text, f"Unless that was done since: {reload_text(setup)}")

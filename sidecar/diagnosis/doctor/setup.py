@@ -107,11 +107,6 @@ class Setup:
         return read_host_safely(READING_SECONDS)
 
     @cached_property
-    def swap_env(self) -> dict[str, str]:
-        swap = self.workspace.swap
-        return {**os.environ, **((swap and swap.env) or {})}
-
-    @cached_property
     def config(self) -> SwapConfig | None:
         with suppress(InputError):
             return self.workspace.swap_config()
@@ -134,7 +129,7 @@ class Setup:
     @cached_property
     def derived_config(self) -> SwapConfig | None:
         with suppress(InputError):
-            return load_config(ConfigSource(self.derived), self.swap_env) if self.derived else None
+            return load_config(ConfigSource(self.derived), self.workspace.config_env) if self.derived else None
         return None
 
     @cached_property
