@@ -234,11 +234,11 @@ class Engine:
         """API servers whose stray CUDA contexts the guard cannot release."""
         return 0
 
-    def can_pin(self, launch: Launch) -> str | None:
+    def pin_obstacle(self, launch: Launch) -> str | None:
         """Why the guard cannot pin each worker to its GPU; None if it can."""
         return NO_GUARD
 
-    def can_release(self, launch: Launch) -> str | None:
+    def release_obstacle(self, launch: Launch) -> str | None:
         """Why the guard cannot release the CUDA contexts of the processes that do not compute; None if it can."""
         return NO_GUARD
 

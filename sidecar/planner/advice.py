@@ -58,7 +58,7 @@ def about_the_guard(draft: Draft, returned: int) -> Iterator[Finding]:
     if parts:
         yield Finding("guard" if guard != "off" else "strays", "change" if guard != "off" else "info", " ".join(parts))
     is_held_back = inputs.settings.guard in ("off", "pin") and launch.takes_guard and not inputs.guard_obstacle
-    if is_held_back and not inputs.engine.can_release(launch) and (gained := _tokens_gained(draft, guard, "full")):
+    if is_held_back and not inputs.engine.release_obstacle(launch) and (gained := _tokens_gained(draft, guard, "full")):
         text = f"`guard: full` would remove stray CUDA contexts, and give back {gained:,} tokens."
         yield Finding("guard_would_help", "advice", text)
 

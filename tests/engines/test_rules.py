@@ -93,7 +93,7 @@ def test_what_an_engine_sets_for_nccl_yields_to_the_launch():
 )
 def test_where_the_guard_can_act(case, pins, releases):
     engine = engine_for(case.engine)
-    assert (engine.can_pin(case) is None, engine.can_release(case) is None) == (pins, releases)
+    assert (engine.pin_obstacle(case) is None, engine.release_obstacle(case) is None) == (pins, releases)
 
 
 @pytest.mark.parametrize(

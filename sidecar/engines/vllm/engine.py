@@ -181,12 +181,12 @@ class Vllm(PythonEngine):
         count = int(written[:4]) if written.isdecimal() else launch.args.dp or 1
         return count if count > 1 else 0
 
-    def can_pin(self, launch: Launch) -> str | None:
+    def pin_obstacle(self, launch: Launch) -> str | None:
         if reason := _unfamiliar_layout(launch):
             return reason
         return None if self.has_own_workers(launch) else "there are no worker processes to pin"
 
-    def can_release(self, launch: Launch) -> str | None:
+    def release_obstacle(self, launch: Launch) -> str | None:
         if reason := _unfamiliar_layout(launch):
             return reason
         return "a KV connector may use the GPU outside the workers" if launch.args.kv_connector else None

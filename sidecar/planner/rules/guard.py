@@ -18,14 +18,14 @@ def add_guard(draft: Draft) -> None:
     launch, level = draft.inputs.launch, _wanted_level(draft.inputs, draft.strays)
     if level == "off" or not draft.engine.has_guard:
         return
-    if level == "full" and (reason := draft.engine.can_release(launch)):
+    if level == "full" and (reason := draft.engine.release_obstacle(launch)):
         draft.note("no_release", "info", f"The guard releases nothing here: {reason}.")
         level = "pin"
     obstacle = draft.inputs.guard_obstacle
     if not launch.takes_guard:
         obstacle = "it cannot be delivered to this command"
     elif level == "pin":
-        obstacle = draft.engine.can_pin(launch) or obstacle
+        obstacle = draft.engine.pin_obstacle(launch) or obstacle
     if obstacle:
         matters = launch.args.ranks > 1 or level == "full"
         draft.note("no_guard", "warning" if matters else "info", f"The guard is not used: {obstacle}.")
