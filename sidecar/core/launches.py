@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from sidecar.core.demand import Demand
 from sidecar.core.guard import GuardReport, Rescue
 
-Engine = Literal["vllm", "sglang", "llama.cpp", "other", "unknown"]
+EngineName = Literal["vllm", "sglang", "llama.cpp", "other", "unknown"]
 Launcher = Literal["native", "container", "compose", "script", "other"]
 Regime = Literal["A", "B", "C1", "C2", "C3", "D"]
 GuardLevel = Literal["off", "pin", "full"]
@@ -138,7 +138,7 @@ class Container(Struct, kw_only=True):
 
 
 class Launch(Struct, kw_only=True):
-    engine: Engine
+    engine: EngineName
     launcher: Launcher
     args: EngineArgs = field(default_factory=EngineArgs)
     env: dict[str, str] = {}  # the engine's environment, as far as it is known

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from sidecar.core.demand import Allocation
-from sidecar.core.launches import Changes, Engine, Installation, Launcher, Regime
+from sidecar.core.launches import Changes, EngineName, Installation, Launcher, Regime
 from sidecar.core.readings import Holder, Running
 
 Mode = Literal["observe", "fit", "max"]
@@ -123,7 +123,7 @@ class Plan(Struct, kw_only=True):
     model: str
     verdict: Verdict
     mode: Mode = "fit"
-    engine: Engine = "unknown"
+    engine: EngineName = "unknown"
     launcher: Launcher = "other"
     regime: Regime | None = None
     installation: Installation | None = None

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from sidecar.core.guard import GuardSeen
-from sidecar.core.launches import Container, Engine, Launcher
+from sidecar.core.launches import Container, EngineName, Launcher
 from sidecar.core.plans import Plan
 from sidecar.core.readings import Holder, ProcessId
 
@@ -133,7 +133,7 @@ class LaunchRecord(Struct, kw_only=True):
     group: int | None = None  # its process group, if it has one to itself
     wrapped: bool = True  # False: the daemon found it running
     planned_by: ProcessId | None = None  # the wrapper that reached the engine's own command
-    engine: Engine = "unknown"
+    engine: EngineName = "unknown"
     launcher: Launcher = "other"
     argv: list[str] = []  # as given, masked
     command_stamp: str | None = None  # of a command that hides its engine, with its scripts

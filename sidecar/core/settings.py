@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
 
-from sidecar.core.launches import Engine
+from sidecar.core.launches import EngineName
 from sidecar.core.paths import APP, home
 from sidecar.core.plans import Mode
 
@@ -28,7 +28,7 @@ class ModelSettings(Struct, kw_only=True):
     share: bool | None = None
     reserve: dict[GpuIndex, Size] = {}
     # The rest describes what a command hides, as a script does.
-    engine: Engine | None = None
+    engine: EngineName | None = None
     version: str | None = None
     gpus: list[GpuIndex] | None = None
     model_path: File | None = None

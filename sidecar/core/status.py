@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from sidecar.core.launches import Engine
+from sidecar.core.launches import EngineName
 from sidecar.core.readings import HeldGpu, Running
 from sidecar.core.records import LaunchRecord
 
@@ -56,7 +56,7 @@ class GpuStatus(HeldGpu, kw_only=True):
 
 class ModelStatus(Struct, kw_only=True):
     state: ModelState = "stopped"
-    engine: Engine = "unknown"
+    engine: EngineName = "unknown"
     kv_tokens: int | None = None  # as the running engine reports them
     launch: LaunchRecord | None = None  # the latest
     running: Running | None = None  # only where no daemon gives the status; a daemon raises alerts instead

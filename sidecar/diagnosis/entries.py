@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from sidecar.core.launches import Engine, Launch, Launcher
+from sidecar.core.launches import EngineName, Launch, Launcher
 from sidecar.core.secrets import mask_text
 from sidecar.core.text import storable
 from sidecar.engines.base import NO_VALUE
@@ -25,7 +25,7 @@ class Understood(Struct, kw_only=True):
     env: list[str]
     proxy: str
     aliases: list[str]
-    engine: Engine
+    engine: EngineName
     launcher: Launcher
     tp: int | None
     utilization: float | None

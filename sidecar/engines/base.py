@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from sidecar.core.demand import Demand, EngineFiles
-from sidecar.core.launches import Engine as EngineName
-from sidecar.core.launches import EngineArgs, Installation, Launch, ModelSize, Regime
+from sidecar.core.launches import EngineArgs, EngineName, Installation, Launch, ModelSize, Regime
 from sidecar.core.plans import Finding, GpuPlan
 from sidecar.core.readings import Gpu
 from sidecar.core.records import LaunchRecord, Role

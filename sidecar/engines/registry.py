@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from sidecar.core.launches import Engine as EngineName
+from sidecar.core.launches import EngineName
 from sidecar.engines.base import Engine
 from sidecar.engines.interpreters import is_python
 from sidecar.engines.llama_cpp.engine import LlamaCpp

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from sidecar.core.invocation import find_on_path
-from sidecar.core.launches import Changes, Engine, Installation, Launch
+from sidecar.core.launches import Changes, EngineName, Installation, Launch
 from sidecar.core.paths import with_parents
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
@@ -41,7 +41,7 @@ def python_has_option(words: Sequence[str], *names: str) -> bool:
 
 
 class NativeShape(Shape):
-    def __init__(self, inner: InnerCommand, settings: ModelSettings, engine: Engine, arguments: list[str]) -> None:
+    def __init__(self, inner: InnerCommand, settings: ModelSettings, engine: EngineName, arguments: list[str]) -> None:
         super().__init__(inner, settings)
         self.engine = engine
         self.arguments = arguments  # the engine's own, which end the command

@@ -11,7 +11,7 @@ from functools import partial
 from msgspec import structs
 
 from sidecar.core.guard import GuardReport
-from sidecar.core.launches import Changes, Engine, EngineArgs, Launch, Launcher
+from sidecar.core.launches import Changes, EngineArgs, EngineName, Launch, Launcher
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.registry import ENGINES, engine_for, engine_of_name, find_engine_among
@@ -64,8 +64,8 @@ def _fraction(text: str | None) -> float | None:
 
 
 def read_hints(
-    words: Sequence[str], env: Mapping[str, str], settings: ModelSettings, named: Engine = "unknown"
-) -> tuple[Engine, EngineArgs]:
+    words: Sequence[str], env: Mapping[str, str], settings: ModelSettings, named: EngineName = "unknown"
+) -> tuple[EngineName, EngineArgs]:
     """`named` is what an image's or a service's name suggests."""
     words = loose_words(words)
     if found := find_engine_among(words):

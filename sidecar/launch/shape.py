@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from sidecar.core.demand import EngineFiles
 from sidecar.core.guard import GuardReport
-from sidecar.core.launches import Changes, Engine, EngineArgs, Installation, Launch, ModelSize
+from sidecar.core.launches import Changes, EngineArgs, EngineName, Installation, Launch, ModelSize
 from sidecar.core.readings import Gpu
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.registry import engine_for
@@ -75,7 +75,9 @@ class Shape:
         argv = inner.command.argv if words == inner.words else words
         return Rewritten(list(argv), {name: value for name, value in env.items() if name not in late})
 
-    def installation(self, engine: Engine, found: Installation | None, hint: str | None = None) -> Installation | None:
+    def installation(
+        self, engine: EngineName, found: Installation | None, hint: str | None = None
+    ) -> Installation | None:
         """What was found, or else what the settings or the command say."""
         version = self.settings.version or hint
         if (found and found.version) or not version:
@@ -161,7 +163,7 @@ def engine_overrides(launch: Launch, changes: Changes, guard_folder: str | None)
     return changes.env | (guard_env(launch, changes, guard_folder) if guard_folder else {})
 
 
-def engine_port(engine: Engine, args: EngineArgs) -> int | None:
+def engine_port(engine: EngineName, args: EngineArgs) -> int | None:
     return args.port or engine_for(engine).default_port
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from sidecar.core.launches import Engine
+from sidecar.core.launches import EngineName
 from sidecar.core.readings import SMALLEST_IDLE, HeldGpu, Holder, size_of
 from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.status import GpuStatus, ModelState, ModelStatus, Share, ShareKind
@@ -92,7 +92,7 @@ def model_status(
     trackers: list[LaunchTracker],
     frame: Frame | None,
     swap_state: str | None,
-    engine: Engine,
+    engine: EngineName,
 ) -> ModelStatus:
     """`trackers` are those of this model."""
     live: dict[ModelState, LaunchRecord] = {}
@@ -123,7 +123,7 @@ def copy_of(record: LaunchRecord) -> LaunchRecord:
     )
 
 
-def engine_of(entry: Entry) -> Engine:
+def engine_of(entry: Entry) -> EngineName:
     """Guessed from the command, for a model that has not been launched yet."""
     found = find_engine_among(unwrap(entry.argv).argv)
     return found[0] if found else "unknown"

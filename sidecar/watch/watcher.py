@@ -10,7 +10,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from sidecar.core.launches import Engine
+from sidecar.core.launches import EngineName
 from sidecar.core.plans import Plan
 from sidecar.core.readings import Process, ProcessId, Reading
 from sidecar.core.records import LaunchRecord, Sample
@@ -46,7 +46,7 @@ class Watcher:
     def __init__(self, store: Store, settings: Settings, system: System | None = None) -> None:
         self._system = system or System()
         self._settings = settings
-        self._engines: dict[str, Engine] = {}
+        self._engines: dict[str, EngineName] = {}
         self._states: Mapping[str, str] | None = None
         self._streams: dict[str, LogStream] = {}
         self._tracked = TrackedLaunches(store, self._system)

@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import get_args
 
 import sidecar
-from sidecar.core.launches import Engine as EngineName
+from sidecar.core.launches import EngineName
 from sidecar.engines.registry import ENGINES, engine_for
 
 ROOT = Path(sidecar.__file__).parent

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct, field, structs
 
 from sidecar.core.errors import InputError
-from sidecar.core.launches import Changes, Engine, Launch
+from sidecar.core.launches import Changes, EngineName, Launch
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.registry import engine_for, engine_of_name
 from sidecar.launch.container.client import Client, decode
@@ -231,7 +231,7 @@ class ComposeShape(ContainerShape):
             return "sudo drops the variable from which Compose takes the value", "put `env` after `sudo`"
         return None
 
-    def _value_variable(self, engine: Engine, image: Image | None) -> str | None:
+    def _value_variable(self, engine: EngineName, image: Image | None) -> str | None:
         """A variable that stands where the value does, and that Compose is seen to carry to the engine."""
         written = os.fsdecode(self._config({}, "--no-interpolate") or b"")
         marks = [(engine_for(engine).value_flag or "")[:9].replace("-", "[-_]") + r"[\w-]*", "memory[-_]utilization"]

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec import Struct, field
 
-from sidecar.core.launches import Engine, Installation
+from sidecar.core.launches import EngineName, Installation
 from sidecar.engines.registry import engine_for
 from sidecar.launch.container.client import Client, decode
 from sidecar.state.database import StateError
@@ -45,7 +45,7 @@ def inspect_image(client: Client, name: str) -> Image | None:
 
 
 def installation_in(
-    client: Client, image: Image, engine: Engine, python: str, env: dict[str, str], store: Store, may_run: bool
+    client: Client, image: Image, engine: EngineName, python: str, env: dict[str, str], store: Store, may_run: bool
 ) -> Installation | None:
     """Reads the package metadata in a container that has no network, no GPU and none of the launch's mounts."""
     script, path = engine_for(engine).inspection_script(), env.get("PYTHONPATH", "")

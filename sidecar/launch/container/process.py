@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from sidecar.core.guard import GuardReport
-from sidecar.core.launches import Command, Engine, Launch
+from sidecar.core.launches import Command, EngineName, Launch
 from sidecar.core.settings import ModelSettings
 from sidecar.engines.interpreters import is_python
 from sidecar.engines.registry import (
@@ -133,7 +133,7 @@ class ContainerProcess:
         program = self.inner.tail[0] if self.inner else ""
         return program if is_python(program) else os.path.join(os.path.dirname(program), "python3")
 
-    def with_value(self, engine: Engine, value: float) -> list[str]:
+    def with_value(self, engine: EngineName, value: float) -> list[str]:
         """The command as written, with the new fraction. `value_env` is the caller's to set."""
         command = self.spec.command
         if self.by_settings:
