@@ -210,7 +210,7 @@ def _bars(plan: Plan, width: int) -> RenderableType | None:
 
 
 def _sum(plan: Plan) -> RenderableType | None:
-    gpu = next((each for each in plan.gpus if each.index == plan.limiting_gpu), None)
+    gpu = plan.limiting_card
     if gpu is None:
         return None
     if gpu.parts:

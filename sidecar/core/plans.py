@@ -90,7 +90,7 @@ class Blame(Struct, kw_only=True):
 
 
 class Learned(Struct, kw_only=True):
-    """Handed from plan to plan, so that they outlast the launches that taught them."""
+    """What earlier launches taught, as this plan used it. In state of version 1 it is the only copy."""
 
     least_room: int = 0  # called for by running out of memory
     ran_out: float | None = None  # when that was
@@ -155,3 +155,7 @@ class Plan(Struct, kw_only=True):
     lessons: Learned = field(default_factory=Learned)
     findings: list[Finding] = []
     reasons: list[str] = []  # the findings' texts
+
+    @property
+    def limiting_card(self) -> GpuPlan | None:
+        return next((card for card in self.gpus if card.index == self.limiting_gpu), None)

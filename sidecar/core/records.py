@@ -110,6 +110,11 @@ class Seen(Struct, kw_only=True):
     detail: str | None = None  # the line that shows the cause; masked
 
     @property
+    def early_strays(self) -> list[Stray]:
+        """Those of the start."""
+        return [stray for stray in self.strays if not stray.late]
+
+    @property
     def own_value(self) -> float | None:
         """The value that the engine was given, before the guard lowered it."""
         return self.guard.report.value if self.guard and self.guard.report else self.utilization

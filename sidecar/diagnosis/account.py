@@ -121,7 +121,7 @@ def _findings(record: LaunchRecord) -> list[Finding]:
 
 
 def _evidence(record: LaunchRecord, plan: Plan, earlier: list[LaunchRecord]) -> Iterator[Evidence]:
-    card = next((gpu for gpu in plan.gpus if gpu.index == plan.limiting_gpu), None)
+    card = plan.limiting_card
     if card is None:
         return
     free = f"GPU{card.index}, the tightest card, had {size_text(card.free)} free of {size_text(card.total)}."

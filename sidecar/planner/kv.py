@@ -233,7 +233,7 @@ def _with_true_budgets(
     engine, launch, cards = inputs.engine, inputs.launch, plan.gpus
     sizing = engine.sizing(launch, [])
     if record.setup == inputs.setup and not (sizing.checks_at_start and plan.regime == engine.regime(launch)):
-        strays = by_gpu(stray for stray in record.seen.strays if not stray.late)
+        strays = by_gpu(record.seen.early_strays)
         taken = {gpu.index: overhead_on(gpu, inputs).bytes + strays.get(gpu.index, 0) for gpu in inputs.gpus}
         sizing.cards = [structs.replace(card, available=card.free - taken.get(card.index, 0)) for card in cards]
         sizing.stages = stages

@@ -97,7 +97,7 @@ class _Start(Struct):
         value, card = self.plan.utilization.planned, self.card
         if value is None or self.plan.utilization.limit is None or self.seen.utilization not in (None, value):
             return None
-        strays = sum(stray.bytes for stray in self.seen.strays if stray.gpu == card.index and not stray.late)
+        strays = sum(stray.bytes for stray in self.seen.early_strays if stray.gpu == card.index)
         return card.free - strays - int(value * card.total) + self.saved
 
 

@@ -46,12 +46,8 @@ def stray_record(inputs: PlanInputs) -> StrayRecord:
             if any(other.ready_after is not None and its.changes.guard == level for other, its, _ in starts):
                 continue
             known.suspected = largest(known.suspected, by_gpu(missed))
-        known.latest[level] = [*_early(seen), *missed]
+        known.latest[level] = [*seen.early_strays, *missed]
     return known
-
-
-def _early(seen: Seen) -> list[Stray]:
-    return [stray for stray in seen.strays if not stray.late]
 
 
 def _are_alike(missed: list[Stray], other: list[Stray]) -> bool:
@@ -81,7 +77,7 @@ def _missed(seen: Seen, plan: Plan) -> list[Stray]:
     """
     if seen.cause != "refused" or seen.disturbed:
         return []
-    caught = by_gpu(_early(seen))
+    caught = by_gpu(seen.early_strays)
     explained = {gpu.index for gpu in seen.gpus if gpu.overhead is not None}
     gaps = {
         gpu.index: gpu.free - gpu.overhead.bytes - caught.get(gpu.index, 0) - seen.reported_free[gpu.index]

@@ -36,7 +36,7 @@ def learn(known: Sequence[LearnedSetup], record: LaunchRecord) -> list[LearnedSe
         record = structs.replace(record, setup=record.setup | report.as_setup())
     before = next((each for each in known if each.setup == record.setup), None) or _from_old_plan(record, plan)
     seen, beyond = record.seen, beyond_budget(record, plan)
-    early = [stray for stray in seen.strays if not stray.late]
+    early = seen.early_strays
     neighbours = {
         each.model for gpu in plan.gpus for each in gpu.holders if each.model and each.kind in ("model", "starting")
     }

@@ -101,7 +101,7 @@ class Footprint:
         seen, gpu = self._record.seen, self.gpus.get(index)
         if not gpu or index not in self._others or not seen.watched_start or abs(total - gpu.total) > LOG_PRECISION:
             return
-        strays = sum(stray.bytes for stray in seen.strays if stray.gpu == index and not stray.late)
+        strays = sum(stray.bytes for stray in seen.early_strays if stray.gpu == index)
         overhead = gpu.total - free - self._others[index][1] - strays
         # More than the ranks were ever seen to hold would mean a holder that no reading caught.
         most = min(gpu.peak, 2 * LOADING) + UNSEEN_OVERHEAD
