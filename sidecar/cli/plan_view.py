@@ -87,7 +87,7 @@ def show_overview(console: Console, plans: Sequence[Plan]) -> None:
     for plan in plans:
         own = (each for each in plan.findings if each.code in _IN_FULL and each not in common)
         notes += [Finding(each.code, each.level, f"{plan.model}: {each.text}") for each in own]
-    if slow := [plan.model for plan in plans if any(each.code == "slow_start" for each in plan.findings)]:
+    if slow := [plan.model for plan in plans if plan.has_finding("slow_start")]:
         text = f"A start may outlast llama-swap's `healthCheckTimeout`: {listed(slow, 8)}."
         notes.append(Finding("slow_start", "advice", text))
     if notes:

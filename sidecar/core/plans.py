@@ -156,6 +156,9 @@ class Plan(Struct, kw_only=True):
     findings: list[Finding] = []
     reasons: list[str] = []  # the findings' texts
 
+    def has_finding(self, *codes: str) -> bool:
+        return any(finding.code in codes for finding in self.findings)
+
     @property
     def limiting_card(self) -> GpuPlan | None:
         return next((card for card in self.gpus if card.index == self.limiting_gpu), None)

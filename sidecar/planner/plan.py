@@ -129,7 +129,7 @@ def _write_decision(plan: Plan, draft: Draft) -> None:
 
 def _is_unbalanced(plan: Plan) -> bool:
     """The engine will abort because its cards differ too much in free memory."""
-    return any(finding.code == "unbalanced" for finding in plan.findings)
+    return plan.has_finding("unbalanced")
 
 
 def _write_figures(plan: Plan, draft: Draft) -> None:

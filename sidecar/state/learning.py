@@ -63,7 +63,7 @@ def report_of(record: LaunchRecord) -> GuardReport | None:
 
 
 def is_wake(record: LaunchRecord) -> bool:
-    return record.plan is not None and any(finding.code == WAKES for finding in record.plan.findings)
+    return record.plan is not None and record.plan.has_finding(WAKES)
 
 
 def _plan_of(record: LaunchRecord) -> Plan:
@@ -283,7 +283,7 @@ def _blame(
     if failure := unexplained_failure(seen) or _lost_module(record):
         blame.cleared = sorted({*before.cleared, *(name for name, cause in on_trial.items() if cause == failure)})
         blame.suspects = {name: failure for name in [*on_trial, *made] if name not in blame.cleared}
-    elif seen.cause == "refused" and any(finding.code == "passthrough" for finding in plan.findings):
+    elif seen.cause == "refused" and plan.has_finding("passthrough"):
         # Only the guard could have lowered this value, so a trial without it would never end.
         blame.suspects = {name: cause for name, cause in before.suspects.items() if name != GUARD}
     elif seen.ready_after is not None:

@@ -53,12 +53,12 @@ def _find_options(dry_run: DryRun, resolved: ResolvedCommand, plan: Plan) -> lis
 
 
 def _holds_context(plan: Plan) -> bool:
-    is_short = any(finding.code in _SHORT_OF_CONTEXT for finding in plan.findings)
+    is_short = plan.has_finding(*_SHORT_OF_CONTEXT)
     return plan.verdict != "will_not_fit" and not is_short and not _is_crowded(plan)
 
 
 def _is_crowded(plan: Plan) -> bool:
-    return any(finding.code == _CROWDED for finding in plan.findings)
+    return plan.has_finding(_CROWDED)
 
 
 def _merit(result: Option | Plan) -> tuple[int, int]:
