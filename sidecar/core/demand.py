@@ -5,9 +5,12 @@ from typing import Protocol, TypeVar
 
 from msgspec import Struct
 
+from sidecar.core.units import MIB
+
 T = TypeVar("T")
 
 NEEDED_CONTEXT = 8192  # what an automatic length counts as in a model's need
+ESTIMATE_ERROR = 256 * MIB  # the most that an estimate is off on each card, besides the buffers
 
 
 class SizeUnknown(Exception):

@@ -4,11 +4,12 @@ from bisect import bisect_left
 
 from msgspec import Struct, structs
 
+from sidecar.core.demand import ESTIMATE_ERROR
 from sidecar.core.plans import GpuPlan, Source
 from sidecar.core.units import MIB
+from sidecar.planner.demand import claim_of
 from sidecar.planner.draft import Draft
 from sidecar.planner.inputs import PlanInputs
-from sidecar.planner.needs import ESTIMATE_ERROR, claim_of
 from sidecar.planner.plan import apply_rules
 from sidecar.planner.rules.sharing import needed_values, room_for_load, size_at, spare_room
 

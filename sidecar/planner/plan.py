@@ -6,7 +6,8 @@ from sidecar.core.launches import Changes
 from sidecar.core.plans import Figure, Finding, Learned, Plan, Utilization
 from sidecar.core.text import sentence
 from sidecar.engines.base import NO_VALUE
-from sidecar.planner import advice, needs
+from sidecar.planner import advice
+from sidecar.planner.demand import plan_demand, watched_needs
 from sidecar.planner.draft import Draft, untouched_card
 from sidecar.planner.explain import OTHERS_COST, explain_value
 from sidecar.planner.inputs import PlanInputs
@@ -34,14 +35,14 @@ def make_plan(inputs: PlanInputs) -> Plan:
         guard_unplanned(plan, inputs)
         outcome = "The command stays as written" if plan.changes.loads_guard else "Passed through unchanged"
         plan.findings.insert(0, Finding("passthrough", "info", f"{outcome}: {sentence(obstacle)}"))
-        plan.needs = needs.watched_needs(inputs)
+        plan.needs = watched_needs(inputs)
     elif launch.demand:
-        needs.fill_in(plan, inputs, launch.demand)
+        plan_demand(plan, inputs, launch.demand)
     else:
         draft = _drafted(inputs)
         _write_decision(plan, draft)
         _write_figures(plan, draft)
-        plan.needs = needs_of(draft) or needs.watched_needs(inputs)
+        plan.needs = needs_of(draft) or watched_needs(inputs)
     plan.shares = inputs.sharing.shares
     plan.findings += about_the_companions(inputs)
     if launch.remedy:

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 
-from sidecar.core.demand import NEEDED_CONTEXT, Allocation, SizeUnknown, Usage
+from sidecar.core.demand import ESTIMATE_ERROR, NEEDED_CONTEXT, Allocation, SizeUnknown, Usage
 from sidecar.core.units import MIB
 from sidecar.engines.llama_cpp.architectures import KNOWN
 from sidecar.engines.llama_cpp.files import ModelFiles
@@ -14,7 +14,6 @@ from sidecar.engines.llama_cpp.placement import CELL_STEP, Model, Part, cuda_num
 TARGET_VARIABLE = "LLAMA_ARG_FIT_TARGET"
 _DEFAULT_TARGET_MIB = 1024
 _SHORTEST_CONTEXT = 4096
-_ESTIMATE_ERROR = 256 * MIB  # a target stays this far from where the estimate says that layers would spill
 _PROJECTOR_BUFFERS = 1024 * MIB  # at most; the estimate leaves them out, but --fit counts them
 _STEPS = 4096  # from the engine's own targets to those that leave just the limits
 _UNORDERED = "its cards differ, and without CUDA_DEVICE_ORDER=PCI_BUS_ID their order is not certain"
@@ -95,7 +94,7 @@ class ServerDemand:
             return {gpu: -(-(size + more[gpu] * step // _STEPS) // MIB) * MIB for gpu, size in self.margins.items()}
 
         def is_too_high(step: int) -> bool:
-            room = sum(free[gpu] - size - _ESTIMATE_ERROR for gpu, size in targets(step).items())
+            room = sum(free[gpu] - size - ESTIMATE_ERROR for gpu, size in targets(step).items())
             usage = self._fitted(split, free, targets(step))
             return room < least or usage.spilled > 0 or (usage.kv_tokens or 0) < needed
 

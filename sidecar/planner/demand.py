@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct, structs
 
-from sidecar.core.demand import Allocation, Demand, Usage
+from sidecar.core.demand import ESTIMATE_ERROR, Allocation, Demand, Usage
 from sidecar.core.launches import Changes
 from sidecar.core.plans import CardShare, Figure, Finding, GpuPlan, Need, Plan, Source
 from sidecar.core.readings import CLEAN_BELOW
@@ -18,7 +18,6 @@ from sidecar.planner.overhead import estimated_context
 from sidecar.planner.rules.sharing import share_text
 
 _SPARE_AFTER_FITTING = 1024 * MIB  # beyond its margin; an engine that had to make do stops within a layer of that
-ESTIMATE_ERROR = 256 * MIB  # on each card, besides the buffers
 _ENDLESS = 2**50
 
 
@@ -131,7 +130,7 @@ def watched_needs(inputs: PlanInputs) -> list[Need]:
     return [Need(gpu.index, gpu.peak, "learned") for gpu in seen.gpus if gpu.peak]
 
 
-def fill_in(plan: Plan, inputs: PlanInputs, demand: Demand) -> None:
+def plan_demand(plan: Plan, inputs: PlanInputs, demand: Demand) -> None:
     sizes = _Sizes(inputs, demand)
     if not sizes.is_known:
         text = f"Size unknown: {sentence(demand.unknown or 'none of it goes to a GPU')} The command runs as written."
