@@ -142,7 +142,10 @@ def _context_warnings(draft: Draft, value: float) -> Iterator[Finding]:
     elif args.auto_length:
         tokens = kv.tokens(draft.sizing.spendable(value))
         if tokens is not None and tokens < (longest := kv.context or kv.longest or 0) * 0.99:
-            text = f"`--max-model-len auto` will give about {tokens:,} tokens of context instead of {longest:,}."
+            text = (
+                f"`{draft.engine.length_flag} auto` will give about {tokens:,} tokens "
+                f"of context instead of {longest:,}."
+            )
             yield Finding("context_shortened", "warning", text)
     elif kv.context_bytes and draft.spendable_range(value)[0] - kv.non_kv_high < kv.context_bytes:
         yield Finding("context_doubtful", "warning", f"The context may not fit. {_gap_text(draft, kv, value)}")
