@@ -10,7 +10,7 @@ from rich.text import Text
 from sidecar.cli.bars import LOOKS, MODEL_LOOKS, bar
 from sidecar.core.text import printable
 from sidecar.core.units import size_text
-from sidecar.planner.rules.sharing import MOST_NAMED, shortfall_text
+from sidecar.planner.explain import MOST_MODELS_NAMED, shortfall_text
 from sidecar.planner.together import Sets
 from sidecar.survey.packing import CardUse, Packing
 from sidecar.swap.capacity import CapacityRouting
@@ -65,7 +65,7 @@ def _pieces(card: CardUse) -> list[tuple[str, int, str]]:
 def show_packing(console: Console, packing: Packing) -> None:
     # Long lists are cut short, and would all read alike, so each card's worst stands for them.
     worst_last = reversed(packing.shortfalls)
-    shown = {short.gpu if len(short.models) > MOST_NAMED else tuple(short.models): short for short in worst_last}
+    shown = {short.gpu if len(short.models) > MOST_MODELS_NAMED else tuple(short.models): short for short in worst_last}
     lines = [shortfall_text(short) for short in sorted(shown.values(), key=lambda short: -short.bytes)[:_MOST_SHOWN]]
     if len(packing.shortfalls) > len(lines):
         lines.append("More combinations do not fit.")

@@ -12,10 +12,9 @@ from sidecar.core.records import Seen
 from sidecar.core.text import capitalised, sentence
 from sidecar.core.units import MIB, size_text
 from sidecar.planner.blame import held_back, weigh_blame
-from sidecar.planner.explain import holders_text
+from sidecar.planner.explain import holders_text, share_text
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.overhead import estimated_context
-from sidecar.planner.rules.sharing import share_text
 
 _SPARE_AFTER_FITTING = 1024 * MIB  # beyond its margin; an engine that had to make do stops within a layer of that
 _ENDLESS = 2**50

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 
-from sidecar.core.plans import Figure, Finding, GpuPlan
+from sidecar.core.plans import CardShare, Figure, Finding, GpuPlan, Shortfall
 from sidecar.core.readings import Holder
+from sidecar.core.text import listed
 from sidecar.core.units import MIB, size_text
 from sidecar.planner.draft import Draft
+from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.kv import KvModel
 
 OTHERS_COST = "others_cost"
+MOST_MODELS_NAMED = 8
 
 _WORTH_A_WARNING = 256 * MIB  # of KV cache, over all cards
-_MOST_NAMED = 5
+_MOST_HOLDERS_NAMED = 5
 _WORTH_NAMING = 16 * MIB
 
 
@@ -32,9 +35,9 @@ def holder_text(holder: Holder) -> str:
 
 def holders_text(card: GpuPlan) -> str:
     named = [holder for holder in card.holders if holder.bytes is None or holder.bytes >= _WORTH_NAMING]
-    parts = [holder_text(holder) for holder in named[:_MOST_NAMED]]
-    if len(named) > _MOST_NAMED:
-        parts.append(f"{len(named) - _MOST_NAMED} more")
+    parts = [holder_text(holder) for holder in named[:_MOST_HOLDERS_NAMED]]
+    if len(named) > _MOST_HOLDERS_NAMED:
+        parts.append(f"{len(named) - _MOST_HOLDERS_NAMED} more")
     if card.strays.bytes:
         parts.append(f"the engine's own stray CUDA contexts take {size_text(card.strays.bytes)}")
     if card.reserve:
@@ -44,7 +47,7 @@ def holders_text(card: GpuPlan) -> str:
     return f"On GPU{card.index}: {'; '.join(parts)}."
 
 
-def shortage_text(draft: Draft, card: GpuPlan) -> str:
+def room_text(draft: Draft, card: GpuPlan) -> str:
     """The headroom that the user's own value leaves on a card."""
     return f"{size_text(max(0, draft.sizing.room(card, draft.requested)))} on GPU{card.index}"
 
@@ -217,3 +220,33 @@ def _no_value(draft: Draft) -> Iterator[Finding]:
         if draft.requested < holding <= safe:
             text = f"A value of {holding:g} would hold it, and there is room for that; `mode: max` would raise it."
             yield Finding("raise_it", "advice", text)
+
+
+def share_text(share: CardShare, taken: int) -> str:
+    """Completes "Lowers 0.9 to 0.45: "."""
+    why = f"to leave room for {listed(share.beside)}" if share.beside else "for the capacity that it declares"
+    return f"it is held to {size_text(taken)} of GPU{share.gpu}, {why}. `share: false` undoes this."
+
+
+def about_the_companions(inputs: PlanInputs) -> Iterator[Finding]:
+    sharing = inputs.sharing
+    if sharing.short:
+        yield Finding("companions_short", "info", shortfall_text(sharing.short))
+    if inputs.model in sharing.unknown:
+        text = f"It leaves no room for {listed(sharing.companions)}, since its own size is not known."
+        yield Finding("not_shared", "info", text)
+    elif sharing.unknown:
+        text = f"No room is left for {listed(sharing.unknown)}, whose size is not known until it has been watched."
+        yield Finding("companion_unknown", "info", text)
+
+
+def shortfall_text(short: Shortfall) -> str:
+    order = f" when {short.last} starts last" if short.last else ""
+    lack = f"GPU{short.gpu} is {size_text(short.bytes)} short{order} ({short.source})"
+    models = " + ".join(short.models) if len(short.models) <= MOST_MODELS_NAMED else listed(short.models)
+    if short.companions:
+        return f"{models} may run together, but {lack}."
+    return (
+        f"{models} may run together, but at their own values {lack}. They get shares once they have been launched "
+        "together, or at once in a group with `swap: false`."
+    )

@@ -9,12 +9,12 @@ from sidecar.engines.base import NO_VALUE
 from sidecar.planner import advice
 from sidecar.planner.demand import plan_demand, watched_needs
 from sidecar.planner.draft import Draft, untouched_card
-from sidecar.planner.explain import OTHERS_COST, explain_value
+from sidecar.planner.explain import OTHERS_COST, about_the_companions, explain_value
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.kv import KvModel
 from sidecar.planner.rules import RULES
 from sidecar.planner.rules.guard import guard_unplanned
-from sidecar.planner.rules.sharing import about_the_companions, needs_of
+from sidecar.planner.rules.sharing import needs_of
 
 
 def make_plan(inputs: PlanInputs) -> Plan:

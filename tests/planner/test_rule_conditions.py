@@ -6,9 +6,9 @@ from msgspec import structs
 from sidecar.core.plans import CardShare, Shortfall
 from sidecar.core.records import Seen
 from sidecar.core.units import GIB, MIB
+from sidecar.planner.explain import shortfall_text
 from sidecar.planner.inputs import Sharing
 from sidecar.planner.plan import make_plan
-from sidecar.planner.rules.sharing import shortfall_text
 from tests.support.modelled_host import Mishap, ModelledHost
 from tests.support.planning import Engine, after, cards, codes, inputs, said, size
 

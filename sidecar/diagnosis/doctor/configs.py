@@ -9,7 +9,7 @@ from sidecar.core.text import listed, sentence
 from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, launcher_in
 from sidecar.diagnosis.entries import Understood, understood
 from sidecar.launch.programs import find_program
-from sidecar.planner.rules.sharing import shortfall_text
+from sidecar.planner.explain import shortfall_text
 from sidecar.survey.cards import survey
 from sidecar.survey.dry_run import neighbours_in
 from sidecar.survey.inputs import START_TIME_FACTOR, would_time_out_again

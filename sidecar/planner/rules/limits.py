@@ -7,7 +7,7 @@ from sidecar.core.readings import CLEAN_BELOW, size_of
 from sidecar.core.text import sentence
 from sidecar.core.units import MIB
 from sidecar.planner.draft import LEAST_SLACK, Draft
-from sidecar.planner.explain import holders_text, shortage_text
+from sidecar.planner.explain import holders_text, room_text
 from sidecar.planner.kv import too_small_budget
 from sidecar.planner.overhead import overhead_on
 
@@ -94,7 +94,7 @@ def _can_hold_auto_length(draft: Draft) -> bool:
 
 def _keep_for_context(draft: Draft) -> None:
     card = draft.sizing.tightest(draft.requested)
-    risk = f"It leaves only {shortage_text(draft, card)}, so heavy load may run out of memory."
+    risk = f"It leaves only {room_text(draft, card)}, so heavy load may run out of memory."
     draft.squeezed = False
     reason = f"no lower value is known to hold the context. {risk} {holders_text(card)}"
     draft.choose(draft.requested, "kept_for_context", reason)

@@ -1,17 +1,11 @@
 """The rule that holds a model to its share of its cards. `planner.shares` works the shares out."""
 
-from collections.abc import Iterator
-
 from sidecar.core.demand import NEEDED_CONTEXT
-from sidecar.core.plans import CardShare, Finding, GpuPlan, Need, Shortfall
-from sidecar.core.text import listed
-from sidecar.core.units import size_text
+from sidecar.core.plans import GpuPlan, Need
 from sidecar.engines.sizing import round_down
 from sidecar.planner.draft import Draft
-from sidecar.planner.inputs import PlanInputs
+from sidecar.planner.explain import share_text
 from sidecar.planner.rules.value import without_raising
-
-MOST_NAMED = 8
 
 
 def room_for_load(draft: Draft) -> int:
@@ -88,33 +82,3 @@ def hold_to_share(draft: Draft) -> None:
     draft.squeezed = False
     draft.choose(value, "shared", share_text(shares[card.index], size_at(draft, card, value)))
     draft.reserve({each.index: max(0, sizing.room(each, value) - room_for_load(draft)) for each in cards})
-
-
-def share_text(share: CardShare, taken: int) -> str:
-    """Completes "Lowers 0.9 to 0.45: "."""
-    why = f"to leave room for {listed(share.beside)}" if share.beside else "for the capacity that it declares"
-    return f"it is held to {size_text(taken)} of GPU{share.gpu}, {why}. `share: false` undoes this."
-
-
-def about_the_companions(inputs: PlanInputs) -> Iterator[Finding]:
-    sharing = inputs.sharing
-    if sharing.short:
-        yield Finding("companions_short", "info", shortfall_text(sharing.short))
-    if inputs.model in sharing.unknown:
-        text = f"It leaves no room for {listed(sharing.companions)}, since its own size is not known."
-        yield Finding("not_shared", "info", text)
-    elif sharing.unknown:
-        text = f"No room is left for {listed(sharing.unknown)}, whose size is not known until it has been watched."
-        yield Finding("companion_unknown", "info", text)
-
-
-def shortfall_text(short: Shortfall) -> str:
-    order = f" when {short.last} starts last" if short.last else ""
-    lack = f"GPU{short.gpu} is {size_text(short.bytes)} short{order} ({short.source})"
-    models = " + ".join(short.models) if len(short.models) <= MOST_NAMED else listed(short.models)
-    if short.companions:
-        return f"{models} may run together, but {lack}."
-    return (
-        f"{models} may run together, but at their own values {lack}. They get shares once they have been launched "
-        "together, or at once in a group with `swap: false`."
-    )

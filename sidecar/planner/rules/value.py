@@ -3,7 +3,7 @@
 from sidecar.core.units import size_text
 from sidecar.planner.blame import utc_text
 from sidecar.planner.draft import Draft
-from sidecar.planner.explain import figure_text, holders_text, shortage_text
+from sidecar.planner.explain import figure_text, holders_text, room_text
 from sidecar.state.learning import RAISE
 
 
@@ -104,7 +104,7 @@ def keep_headroom(draft: Draft) -> None:
         value = without_raising(draft, sizing.value_leaving(card, max(usual, least)))
         if room >= max(usual, least) or value >= draft.value:
             continue
-        leaves, need = f"it would leave {shortage_text(draft, card)}", figure_text(draft.wanted)
+        leaves, need = f"it would leave {room_text(draft, card)}", figure_text(draft.wanted)
         if room + card.reserve < least:
             draft.choose(value, "ran_out", f"{leaves}, and {_since_running_out(draft)}")
         elif room + card.reserve < usual:
