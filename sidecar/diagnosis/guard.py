@@ -37,7 +37,8 @@ def _guard_findings(record: LaunchRecord) -> list[Finding]:
         findings.append(Finding("capped", "change", f"The guard {did} to {seen.capped.after:g}, as it was asked."))
     if seen.rescued:
         text = f"too little was free for {seen.rescued.was}, so it lowered the value to {seen.rescued.after:g}"
-        findings.append(Finding("rescued", "change", f"The guard rescued the start: {text}."))
+        did = "tried to rescue" if record.seen.outcome == "failed_start" else "rescued"
+        findings.append(Finding("rescued", "change", f"The guard {did} the start: {text}."))
     return [*findings, *(Finding("declined", "warning", f'The guard wrote "{text}".') for text in seen.declined)]
 
 

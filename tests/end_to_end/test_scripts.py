@@ -57,6 +57,15 @@ def test_a_script_is_rescued_at_its_first_launch_and_planned_from_its_second(dep
     assert added_variables(site) == set()
 
 
+def test_a_start_that_fails_after_its_value_was_lowered_is_not_called_rescued(deploy):
+    site = deploy(1)
+    site.host.hold(0, 14_000)
+    add_script(site, "--gpu-memory-utilization 0.9", weights_mib=9000)
+    site.start()
+    assert site.ask("m") is None and site.seen("m", "outcome") == "failed_start"
+    assert "The guard tried to rescue the start" in why(site)
+
+
 def test_a_cap_is_not_applied_to_other_weights_behind_the_same_script(deploy):
     site = deploy(1)
     site.settings["reserve"] = {0: "12GiB"}
