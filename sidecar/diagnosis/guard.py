@@ -79,6 +79,8 @@ def value_asked(record: LaunchRecord) -> float | None:
 
 def value_used(record: LaunchRecord) -> float | None:
     """As the engine or the guard gave it, or else as the command did. A cap that was not seen does not count."""
+    if record.seen.sizes_itself and record.seen.utilization == 1 and record.plan and not value_asked(record):
+        return None  # the engine's figure for a value that is not set
     if record.seen.utilization or not record.plan:
         return record.seen.utilization
     return record.plan.utilization.requested if record.plan.changes.cap else record.plan.utilization.planned

@@ -174,6 +174,7 @@ def test_after_one_launch_a_script_shares_a_card_in_either_order(sim, version, o
         assert site.seen("m", "guard")["capped"]["after"] < 0.5
         assert "as it was asked" in why(site)
         assert f"value {'unset' if version == '0.35.0' else 0.92} -> 0.4" in why(site)
+        assert " 1 -> 0.4" not in why(site)
 
         site.write_settings(share=False)
         site.unload()
