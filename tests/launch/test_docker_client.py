@@ -5,13 +5,13 @@ import subprocess
 from datetime import datetime, timezone
 
 import pytest
-from sidecar.launch.container.lookup import find_containers
 
 from sidecar.core.launches import Changes
 from sidecar.core.plans import Plan
 from sidecar.core.readings import ProcessId
 from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import mask_argv
+from sidecar.launch.container.lookup import find_containers
 from sidecar.launch.container.run import SWITCHES, WITH_VALUE
 from sidecar.launch.container.shape import GUARD_MOUNT
 from tests.support.recording_engine import GUARD, command, fractions, resolved, rewritten, start

@@ -4,12 +4,12 @@ import time
 
 import pytest
 from msgspec import structs
-from sidecar.planner.demand import claim_of
 
 from sidecar.core.readings import Snapshot
 from sidecar.core.records import GpuSeen, Seen
 from sidecar.core.settings import ModelSettings
 from sidecar.core.units import GIB, MIB
+from sidecar.planner.demand import claim_of
 from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.plan import make_plan
 from sidecar.sim.gguf import write_llama
