@@ -11,7 +11,7 @@ import pytest
 from sidecar.cli.main import COMMANDS
 from sidecar.core.settings_file import load_settings
 from sidecar.swap.config import config_from_texts
-from tests.support.processes import run_sidecar
+from tests.support.processes import free_port, run_sidecar
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -38,6 +38,8 @@ def test_its_commands_run(page, sim, tmp_path):
     model = host.model("m", weights_mib=4000)
     config.write_text(f"models:\n  MODEL:\n    cmd: {host.vllm} serve {model} -tp 2 --port ${{PORT}}\n")
     env = host.env | {"SIDECAR_SWAP_CONFIG": str(config)}
+    addresses = f"listen: 127.0.0.1:{free_port()}\nswap_url: http://127.0.0.1:{free_port()}\n"
+    Path(os.environ["SIDECAR_CONFIG"]).write_text(addresses)  # never this machine's daemon or llama-swap
     for words in commands(page):
         if words[0] == "install":  # never into this machine's systemd
             (tmp_path / "root").mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""The recipes and the README's plan, run from the pages' own text on a simulated host."""
+"""The recipes and the manual's sample plans, run from the pages' own text on a simulated host."""
 
 import re
 import shlex
@@ -88,6 +88,13 @@ def test_the_readme_shows_what_plan_prints(host_with):
     site = host_with(MIXED_HOST, gpus=2)
     site.host.hold(0, 1500, name="Xorg", graphics=True)
     run_transcript(site, (ROOT / "README.md").read_text(encoding="utf-8"))
+
+
+def test_the_page_on_plans_shows_the_sum_that_plan_prints(host_with):
+    site = host_with(entries(chat="--max-model-len 8192"))
+    site.host.hold(0, 1500, name="Xorg", graphics=True)
+    site.write_settings(reserve={"0": "1GiB"})
+    run_transcript(site, (ROOT / "docs/planning.md").read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize("order", [("chat", "embed"), ("embed", "chat")], ids=" then ".join)
