@@ -11,6 +11,7 @@ import pytest
 from sidecar.cli.main import COMMANDS
 from sidecar.core.settings_file import load_settings
 from sidecar.swap.config import config_from_texts
+from tests.support.llama_swap import running_llama_swap
 from tests.support.processes import free_port, run_sidecar
 
 ROOT = Path(__file__).parent.parent
@@ -33,19 +34,20 @@ def help_of(command):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
-def test_its_commands_run(page, sim, tmp_path):
+def test_its_commands_run(page, sim, tmp_path, llama_swap_binary):
     host, config = sim(2), tmp_path / "config.yaml"
     model = host.model("m", weights_mib=4000)
     config.write_text(f"models:\n  MODEL:\n    cmd: {host.vllm} serve {model} -tp 2 --port ${{PORT}}\n")
     env = host.env | {"SIDECAR_SWAP_CONFIG": str(config)}
-    addresses = f"listen: 127.0.0.1:{free_port()}\nswap_url: http://127.0.0.1:{free_port()}\n"
-    Path(os.environ["SIDECAR_CONFIG"]).write_text(addresses)  # never this machine's daemon or llama-swap
-    for words in commands(page):
-        if words[0] == "install":  # never into this machine's systemd
-            (tmp_path / "root").mkdir(exist_ok=True)
-            words = [*words, "--yes", "--root", tmp_path / "root"]
-        result = run_sidecar(*words, env=env, cwd=tmp_path)
-        assert (result.returncode, "Traceback" in result.stderr) == (0, False), (words, result.stdout, result.stderr)
+    # Both addresses are the test's own, so that nothing else on this machine can answer.
+    with running_llama_swap(llama_swap_binary, config, env=env) as swap:
+        Path(os.environ["SIDECAR_CONFIG"]).write_text(f"listen: 127.0.0.1:{free_port()}\nswap_url: {swap.url}\n")
+        for words in commands(page):
+            if words[0] == "install":  # never into this machine's systemd
+                (tmp_path / "root").mkdir(exist_ok=True)
+                words = [*words, "--yes", "--root", tmp_path / "root"]
+            result = run_sidecar(*words, env=env, cwd=tmp_path)
+            assert result.returncode == 0 and "Traceback" not in result.stderr, (words, result.stdout, result.stderr)
 
 
 @each_page
