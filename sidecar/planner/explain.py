@@ -215,6 +215,9 @@ def _no_value(draft: Draft) -> Iterator[Finding]:
     else:
         text = f"No value helps: {has}."
     yield Finding("will_not_fit", "warning", f"{text} {holders_text(card)} The value is left as written.")
+    for model in dict.fromkeys(draft.inputs.sharing.over_share):
+        text = f"{model} holds more than its share. Unload it: at its next start it leaves room for this model."
+        yield Finding("companion_over_share", "advice", text)
     if kv and not fixed:
         holding = sizing.value_spending(kv.non_kv_high + (kv.context_bytes or 0))
         if draft.requested < holding <= safe:

@@ -30,6 +30,7 @@ class Sharing(Struct, kw_only=True):
     unknown: list[str] = []  # of itself and its companions, those whose size is not known
     short: Shortfall | None = None  # of its fullest combination
     others_are_held: bool = False  # a running companion was held to its share, and would have left less without that
+    over_share: list[str] = []  # running companions that would be held to less at their next start
     router_is_known: bool = True
 
 

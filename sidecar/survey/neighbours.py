@@ -136,6 +136,9 @@ class Neighbours:
             there = self._commitments(gpu, held | space.residue, model, tenants)
             if overgrown := [each for each in there if each.model in card.members and _exceeds_share(each, card)]:
                 shares.append(self.card(gpu, models, space, met, [*replaced, *overgrown]).share_of(model))
+                beside = shares[0].beside if shares[0] else []
+                names = (each.model for each in overgrown if each.model in beside and each.model in held)
+                sharing.over_share += [name for name in names if _exceeds_share(card.members[name], card)]
             if running := [each for each in there if each.model in held]:
                 shares.append(_what_is_left(own, running, gpu, space))
             if share := min(filter(None, shares), key=lambda each: each.bytes, default=None):

@@ -159,6 +159,7 @@ def test_models_that_merely_may_overlap_share_once_they_have_been_launched_toget
     assert site.ask("a")[VALUE] == 0.92
     first = site.engine
     assert site.ask("b") is None
+    assert "a holds more than its share. Unload it" in said(site, "b")
     first.terminate()
     first.wait()
     assert site.ask("a")[VALUE] == site.ask("b")[VALUE] < 0.5
