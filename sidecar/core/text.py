@@ -1,4 +1,4 @@
-"""Text from outside (model IDs, process names, log lines), made safe to show."""
+"""Text from outside (model IDs, process names, log lines) made safe to show, and the parts of sentences."""
 
 from collections.abc import Sequence
 
@@ -36,3 +36,8 @@ def capitalised(text: str) -> str:
     """Only a plain word is changed, since a name such as vLLM or llama.cpp keeps its case."""
     first = text.partition(" ")[0]
     return text[:1].upper() + text[1:] if first.isalpha() and first.islower() else text
+
+
+def continued(text: str) -> str:
+    """A sentence as the second part of another."""
+    return text[0].lower() + text[1:]

@@ -11,7 +11,7 @@ from sidecar.core.errors import InputError
 from sidecar.core.plans import SAME_VALUE, Plan
 from sidecar.core.readings import Reading
 from sidecar.core.records import FAILURES, LaunchRecord
-from sidecar.core.text import listed
+from sidecar.core.text import continued, listed
 from sidecar.diagnosis.guard import cure_for_lost_guard, guard_changes, value_used
 from sidecar.diagnosis.shortage import ShortCard, holder_name, holders_to_move
 from sidecar.engines.cures import Failure
@@ -69,9 +69,9 @@ def cure_of(record: LaunchRecord, advice: str, failure: Failure | None, card: Sh
     if since.good:
         changes = _differences(record, since.good.plan) if since.good.plan else ""
         worked = f"Launch {since.good.id} has started since{f', with {changes}' if changes else ''}."
-        return f"{worked} If this happens again: {_continued(advice)}"
+        return f"{worked} If this happens again: {continued(advice)}"
     if plan and _command_has_changed(record, plan):
-        return f"Its command has changed since, so request it again. If it fails again: {_continued(advice)}"
+        return f"Its command has changed since, so request it again. If it fails again: {continued(advice)}"
     if failure is None:
         dropped = [name for name in plan.omitted if name not in record.plan.omitted] if plan and record.plan else []
         on_trial = f" The next launch goes without {listed(list(map(_change_name, dropped)))}, to see if that was why."
@@ -83,11 +83,11 @@ def cure_of(record: LaunchRecord, advice: str, failure: Failure | None, card: Sh
     if plan and failure.value_may_help and _helps(record, plan):
         changes = _differences(record, plan)
         if since.obstacle:
-            return f"{since.obstacle}, and it will be launched with {changes}. Or {_continued(advice)}"
+            return f"{since.obstacle}, and it will be launched with {changes}. Or {continued(advice)}"
         return f"Request the model again: the next plan allows for this, with {changes}."
     if record.seen.cause == "refused" and plan and _adds_rescue(record, plan) and not since.obstacle:
         lowers = "the next launch gets the guard, which lowers the value to what is free"
-        return f"Request the model again: {lowers}. If it fails again: {_continued(advice)}"
+        return f"Request the model again: {lowers}. If it fails again: {continued(advice)}"
     latest, needs_less = plan or record.plan, record.seen.cause != "kv_too_small" and record.seen.ready_after is None
     if failure.value_may_help and needs_less and latest and latest.verdict == "will_not_fit":
         command = f"`sidecar plan {shlex.quote(record.model)}`"
@@ -119,7 +119,7 @@ def _with_holders(record: LaunchRecord, advice: str, card: ShortCard, since: Sin
     names = list(dict.fromkeys(map(holder_name, holders)))
     who, (it, holds) = listed(names), ("it", "holds") if len(names) == 1 else ("them", "hold")
     if card.gpu not in since.holders or not since.holders[card.gpu].isdisjoint(names):
-        return f"Stop {who}, or move {it} off GPU{card.gpu}. If that cannot be done: {_continued(advice)}"
+        return f"Stop {who}, or move {it} off GPU{card.gpu}. If that cannot be done: {continued(advice)}"
     if since.plan and since.plan.verdict == "will_not_fit":
         return advice
     return (
@@ -161,10 +161,6 @@ def _guard_of(record: LaunchRecord) -> str:
 
 def _change_name(change: str) -> str:
     return {GUARD: "the guard", RAISE: "the higher value"}.get(change, change)
-
-
-def _continued(sentences: str) -> str:
-    return sentences[0].lower() + sentences[1:]
 
 
 def lost_its_correction(record: LaunchRecord) -> bool:

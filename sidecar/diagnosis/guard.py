@@ -2,6 +2,7 @@
 
 from sidecar.core.plans import Finding
 from sidecar.core.records import LaunchRecord
+from sidecar.core.text import continued
 from sidecar.engines.registry import engine_for
 from sidecar.state.learning import report_of
 
@@ -61,7 +62,7 @@ def cure_for_lost_guard(record: LaunchRecord) -> str | None:
         return None
     kind = "container" if record.container else "native" if record.launcher == "native" else "script"
     cure = next((finding.text for finding in plan.findings if finding.code == "guard_doubt"), _CURES[kind])
-    return cure if _could_load_it(record) else f"It works only in vLLM. If this is vLLM: {cure[0].lower()}{cure[1:]}"
+    return cure if _could_load_it(record) else f"It works only in vLLM. If this is vLLM: {continued(cure)}"
 
 
 def _could_load_it(record: LaunchRecord) -> bool:

@@ -9,7 +9,7 @@ from sidecar.core.readings import CLEAN_BELOW, ProcessId
 from sidecar.core.records import FAILURES, MEMORY_CAUSES, LaunchRecord
 from sidecar.core.secrets import mask_text
 from sidecar.core.status import Alert
-from sidecar.core.text import printable
+from sidecar.core.text import continued, printable
 from sidecar.diagnosis.alerts.detector import Debounced, DetectorInput, key_of, launch_alert
 from sidecar.diagnosis.cures import PASS_THE_VALUE_ON, Since, lost_its_correction
 from sidecar.diagnosis.ending import ending_of
@@ -77,7 +77,7 @@ class FailedLaunches:
         ending, pid = ending_of(record, self._answers.get(record.leader, Since())), record.leader.pid
         text = ending.summary if ending.shortage else ending.text  # otherwise the log's line is most of what is known
         size = record.seen.failed_allocation
-        problem = text[0].lower() + text[1:]
+        problem = continued(text)
         alert = launch_alert(record, "launch_failed", problem, ending.cure or "", gpu=ending.gpu, pid=pid, size=size)
         count = known.count + (known.pid != pid) if known else 1
         key = f"launch_failed:{record.model}"
