@@ -10,6 +10,7 @@ from contextlib import closing
 
 import pytest
 
+from sidecar.core.plans import Finding, Plan
 from sidecar.core.readings import ProcessId
 from sidecar.core.records import LaunchRecord, Seen
 from sidecar.state.store import Store
@@ -45,8 +46,8 @@ def files_in(folder):
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
 
 
-def put_on_record(site, seen):
-    record = LaunchRecord(model="m", time=time.time(), boot="earlier", began=10.0, leader=ProcessId(1, 0.0))
+def put_on_record(site, seen, plan=None):
+    record = LaunchRecord(model="m", time=time.time(), boot="earlier", began=10.0, leader=ProcessId(1, 0.0), plan=plan)
     with closing(Store(str(site.state))) as store:
         store.save_seen(store.add_launch(record), seen)
 
@@ -297,6 +298,15 @@ def test_whether_the_timeout_leaves_time(site, seen, timeout, status):
     said = Examination(site).says("timeout", status)
     assert f"healthCheckTimeout is {timeout} s" in said
     assert ("Raise it to 170" in said) == (bool(seen.ready_after) and status != "ok")
+
+
+def test_a_quick_wake_does_not_hide_a_slow_start(site):
+    site.add_model("m")
+    site.write_config(healthCheckTimeout=120)
+    put_on_record(site, Seen(ready_after=110.0))
+    wake = Plan(model="m", verdict="unchanged", findings=[Finding("wakes", "info", "It only wakes the engine.")])
+    put_on_record(site, Seen(ready_after=2.0), wake)
+    assert "took 110 s" in Examination(site).says("timeout", "failed")
 
 
 def test_an_id_that_starts_with_a_dash_does_not_make_a_fresh_derived_config_look_old(site):

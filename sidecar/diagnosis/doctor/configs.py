@@ -12,7 +12,7 @@ from sidecar.launch.programs import find_program
 from sidecar.planner.explain import shortfall_text
 from sidecar.survey.cards import survey
 from sidecar.survey.dry_run import neighbours_in
-from sidecar.survey.inputs import START_TIME_FACTOR, would_time_out_again
+from sidecar.survey.inputs import START_TIME_FACTOR, last_start_seconds, would_time_out_again
 from sidecar.survey.packing import check_packing
 from sidecar.swap.capacity import CapacityRouting
 from sidecar.swap.config import Entry
@@ -128,11 +128,7 @@ def check_timeout(setup: Setup) -> Iterator[Check]:
         return
     timeout = setup.config.health_timeout
     histories = {model: setup.store.history(model) for model in setup.config.models}
-    starts = {
-        model: start
-        for model, history in histories.items()
-        if (start := next((each.seen.ready_after for each in history if each.seen.ready_after), None))
-    }
+    starts = {model: start for model, history in histories.items() if (start := last_start_seconds(history))}
     has = f"healthCheckTimeout is {timeout} s"
     if late := [model for model, history in histories.items() if would_time_out_again(history, timeout)]:
         fix = f"Raise it in llama-swap's config; try {max(2 * timeout, 300)}."
