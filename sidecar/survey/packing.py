@@ -81,10 +81,14 @@ def _shortfalls(
 
 
 def _use_of(card: SharedCard, cards: dict[int, SharedCard], total: int, space: Space) -> CardUse:
+    def most(model: str, gpu: int) -> int:
+        share = cards[gpu].share_of(model)
+        return share.bytes if share else space.of(gpu, frozenset([model]))
+
     def size(member: Footprint) -> int:
         """One value serves all of a model's cards, so the card that holds it back most decides."""
-        shares = ((cards[gpu].share_of(member.model), each) for gpu, each in member.cards.items() if gpu in cards)
-        part = min((share.bytes / each.ask for share, each in shares if share and each.ask), default=1)
+        asks = {gpu: each.ask for gpu, each in member.cards.items() if gpu in cards and each.ask}
+        part = min((most(member.model, gpu) / ask for gpu, ask in asks.items()), default=1)
         here = member.cards[card.gpu]
         return min(here.ask, max(here.least, round(here.ask * part)))
 

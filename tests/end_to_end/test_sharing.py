@@ -300,3 +300,12 @@ def test_the_printed_matrix_keeps_persistent_models_counts_a_ggufs_cache_and_fin
         "embed & chat",
         "embed & long",
     }
+
+
+def test_a_desktop_on_one_card_shows_as_idle_memory_on_the_other(sim):
+    with Site(sim(2), probe=False) as site:
+        site.host.hold(0, 3072)
+        site.add_model("wide", tp=2, value=0.95)
+        cards = plan(site)["together"]["cards"]
+    first, second = (card["space"] - card["models"][0]["bytes"] for card in cards)
+    assert (first, second) == (pytest.approx(0, abs=MIB), pytest.approx(3 * GIB, rel=0.01))
