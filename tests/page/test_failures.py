@@ -14,14 +14,12 @@ from sidecar.core.readings import ProcessId
 from sidecar.core.records import LaunchRecord, Seen
 from sidecar.sim.host import RTX_3090, card
 from sidecar.state.store import Store
-from tests.support.llama_swap import binary
 from tests.support.processes import run_sidecar
 from tests.support.site import Site
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
 PHONE = {"width": 360, "height": 640}
-needs_llama_swap = pytest.mark.skipif(not binary(), reason="needs llama-swap")
 
 
 def verdict(page):
@@ -70,7 +68,6 @@ def behind_a_prefix(port):
         server.shutdown()
 
 
-@needs_llama_swap
 def test_a_program_that_took_memory_during_a_start_is_named_after_it_has_gone(sim, page):
     with Site(sim([RTX_3090, card(12)]), sample_interval=0.2, probe=False) as site:
         site.add_model("chat", tp=2, value=None, SIM_STEP_SECONDS=1)
@@ -121,7 +118,6 @@ def test_a_program_that_took_memory_during_a_start_is_named_after_it_has_gone(si
         expect(page.locator(".plan pre")).to_contain_text("serve")
 
 
-@needs_llama_swap
 def test_a_repeated_failure_shows_the_latest_and_names_no_card_for_a_bad_flag(site, page):
     site.add_model("typo", "--no-such-flag", SIM_STEP_SECONDS=0.2)
     site.start()
@@ -137,7 +133,6 @@ def test_a_repeated_failure_shows_the_latest_and_names_no_card_for_a_bad_flag(si
     expect(detail(page).locator(".findings").first).to_contain_text("the engine rejected its arguments")
 
 
-@needs_llama_swap
 def test_what_is_not_known_is_not_stated(site, page):
     site.add_model("m", SIM_STEP_SECONDS=0.2)
     site.start()

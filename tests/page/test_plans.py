@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from tests.support.llama_swap import binary
 from tests.support.processes import free_port
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -32,7 +31,6 @@ def test_a_context_that_does_not_fit_has_its_range_and_options_to_copy(site, pag
     assert page.evaluate("navigator.clipboard.readText()") == best["change"]
 
 
-@pytest.mark.skipif(not binary(), reason="needs llama-swap")
 def test_a_mixed_host_shows_its_shares_and_what_llama_cpp_needs(site, page):
     site.config = {"groups": {"all": {"swap": False, "members": ["chat", "coder"]}}}
     site.add_model("chat", value=None)

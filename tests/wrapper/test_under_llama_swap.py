@@ -92,6 +92,7 @@ def test_engines_of_one_entry_do_not_take_each_other_for_leavers(site, serve):
 def test_after_a_reload_the_dying_model_is_waited_for(site, serve, pool, old_entry):
     models = {"old": entry(site, 0.9, env=["SIM_STOP_SECONDS=300"]), "new": entry(site, 0.9)}
     groups = {"both": {"swap": False, "members": ["old", "new"]}}
+    site.settings("probe: false\nshare: false")  # so that each asks for the whole card
     swap = serve(models, groups=groups)
     assert fraction_of(complete(swap.url, "old")) == 0.9
     if old_entry == "removed":

@@ -84,6 +84,8 @@ class Model:
         try:
             while chunk := await stream.read(65536):
                 self.history = (self.history + chunk)[-LOG_HISTORY:]
+                if self.server.written.get("logToStdout") in ("both", "upstream"):
+                    os.write(1, chunk)
                 for reader in self.log_readers:
                     reader.put_nowait(chunk)
         finally:
