@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from difflib import get_close_matches
 
 from msgspec import Struct
 
@@ -67,6 +66,8 @@ class SwapConfig(Struct, kw_only=True):
         by_alias = {alias: entry for entry in self.models.values() for alias in entry.aliases}
         if name in by_alias:
             return by_alias[name]
+        from difflib import get_close_matches
+
         nearest = get_close_matches(name, [*self.models, *by_alias], n=1, cutoff=0.4)
         hint = f"did you mean {quoted(nearest[0])}?" if nearest else "`sidecar models` lists them"
         raise InputError(f"no model {quoted(name)} in {printable(', '.join(self.files))}; {hint}")

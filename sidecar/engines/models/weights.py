@@ -1,5 +1,7 @@
 """The bytes of weights that one rank loads, which are seldom just the files' size divided by the ranks."""
 
+from collections import Counter
+
 from sidecar.engines.models.architecture import Architecture, Layer
 from sidecar.engines.models.deployment import Deployment, Range, Stage, round_up
 
@@ -27,14 +29,14 @@ class Weights:
         self._embedding = model.vocabulary * model.hidden * run.element
         vision = model.vision()
         self._encoders = _encoder_parameters(vision, model) * run.element if vision else 0
-        self._dense = [_dense_parameters(model, kind) for kind in model.layers()]
+        self._dense = sum(count * _dense_parameters(model, kind) for kind, count in Counter(model.layers()).items())
         self._experts = _expert_parameters(model)
         self._layers = self._layer_bytes()
 
     def on(self, stage: Stage) -> Range:
         run, model = self._run, self._run.model
         part = len(stage.layers) / model.layer_count
-        sparse = self._experts / (sum(self._dense) + self._experts)
+        sparse = self._experts / (self._dense + self._experts)
         # Data-parallel replicas each hold the dense layers, but divide the experts among them.
         experts = self._layers * (part * sparse / run.replicas)
         layers = self._layers * (part * (1 - sparse)) + _kept_on_gpus(experts, run)
@@ -60,10 +62,10 @@ class Weights:
     def _layer_bytes(self) -> Range:
         """Of all the main model's layers together."""
         run, model = self._run, self._run.model
-        parameters = sum(self._dense) + self._experts
+        parameters = self._dense + self._experts
         counted = parameters * self._per_weight
         if self._fp4 == "mxfp4":  # only the experts are quantised
-            counted += sum(self._dense) * (run.element - self._per_weight)
+            counted += self._dense * (run.element - self._per_weight)
         stored = run.files.weight_bytes
         if stored is None:
             # The count is exact for plain transformers. It misses layers that are left unquantised.
