@@ -32,7 +32,7 @@ LEVELS = {
 }
 # Codes of findings, by where the overview shows them.
 _OF_THE_HOST = ("off", "not_wrapped", "models_unseen", "unified", "holders_unknown")
-_IN_FULL = ("observing", "running", "running_strays", "running_idle")
+_IN_FULL = ("observing", "beyond_share", "running", "running_strays", "running_idle")
 _FOR_ONE_PLAN = ("freed_first", "slow_start", "running_unwatched", "running_differs", "cost")
 _SAID_BY_OPTIONS = ("better_gpus", "free_the_card", "one_card", "raise_it")
 _SHOWN_IN_COLUMNS = re.compile(

@@ -14,7 +14,7 @@ from sidecar.planner.inputs import PlanInputs
 from sidecar.planner.kv import KvModel
 from sidecar.planner.rules import RULES
 from sidecar.planner.rules.guard import guard_unplanned
-from sidecar.planner.rules.sharing import needs_of
+from sidecar.planner.rules.sharing import beyond_its_share, needs_of
 
 
 def make_plan(inputs: PlanInputs) -> Plan:
@@ -102,6 +102,7 @@ def _write_decision(plan: Plan, draft: Draft) -> None:
     is_short = draft.why not in ("fine", "raised") or any(finding.code == OTHERS_COST for finding in explained)
     findings = [
         *explained,
+        *beyond_its_share(draft),
         *advice.about_the_guard(draft, plan.returned),
         *draft.findings,
         *advice.about_the_launch(inputs, sizing),

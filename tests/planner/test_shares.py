@@ -179,3 +179,13 @@ def test_a_tight_share_keeps_the_pessimistic_size_unless_it_would_have_had_less_
     cards, doubtful = [gpu(0, 4 * GIB, kind=kind)], size(5 * GIB, doubt=GIB)
     plan = make_plan(inputs(cards, regime=regime, model_size=doubtful, sharing=sharing))
     assert plan.gpus[0].budget == pytest.approx(5 * GIB + 512 * MIB + 256 * MIB + doubt, abs=25 * MIB)
+
+
+@pytest.mark.parametrize(("share", "mode", "is_warned"), [(7, "fit", True), (7, "observe", False), (9, "fit", False)])
+def test_a_model_that_must_exceed_its_share_says_who_may_run_short(share, mode, is_warned):
+    sharing = Sharing(companions=["b"], shares=[CardShare(gpu=0, bytes=share * GIB, beside=["b"])])
+    plan = make_plan(inputs([gpu(0)], model_size=size(5 * GIB, doubt=GIB), sharing=sharing, mode=mode))
+    said = [finding.text for finding in plan.findings if finding.code == "beyond_share"]
+    # 6 GiB at the pessimistic end, 0.5 of cache, 0.25 of slack, 0.3 of CUDA context and 1 of room
+    text = "To be sure to start, it takes 1.05 GiB more than its share of GPU0, so b may run short."
+    assert said == [text] * is_warned

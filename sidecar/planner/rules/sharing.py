@@ -1,7 +1,11 @@
 """The rule that holds a model to its share of its cards. `planner.shares` works the shares out."""
 
+from collections.abc import Iterator
+
 from sidecar.core.demand import NEEDED_CONTEXT
-from sidecar.core.plans import GpuPlan, Need
+from sidecar.core.plans import Finding, GpuPlan, Need
+from sidecar.core.text import listed
+from sidecar.core.units import size_text
 from sidecar.engines.sizing import round_down
 from sidecar.planner.draft import Draft
 from sidecar.planner.explain import share_text
@@ -82,3 +86,16 @@ def hold_to_share(draft: Draft) -> None:
     draft.squeezed = False
     draft.choose(value, "shared", share_text(shares[card.index], size_at(draft, card, value)))
     draft.reserve({each.index: max(0, sizing.room(each, value) - room_for_load(draft)) for each in cards})
+
+
+def beyond_its_share(draft: Draft) -> Iterator[Finding]:
+    """A warning where what it is sure to need takes more of the others' room than was only a precaution."""
+    cards = {card.index: card for card in draft.sizing.cards}
+    shares = [share for share in draft.inputs.sharing.shares if share.beside and share.gpu in cards]
+    if draft.why != "shared" or not draft.applies_value or not shares:
+        return
+    excess = {share.gpu: size_at(draft, cards[share.gpu], draft.value) - share.bytes for share in shares}
+    share = max(shares, key=lambda each: excess[each.gpu])
+    if excess[share.gpu] > spare_room(draft):
+        text = f"To be sure to start, it takes {size_text(excess[share.gpu])} more than its share of GPU{share.gpu}"
+        yield Finding("beyond_share", "warning", f"{text}, so {listed(share.beside)} may run short.")
