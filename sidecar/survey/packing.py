@@ -83,7 +83,7 @@ def _shortfalls(
 def _use_of(card: SharedCard, cards: dict[int, SharedCard], total: int, space: Space) -> CardUse:
     def most(model: str, gpu: int) -> int:
         share = cards[gpu].share_of(model)
-        return share.bytes if share else space.of(gpu, frozenset([model]))
+        return share.bytes if share else space.of(gpu, [model])
 
     def size(member: Footprint) -> int:
         """One value serves all of a model's cards, so the card that holds it back most decides."""
