@@ -106,9 +106,12 @@ class NativeShape(Shape):
             return None
         env = inner.env | {"PYTHONPATH": ""} if self.ignores_pythonpath else inner.env
         from_cwd = as_module and not python_has_option(inner.tail, "-I", "-P")
-        return engine_for(self.engine).find_installation(
-            interpreter, env, inner.cwd, extra_paths=[inner.cwd] if from_cwd else []
-        )
+        key = (self.engine, interpreter, frozenset(env.items()), inner.cwd, from_cwd)
+        if key not in self.installations:
+            self.installations[key] = engine_for(self.engine).find_installation(
+                interpreter, env, inner.cwd, extra_paths=[inner.cwd] if from_cwd else []
+            )
+        return self.installations[key]
 
 
 def pinned_version(call: UvCall, package: str) -> str | None:

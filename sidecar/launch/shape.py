@@ -19,6 +19,9 @@ from sidecar.state.store import Store, unless_broken
 T = TypeVar("T")
 SEVERAL_HOSTS = "it may run over several hosts, and only this one's memory can be seen"
 
+# Installations by what they were looked up with. One lasts for one pass over a config, whose entries mostly share them.
+Installations = dict[object, Installation | None]
+
 
 class Rewritten(Struct, frozen=True):
     argv: list[str]
@@ -47,6 +50,7 @@ class Shape:
         self.inner = inner
         self.settings = settings
         self.report: GuardReport | None = None  # of an engine that the command hides
+        self.installations: Installations = {}
 
     def describe(self) -> Launch:
         raise NotImplementedError

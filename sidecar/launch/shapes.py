@@ -16,7 +16,7 @@ from sidecar.launch.native import NativeShape
 from sidecar.launch.options import read_options
 from sidecar.launch.prefixes import InnerCommand, shebang, strip_prefixes
 from sidecar.launch.programs import SHELLS
-from sidecar.launch.shape import Rewritten, Shape
+from sidecar.launch.shape import Installations, Rewritten, Shape
 from sidecar.state.store import Store
 
 _CLIENTS = ("docker", "podman", "podman-remote", "docker-compose", "podman-compose")
@@ -90,6 +90,7 @@ def resolve(
     *,
     may_run: bool = True,
     report: GuardReport | None = None,
+    installations: Installations | None = None,
 ) -> Launch:
     """All that `describe` gives, with the cards, the installation and the model's size.
 
@@ -97,7 +98,7 @@ def resolve(
     that only the guard can reach.
     """
     shape = _shape_of(command, settings)
-    shape.report = report
+    shape.report, shape.installations = report, {} if installations is None else installations
     return _behind_vllm_wrapper(shape.inner, shape.resolve(gpus, store, may_run))
 
 

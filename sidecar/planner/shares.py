@@ -1,7 +1,7 @@
 """Divides each card among the models that are meant to run on it together."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from msgspec import Struct, structs
 
@@ -22,7 +22,11 @@ class Space(Struct, kw_only=True):
     rise: dict[int, int] = {}  # how much more the desktop holds at its usual peak; only a divided card allows for it
 
     def of(self, gpu: int, models: Collection[str]) -> int:
-        return self.free.get(gpu, 0) + sum(held.get(gpu, 0) for model, held in self.residue.items() if model in models)
+        size = self.free.get(gpu, 0)
+        for model, held in self.residue.items():
+            if model in models:
+                size += held.get(gpu, 0)
+        return size
 
 
 # Each step gives a member's floor and ceiling, from its sizes and whether its value is written. The first step
@@ -43,10 +47,15 @@ def works_as_written(cards: Sequence[CardFootprint], space: int) -> bool:
 
 def divide(members: Sequence[Footprint], gpu: int, space: int) -> list[int]:
     """Each member's part of the card. None gets less than its least need, whatever the space."""
-    cards = [member.cards[gpu] for member in members]
+    return list(_divide(tuple((member.cards[gpu], member.written) for member in members), space))
+
+
+@lru_cache(maxsize=MOST_PLACES)  # like cards with the same models on them are divided alike
+def _divide(members: tuple[tuple[CardFootprint, bool], ...], space: int) -> list[int]:
+    cards = [card for card, _ in members]
     needs, margin = [card.need for card in cards], max(card.margin for card in cards)
     for step in _STEPS:
-        limits = [step(card, member.written) for card, member in zip(cards, members, strict=True)]
+        limits = [step(card, written) for card, written in members]
         if sum(floor for floor, _ in limits) <= space - margin:
             break
     parts = _fill(needs, limits, space - margin)
@@ -79,7 +88,7 @@ def may_fit(footprints: Collection[Footprint], space: Space) -> bool:
     for footprint in footprints:
         for gpu, card in footprint.cards.items():
             sums[gpu] = sums.get(gpu, 0) + card.least
-    models = [footprint.model for footprint in footprints] if space.residue else []
+    models = [footprint.model for footprint in footprints]
     return all(size <= space.of(gpu, models) for gpu, size in sums.items())
 
 

@@ -15,6 +15,7 @@ from sidecar.core.readings import ProcessId, Snapshot
 from sidecar.core.records import LaunchRecord
 from sidecar.core.settings import Settings
 from sidecar.host import processes
+from sidecar.launch.shape import Installations
 from sidecar.launch.shapes import describe
 from sidecar.state.store import Store, unless_broken
 from sidecar.survey.fingerprint import entry_env
@@ -39,6 +40,7 @@ class ParentSwap:
     def __init__(self, named_config: str | None, settings: Settings) -> None:
         self._named_config = named_config
         self._settings = settings
+        self._installations: Installations = {}
 
     @cached_property
     def process(self) -> RunningSwap | None:
@@ -94,7 +96,8 @@ class ParentSwap:
         if uptime() > deadline:  # a container client may hang, and is asked about each of them
             settings = self._settings.for_model(model)
             return ResolvedCommand(model=model, command=command, settings=settings, launch=describe(command, settings))
-        return resolve_command(model, command, self._settings, written_mode(entry.argv), host, store, may_run=False)
+        mode, found = written_mode(entry.argv), self._installations
+        return resolve_command(model, command, self._settings, mode, host, store, may_run=False, installations=found)
 
     def entry(self, model: str) -> "Entry | None":
         return self.config.models.get(model) if self.config else None

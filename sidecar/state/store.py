@@ -157,10 +157,10 @@ class Store:
             self._run("DELETE FROM learned WHERE model = ?", name)
         return len(known)
 
-    def card_periods(self, uuid: str) -> list[CardPeriod]:
-        """Newest first."""
-        rows = self._run("SELECT periods FROM cards WHERE uuid = ?", (uuid,))[0]
-        return (self._decoded("cards", uuid, rows[0][0], list[CardPeriod]) if rows else None) or []
+    def card_periods(self) -> dict[str, list[CardPeriod]]:
+        """By each card's UUID, newest first."""
+        rows = self._run("SELECT uuid, periods FROM cards", ())[0]
+        return {uuid: self._decoded("cards", uuid, stored, list[CardPeriod]) or [] for uuid, stored in rows}
 
     def save_card_periods(self, uuid: str, periods: Sequence[CardPeriod]) -> None:
         self._run("INSERT OR REPLACE INTO cards VALUES (?, ?)", (uuid, json.encode(periods)))
@@ -263,8 +263,7 @@ class Store:
             self.timeline(record.id)
         for (model,) in self._run("SELECT model FROM learned", ())[0]:
             self._learned(model, "FALSE")
-        for (uuid,) in self._run("SELECT uuid FROM cards", ())[0]:
-            self.card_periods(uuid)
+        self.card_periods()
         self._alerts("TRUE", ())
         return sorted(self._damaged)
 

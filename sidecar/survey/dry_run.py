@@ -16,6 +16,7 @@ from sidecar.core.settings import find_settings
 from sidecar.core.settings_file import load_settings
 from sidecar.core.text import listed
 from sidecar.core.units import GIB, size_text
+from sidecar.launch.shape import Installations
 from sidecar.occupancy.holders import Occupancy, without_holders
 from sidecar.planner.inputs import PlanInputs
 from sidecar.state.signals import is_enabled
@@ -42,7 +43,13 @@ _READ_PER_SECOND = GIB  # of weights, from an SSD
 
 
 def resolve_entry(
-    workspace: Workspace, model: str, host: Snapshot, mode: Mode | None = None, *, may_run: bool = True
+    workspace: Workspace,
+    model: str,
+    host: Snapshot,
+    mode: Mode | None = None,
+    *,
+    may_run: bool = True,
+    installations: Installations | None = None,
 ) -> ResolvedCommand:
     entry = workspace.swap_config().find(model)
     prefix, command = unwrap(entry.argv), workspace.command_for(entry)
@@ -53,7 +60,16 @@ def resolve_entry(
             settings = load_settings(find_settings(os.path.join(command.cwd, os.path.expanduser(named))))
         except InputError as error:
             fault = f"`sidecar exec` cannot use its settings, and will run the command as written: {error}"
-    resolved = resolve_command(entry.id, command, settings, mode or written, host, workspace.store, may_run=may_run)
+    resolved = resolve_command(
+        entry.id,
+        command,
+        settings,
+        mode or written,
+        host,
+        workspace.store,
+        may_run=may_run,
+        installations=installations,
+    )
     if fault:
         launch = resolved.launch
         launch.obstacle, launch.takes_value, launch.takes_env, launch.takes_guard = fault, False, False, False
@@ -61,7 +77,7 @@ def resolve_entry(
 
 
 def neighbours_in(workspace: Workspace, host: Snapshot) -> Neighbours:
-    resolve = partial(resolve_entry, workspace, host=host, may_run=False)
+    resolve = partial(resolve_entry, workspace, host=host, may_run=False, installations={})
     return Neighbours(workspace.swap_config(), resolve, workspace.settings, workspace.store, host, workspace.swap)
 
 

@@ -13,6 +13,7 @@ from sidecar.core.readings import Snapshot
 from sidecar.core.records import LaunchRecord
 from sidecar.core.settings import ModelSettings, Settings
 from sidecar.engines.registry import engine_for
+from sidecar.launch.shape import Installations
 from sidecar.launch.shapes import resolve
 from sidecar.planner.inputs import PlanInputs
 from sidecar.probe.cache import cached_probe, cached_tuning
@@ -37,12 +38,20 @@ class ResolvedCommand(Struct, kw_only=True):
 
 
 def resolve_command(
-    model: str, command: Command, settings: Settings, mode: Mode | None, host: Snapshot, store: Store, *, may_run: bool
+    model: str,
+    command: Command,
+    settings: Settings,
+    mode: Mode | None,
+    host: Snapshot,
+    store: Store,
+    *,
+    may_run: bool,
+    installations: Installations | None = None,
 ) -> ResolvedCommand:
     """Only with `may_run` is a container started, to read an image that is not in the cache."""
     own = settings.for_model(model)
     own = structs.replace(own, mode=mode or own.mode)
-    launch = resolve(command, own, host.gpus, store, may_run=may_run)
+    launch = resolve(command, own, host.gpus, store, may_run=may_run, installations=installations)
     if not (report := last_report(model, launch, own, store)):
         return ResolvedCommand(model=model, command=command, settings=own, launch=launch)
     reported = resolve(command, own, host.gpus, store, may_run=may_run, report=report)
@@ -77,6 +86,7 @@ def wants_probe(resolved: ResolvedCommand, snapshot: Snapshot) -> bool:
 def gather_inputs(resolved: ResolvedCommand, snapshot: Snapshot, store: Store, probe: ProbeResult | None) -> PlanInputs:
     """`snapshot` shows the cards as the engine will find them."""
     ours = [gpu for gpu in snapshot.gpus if gpu.index in (resolved.launch.gpus or ())]
+    periods = unless_broken(store.card_periods) or {}
     setup = setup_of(resolved.command.argv, resolved.as_written or resolved.launch, snapshot)
     return PlanInputs(
         model=resolved.model,
@@ -87,7 +97,7 @@ def gather_inputs(resolved: ResolvedCommand, snapshot: Snapshot, store: Store, p
         tuning=cached_tuning(resolved.launch, snapshot, store) if resolved.settings.probe else None,
         setup=setup | (resolved.launch.report.as_setup() if resolved.launch.report else {}),
         learned=unless_broken(lambda: store.learned(resolved.model)) or [],
-        card_periods=unless_broken(lambda: {gpu.index: store.card_periods(gpu.uuid) for gpu in ours}) or {},
+        card_periods={gpu.index: periods.get(gpu.uuid, []) for gpu in ours},
     )
 
 

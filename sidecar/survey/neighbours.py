@@ -80,11 +80,11 @@ class Neighbours:
         """The same whichever models run, so that a share does not depend on the order of the starts."""
         emptied = without_holders(snapshot, lambda holder: holder.kind in ("model", "starting", "leaving"))
         desktops = [gpu for gpu in snapshot.gpus if any(holder.kind == "desktop" for holder in gpu.holders)]
-        rise = unless_broken(lambda: {g.index: desktop_rise(g, self._store.card_periods(g.uuid)) for g in desktops})
+        periods = unless_broken(self._store.card_periods) or {}
         return Space(
             free={gpu.index: gpu.free - self._settings.reserve.get(gpu.index, 0) for gpu in emptied.gpus},
             residue=_held_by(snapshot, lambda holder: holder.kind == "sleeper"),
-            rise=rise or {},
+            rise={gpu.index: desktop_rise(gpu, periods.get(gpu.uuid, [])) for gpu in desktops},
         )
 
     def card(

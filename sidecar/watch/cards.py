@@ -43,7 +43,7 @@ class CardRecorder:
     def _note(self, card: HeldGpu, launches: list[LaunchRecord], time: float) -> None:
         uuid, leaders = card.uuid, {record.leader for record in launches}
         if uuid not in self._periods:
-            self._periods[uuid], self._launches[uuid] = self._store.card_periods(uuid), leaders
+            self._periods[uuid], self._launches[uuid] = self._store.card_periods().get(uuid, []), leaders
         periods = self._periods[uuid]
         desktop = size_of([holder for holder in card.holders if holder.kind == "desktop"])
         if not periods or leaders - self._launches[uuid] or abs(time - periods[0].began) > LONGEST_PERIOD:

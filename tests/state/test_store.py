@@ -102,7 +102,7 @@ def test_a_damaged_row_is_reported_once_and_hides_nothing_else(store, raw, rubbi
     raw.execute("INSERT INTO cards VALUES ('GPU-0', ?)", (rubbish,))
     assert store.launches() == [whole]
     assert (store.timeline(whole.id), store.open_alerts(), store.cached("key", str)) == ([], [], None)
-    assert (store.learned("m"), store.card_periods("GPU-0")) == ([], [])
+    assert (store.learned("m"), store.card_periods().get("GPU-0", [])) == ([], [])
     rows = ["alerts 'key'", "cards 'GPU-0'", "launches 1", "learned 'm'", "timelines 2"]
     assert store.find_damage() == rows
     assert sorted(message.partition("skipped: ")[2] for message in caplog.messages) == [f"{row}." for row in rows]

@@ -91,7 +91,7 @@ class ModelledHost:
             model_size=self._size(),
             plugins={"patcher": "1"} if self.plugin else None,
             learned=self.store.learned("m"),
-            card_periods={at: self.store.card_periods(f"GPU-{at}") for at in range(len(self.totals))},
+            card_periods={at: self.store.card_periods().get(f"GPU-{at}", []) for at in range(len(self.totals))},
             **options,
         )
         self.setup = given.setup

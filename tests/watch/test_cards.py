@@ -6,7 +6,7 @@ from tests.support.scripted_host import ScriptedHost
 
 def periods(host, gpu=0):
     """Newest first, in MiB: the desktop's least and most, and how far others moved during the start."""
-    found = host.store.card_periods(f"GPU-{gpu}")
+    found = host.store.card_periods().get(f"GPU-{gpu}", [])
     return [(each.desktop_low // MIB, each.desktop_high // MIB, each.moved // MIB) for each in found]
 
 
