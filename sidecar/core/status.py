@@ -57,6 +57,7 @@ class GpuStatus(HeldGpu, kw_only=True):
 class ModelStatus(Struct, kw_only=True):
     state: ModelState = "stopped"
     engine: EngineName = "unknown"
+    engine_title: str | None = None  # as people spell it, if it is one that the sidecar knows
     kv_tokens: int | None = None  # as the running engine reports them
     launch: LaunchRecord | None = None  # the latest
     running: Running | None = None  # only where no daemon gives the status; a daemon raises alerts instead

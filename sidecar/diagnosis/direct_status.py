@@ -10,6 +10,7 @@ from sidecar import __version__
 from sidecar.core.readings import HeldGpu
 from sidecar.core.secrets import mask_text
 from sidecar.core.status import GpuStatus, ModelStatus, Share, ShareKind, Status
+from sidecar.engines.registry import title_of
 from sidecar.host.nvml import MODULE_VARIABLE
 from sidecar.occupancy.holders import STATE_OF_PHASE, Occupancy
 from sidecar.state.signals import is_enabled
@@ -45,6 +46,7 @@ def _models(occupancy: Occupancy) -> dict[str, ModelStatus]:
         models[record.model] = ModelStatus(
             state=STATE_OF_PHASE[tenant.phase],
             engine=record.engine,
+            engine_title=title_of(record.engine),
             kv_tokens=record.seen.kv_tokens,
             launch=structs.replace(record, url=record.url and mask_text(record.url)),
             running=running,

@@ -54,6 +54,11 @@ class Engine:
     value_flag: str | None = None  # the flag of its memory fraction, if it has one
     value_abbreviations: tuple[str, ...] = ()  # of that flag, as scripts commonly write it
     cache_flags: tuple[str, ...] = ()  # fix the KV cache's size, whatever the fraction
+    tp_spellings: tuple[str, ...] = ()  # of the tensor-parallel size, by which it is found in a script's arguments
+    sequences_flag: str | None = None  # limits the requests that run at once
+    sleep_flag: str | None = None
+    variable_prefixes: tuple[str, ...] = ()  # of the variables that it reads
+    harmless_variables: tuple[str, ...] = ()  # of those, the ones with no bearing on GPU memory, also as prefixes
 
     @property
     def may_take_value(self) -> bool:
@@ -130,6 +135,7 @@ class Engine:
         return None
 
     has_demand = False  # it has no fraction, and what it takes follows from its flags and the model's files
+    fit_flag: str | None = None  # under which it shortens its context, or moves layers to the CPU, in order to fit
 
     def demand(self, args: EngineArgs, files: EngineFiles, gpus: Sequence[int], *, is_ordered: bool) -> Demand | None:
         """`gpus` are the cards that CUDA shows it, which are in CUDA's order if `is_ordered`."""

@@ -25,6 +25,10 @@ def engine_for(name: EngineName) -> Engine:
     return _BY_NAME[name]
 
 
+def title_of(name: EngineName) -> str | None:
+    return next((engine.title for engine in ENGINES if engine.name == name), None)
+
+
 def find_engine(words: Sequence[str]) -> tuple[EngineName, int] | None:
     """The engine that `words` runs directly, and the index at which its own arguments begin."""
     if not words:

@@ -28,7 +28,7 @@ WITHOUT_GPU = name_set("ssh autossh kubectl socat nc ncat sleep tail cat true ec
 # These ask a service to start the engine, which then has that service's environment and not the command's.
 DELEGATING = name_set("docker podman nerdctl systemctl systemd-run supervisorctl wsl wsl.exe")
 SCRIPT_ENDINGS = (".sh", ".bash", ".zsh", ".py", ".ps1", ".bat", ".cmd")
-_TP_FLAGS = ("--tp", "-tp", "--tp-size", "--tensor-parallel", "--tensor-parallel-size")
+_TP_FLAGS = [flag for each in ENGINES for flag in each.tp_spellings]
 _FRACTION_FLAGS = [flag for each in ENGINES if each.value_flag for flag in (each.value_flag, *each.value_abbreviations)]
 _HIDDEN = "a script or another program starts the engine, and is never rewritten"
 _MOST_SCRIPTS, _LONGEST_SCRIPT = 4, 65536

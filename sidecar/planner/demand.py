@@ -11,6 +11,7 @@ from sidecar.core.readings import CLEAN_BELOW
 from sidecar.core.records import Seen
 from sidecar.core.text import capitalised, sentence
 from sidecar.core.units import MIB, size_text
+from sidecar.engines.registry import engine_for
 from sidecar.planner.blame import held_back, weigh_blame
 from sidecar.planner.explain import holders_text, share_text
 from sidecar.planner.inputs import PlanInputs
@@ -226,7 +227,7 @@ def _tokens_with(sign: int, plan: Plan, sizes: _Sizes, usage: Usage) -> int:
 
 def _outcome(plan: Plan, sizes: _Sizes, usage: Usage) -> Finding:
     card = next(card for card in plan.gpus if card.index == plan.limiting_gpu)
-    gpu, demand = f"GPU{card.index}", sizes.demand
+    gpu, demand, fit = f"GPU{card.index}", sizes.demand, engine_for(plan.engine).fit_flag
     about = "at least " if sizes.lower_bound else "" if sizes.source == "learned" else "about "
     at_context = f" with a context of {usage.context:,}" if usage.context and not demand.unknown else ""
     if at_context and (usage.kv_tokens or 0) > (usage.context or 0):
@@ -234,7 +235,7 @@ def _outcome(plan: Plan, sizes: _Sizes, usage: Usage) -> Finding:
     in_the_way = "".join(f" {holders_text(each)}" for each in plan.gpus if each.parts and _is_shared(each))
     if demand.spills and (usage.spilled or card.room < 0) and any(each.available > 0 for each in plan.gpus):
         moved = size_text(usage.spilled - sum(min(0, each.room) for each in plan.gpus))
-        text = f"--fit will move {about}{moved} of it to the CPU, so it starts but runs slowly"
+        text = f"{fit} will move {about}{moved} of it to the CPU, so it starts but runs slowly"
         if demand.unknown:
             text = f"{about}{moved} of it must stay on the CPU"
         return Finding("spill", "warning", f"It will not fit on its GPUs{at_context}: {text}.{in_the_way}")
@@ -249,7 +250,7 @@ def _outcome(plan: Plan, sizes: _Sizes, usage: Usage) -> Finding:
         return Finding("fine", "info", f"What is known of it fits, with {size_text(card.room)} left on {gpu}.")
     whole = _unhindered(demand).context
     if at_context and usage.context != whole and not plan.changes.env:
-        text = f"--fit will leave a context of about {usage.context:,} tokens, of the model's {whole:,}.{in_the_way}"
+        text = f"{fit} will leave a context of about {usage.context:,} tokens, of the model's {whole:,}.{in_the_way}"
         return Finding("fitted", "info", text)
     return Finding("fine", "info", f"It fits{at_context}, with {about}{size_text(card.room)} left on {gpu}.")
 

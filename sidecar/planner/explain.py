@@ -175,7 +175,7 @@ def _gap_text(draft: Draft, kv: KvModel, value: float) -> str:
     cache, least = budget - kv.non_kv, draft.spendable_range(value)[0] - kv.non_kv_high
     subject = f"{kv.context:,} tokens need" if kv.context else "It needs"
     if kv.size and kv.size.cache.least >= needed:
-        subject = "One state block for each of `--max-num-seqs` comes to"
+        subject = f"One state block for each of `{draft.engine.sequences_flag}` comes to"
     left = f"{_value_text(draft, value)} leaves {size_text(max(0, cache))} ({kv.source})"
     text = f"{subject} {size_text(needed)} of KV cache, and {left}"
     if cache >= needed:

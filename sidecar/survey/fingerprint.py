@@ -5,12 +5,18 @@ from collections.abc import Iterable, Mapping
 from sidecar.core.launches import Launch
 from sidecar.core.readings import Snapshot
 from sidecar.core.secrets import is_secret_name, mask_argv, mask_env, mask_text
-from sidecar.engines.registry import engine_for
+from sidecar.engines.registry import ENGINES, engine_for
 
-_MEMORY_PREFIXES = ("VLLM_", "NCCL_", "CUDA_", "PYTORCH_", "TORCH_", "SGLANG_", "SGL_", "LLAMA_ARG_", "GGML_")
+_MEMORY_PREFIXES = (
+    "NCCL_",
+    "CUDA_",
+    "PYTORCH_",
+    "TORCH_",
+    *(name for each in ENGINES for name in each.variable_prefixes),
+)
 _LOOKUP_PREFIXES = ("HF_", "HUGGINGFACE_", "UV_", "XDG_", "DOCKER_", "COMPOSE_", "CONTAINER", "PYENV_", "CONDA_")
 _LOOKUP_NAMES = ("PATH", "HOME", "VIRTUAL_ENV", "PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH")
-_IRRELEVANT = ("VLLM_LOG", "VLLM_PORT", "VLLM_NO_USAGE", "NCCL_DEBUG", "CUDA_VISIBLE_DEVICES", "LLAMA_ARG_PORT")
+_IRRELEVANT = ("NCCL_DEBUG", "CUDA_VISIBLE_DEVICES", *(name for each in ENGINES for name in each.harmless_variables))
 
 
 def affects_launch(name: str) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from sidecar.core.readings import HeldGpu, Holder, size_of
 from sidecar.core.records import GpuSeen, LaunchRecord, Role, Sample
 from sidecar.core.units import GIB, MIB
+from sidecar.engines.registry import SLEEPING_ENGINE, engine_for
 from sidecar.occupancy.strays import SMALLEST_CONTEXT, StrayFinder
 from sidecar.watch.frame import Frame
 
@@ -242,7 +243,8 @@ class SleepState:
             return
         if not seen.asleep:
             awake = sum(gpu.at_ready or 0 for gpu in seen.gpus)
-            is_asked_for = any(word.replace("_", "-") == "--enable-sleep-mode" for word in record.argv)
+            flag = engine_for(SLEEPING_ENGINE).sleep_flag
+            is_asked_for = any(word.replace("_", "-") == flag for word in record.argv)
             may_sleep = record.wakes or record.sleep_mode or is_asked_for
             # An engine that is ending shrinks too, but a sleeper keeps a context on each of its cards.
             is_whole = not is_stopping and all(own.get(gpu.index) for gpu in seen.gpus if gpu.at_ready)

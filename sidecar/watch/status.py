@@ -8,7 +8,7 @@ from sidecar.core.launches import EngineName
 from sidecar.core.readings import SMALLEST_IDLE, HeldGpu, Holder, size_of
 from sidecar.core.records import FAILURES, LaunchRecord
 from sidecar.core.status import GpuStatus, ModelState, ModelStatus, Share, ShareKind
-from sidecar.engines.registry import find_engine_among
+from sidecar.engines.registry import find_engine_among, title_of
 from sidecar.occupancy.holders import STATE_OF_PHASE
 from sidecar.swap.config import Entry
 from sidecar.swap.wrapping import unwrap
@@ -106,9 +106,11 @@ def model_status(
     if live and not (has_failed and live.keys() == {"stopping"}):
         state = min(live, key=_PRECEDENCE.index)
     running = live.get(state) if state in ("ready", "starting", "asleep") else None
+    engine = latest.engine if latest and latest.engine != "unknown" else engine
     return ModelStatus(
         state=state,
-        engine=latest.engine if latest and latest.engine != "unknown" else engine,
+        engine=engine,
+        engine_title=title_of(engine),
         kv_tokens=running.seen.kv_tokens if running else None,
         launch=copy_of(latest) if latest and trackers else latest,
     )

@@ -1,4 +1,5 @@
 import ast
+import re
 from pathlib import Path
 from typing import get_args
 
@@ -28,11 +29,33 @@ def test_the_check_sees_comparisons_tables_and_imports():
     assert engines_named_in("from sidecar.engines import sglang") == ["sidecar.engines.sglang"]
 
 
+def files_outside(*packages, ending="py"):
+    files = [path for path in ROOT.rglob(f"*.{ending}") if path.relative_to(ROOT).parts[0] not in packages]
+    assert len(files) > 10
+    return files
+
+
 def test_no_other_package_names_an_engine():
     # The guard runs inside vLLM, and looks at vLLM's own modules.
-    files = [path for path in ROOT.rglob("*.py") if path.relative_to(ROOT).parts[0] not in ("engines", "sim", "guard")]
-    assert len(files) > 100
+    files = files_outside("engines", "sim", "guard")
     assert {str(path): found for path in files if (found := engines_named_in(path.read_text()))} == {}
+
+
+def test_the_page_names_no_engine():
+    named = re.compile("|".join(map(re.escape, NAMES)))
+    assert [path.name for path in files_outside(ending="js") if named.search(path.read_text())] == []
+
+
+def test_no_other_package_spells_an_engines_flag():
+    kinds = ("value_flag", "length_flag", "tp_flag", "sequences_flag", "sleep_flag", "fit_flag")
+    flags = {getattr(engine, kind) for engine in ENGINES for kind in kinds} - {None}
+    spelled = []
+    for path in files_outside("engines", "sim", "guard", "cli"):  # the help and the demo have whole commands
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+        spelled += [(path.name, flag) for flag in flags for text in texts if flag in text]
+    assert spelled == []
 
 
 def test_every_name_that_a_record_can_hold_has_an_engine():

@@ -15,7 +15,6 @@ const TONES = {
   orphaned: "warning",
   failed: "bad",
 };
-const ENGINES = { vllm: "vLLM", sglang: "SGLang", "llama.cpp": "llama.cpp" };
 const COLUMNS = ["State", "Asked", "Applied", "KV tokens", "Last launch"];
 const NO_MODELS = "No models yet. They come from llama-swap's config, and from launches through `sidecar exec`.";
 const SHORT_LIST = 10;
@@ -30,7 +29,7 @@ function modelRow(id, model, now) {
     model.launch ? ago(model.launch.time, now) : "never",
   ];
   return [
-    h("span.model-name", icon("chevron"), h("strong", id), h("span.muted", ENGINES[model.engine])),
+    h("span.model-name", icon("chevron"), h("strong", id), h("span.muted", model.engine_title)),
     cells.map((cell, column) => h("span.cell", h("span.cell-label", `${COLUMNS[column]} `), cell)),
   ];
 }

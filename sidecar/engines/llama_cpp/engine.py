@@ -30,7 +30,10 @@ class LlamaCpp(Engine):
     serve_programs = ("llama",)
     default_port = 8080
     single_process = True
+    variable_prefixes = ("LLAMA_ARG_", "GGML_")
+    harmless_variables = ("LLAMA_ARG_PORT",)
     has_demand = True
+    fit_flag = "--fit"
     context_path = "/props"
 
     def is_server_program(self, path: str) -> bool:

@@ -104,6 +104,9 @@ class Sglang(PythonEngine):
     length_flag = "--context-length"
     longer_length_variable = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
     tp_flag = "--tp-size"
+    tp_spellings = (tp_flag, "--tp")
+    sequences_flag = "--max-running-requests"
+    variable_prefixes = ("SGLANG_", "SGL_")
     official_image = "lmsysorg/sglang"
     default_port = 30000
     value_flag = "--mem-fraction-static"

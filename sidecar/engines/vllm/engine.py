@@ -43,6 +43,11 @@ class Vllm(PythonEngine):
     length_flag = "--max-model-len"
     longer_length_variable = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
     tp_flag = "--tensor-parallel-size"
+    tp_spellings = (tp_flag, "--tensor-parallel", "-tp")
+    sequences_flag = "--max-num-seqs"
+    sleep_flag = "--enable-sleep-mode"
+    variable_prefixes = ("VLLM_",)
+    harmless_variables = ("VLLM_LOG", "VLLM_PORT", "VLLM_NO_USAGE")
     sized_flags = (
         *("max-model-len", "kv-cache-dtype", "max-num-batched-tokens", "max-num-seqs", "enforce-eager"),
         "language-model-only",
