@@ -14,9 +14,10 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, TypeVar
 
-from sidecar.cli.daemon_client import NoDaemon, fetch_status, local_url
 from sidecar.core.settings import GuardSetting
 from sidecar.core.status import Status
+from sidecar.daemon.access import parse_address
+from sidecar.diagnosis.status import NoDaemon, fetch_status
 from sidecar.host.processes import group_is_alive
 from sidecar.sim.host import RTX_3090, SimHost
 
@@ -134,7 +135,7 @@ class DemoHost:
         found = self.until(
             lambda: re.search(rb"Listening on http://(\S+)\n", self._daemon_log.read_bytes()), "the daemon"
         )
-        self.url = local_url(found[1].decode())
+        self.url = parse_address(found[1].decode()).local_url
         self.status_when(lambda status: status.gpus, "the daemon's first sample")
 
     def show_plan(self, *models: str) -> None:

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from sidecar.cli.daemon_client import local_url
 from sidecar.cli.status_view import status_view
 from sidecar.core.status import Alert, GpuStatus, ModelStatus, Share, Status
 from sidecar.core.units import GIB
+from sidecar.daemon.access import parse_address
 from tests.support.daemon import running_daemon
 from tests.support.processes import SIDECAR, free_port, run_sidecar, started, wait_for
 
@@ -145,7 +145,7 @@ def test_a_bad_url_is_refused(url):
     ("listen", "url"), [(":1", "http://127.0.0.1:1"), ("0.0.0.0:1", "http://127.0.0.1:1"), ("[::]:1", "http://[::1]:1")]
 )
 def test_a_daemon_on_all_interfaces_is_asked_on_loopback(listen, url):
-    assert local_url(listen) == url
+    assert parse_address(listen).local_url == url
 
 
 @pytest.mark.parametrize(("env", "is_coloured"), [({}, True), ({"NO_COLOR": "1"}, False)])

@@ -9,11 +9,11 @@ import msgspec
 from rich.live import Live
 
 from sidecar.cli import output
-from sidecar.cli.daemon_client import NoDaemon, fetch_status, local_url
 from sidecar.cli.status_view import status_view
 from sidecar.core.settings import daemon_token
 from sidecar.core.status import Status
-from sidecar.diagnosis.direct_status import direct_status
+from sidecar.daemon.access import parse_address
+from sidecar.diagnosis.status import NoDaemon, direct_status, fetch_status
 from sidecar.survey.workspace import Workspace, open_workspace
 
 WATCH_SECONDS = 2.0
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     workspace = open_workspace(arguments.config, arguments.swap_config)
-    url = local_url(workspace.settings.listen) if arguments.url is None else arguments.url
+    url = parse_address(workspace.settings.listen).local_url if arguments.url is None else arguments.url
     statuses = _statuses(workspace, url, arguments.watch)
     console = output.console()
     if arguments.json:

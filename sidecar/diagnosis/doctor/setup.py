@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 from urllib.parse import quote
 
-from msgspec import DecodeError, Struct, json
+from msgspec import Struct
 
 from sidecar.core.clock import boot_id
 from sidecar.core.errors import InputError
@@ -16,17 +16,19 @@ from sidecar.core.secrets import mask_text
 from sidecar.core.settings import Settings, daemon_token, find_settings
 from sidecar.core.settings_file import load_settings
 from sidecar.core.status import Status
+from sidecar.diagnosis.status import NoDaemon, fetch_status
 from sidecar.host.isolated import read_host_safely
 from sidecar.host.processes import identify
 from sidecar.install.derived import derived_path
 from sidecar.state import database, signals
 from sidecar.state.store import Store, unless_broken
-from sidecar.survey.local_http import get
 from sidecar.survey.surveyor import READING_SECONDS
 from sidecar.survey.workspace import Workspace
 from sidecar.swap.config import Entry, SwapConfig, load_config
 from sidecar.swap.source import ConfigSource, origin_of, original
 from sidecar.swap.wrapping import LAUNCHER_NAME, is_wrapped
+
+_DAEMON_SECONDS = 1.0
 
 
 class Check(Struct):
@@ -97,9 +99,8 @@ class Setup:
         """At the address that the daemon of this state folder has put on record."""
         url = unless_broken(lambda: self.store.cached(signals.DAEMON_URL, str)) if self.has_daemon else None
         token = daemon_token(self.workspace.settings)
-        answer = get(f"{url}/status", f"Authorization: Bearer {token}\r\n" if token else "") if url else None
-        with suppress(DecodeError):
-            return json.decode(answer[1], type=Status) if answer and answer[0] == 200 else None
+        with suppress(NoDaemon, InputError):
+            return fetch_status(url, token, _DAEMON_SECONDS) if url else None
         return None
 
     @cached_property

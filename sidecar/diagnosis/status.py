@@ -1,12 +1,15 @@
-"""The host's status where no daemon gives one: the cards, their holders, and the models that run now."""
+"""The host's status: from the daemon or, where none answers, read directly."""
 
+import http.client
 import os
 from collections import Counter
 from contextlib import closing
+from urllib.parse import SplitResult, urlsplit
 
-from msgspec import structs
+from msgspec import DecodeError, json, structs
 
 from sidecar import __version__
+from sidecar.core.errors import InputError
 from sidecar.core.readings import HeldGpu
 from sidecar.core.secrets import mask_text
 from sidecar.core.status import GpuStatus, ModelStatus, Share, ShareKind, Status
@@ -18,8 +21,54 @@ from sidecar.survey.cards import survey
 from sidecar.survey.running import measure
 from sidecar.survey.workspace import Workspace
 
+ANSWER_SECONDS = 5.0
+LARGEST_ANSWER = 64 * 2**20
+
+
+class NoDaemon(Exception):
+    """Nothing answers at the address, or not as the daemon does."""
+
+
+def fetch_status(url: str, token: str | None, timeout: float = ANSWER_SECONDS) -> Status:
+    """Takes no proxy and follows no redirect, so that the token goes nowhere else."""
+    parts = _parts(url)
+    connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    if token and not token.isprintable():
+        raise InputError("the token holds a control character")
+    headers = {"Authorization": f"Bearer {token}".encode()} if token else {}
+    try:
+        with closing(connect(parts.netloc, timeout=timeout)) as connection:
+            connection.request("GET", parts.path.rstrip("/") + "/status", headers=headers)
+            answer = connection.getresponse()
+            body = answer.read(LARGEST_ANSWER)
+    except OSError as error:
+        raise NoDaemon(error.strerror or str(error)) from None
+    except (http.client.HTTPException, UnicodeError):
+        raise NoDaemon("it does not speak HTTP") from None
+    if answer.status == 401:
+        problem = "did not accept the token" if token else "needs a token"
+        raise InputError(f"the daemon at {url} {problem}; set `token` in the settings, or SIDECAR_TOKEN")
+    if answer.status != 200:
+        raise NoDaemon(f"the answer was HTTP {answer.status}")
+    try:
+        return json.decode(body, type=Status)
+    except (DecodeError, UnicodeError) as error:
+        raise NoDaemon(f"the answer is not a status of this release: {error}") from None
+
+
+def _parts(url: str) -> SplitResult:
+    try:
+        parts = urlsplit(url)
+        is_plain = url.isascii() and url.isprintable() and not set(url) & set(" @?#")
+        if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts
+    except ValueError:
+        pass
+    raise InputError("the daemon's URL must look like http://127.0.0.1:9477")
+
 
 def direct_status(workspace: Workspace) -> Status:
+    """The cards, their holders, and the models that run now."""
     with closing(workspace.store):
         occupancy = survey(workspace)
     snapshot, models = occupancy.snapshot, _models(occupancy)
