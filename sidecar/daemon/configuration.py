@@ -85,13 +85,13 @@ def load(options: Options, address: Address, previous: Configuration) -> Loaded:
     stamps = _stamps_of(paths)
 
     settings_path, settings, token = previous.workspace.settings_path, previous.settings, previous.token
-    with _noting(errors, SETTINGS):
+    with _recording_error(errors, SETTINGS):
         new_path = find_settings(options.config)
         new_settings = load_settings(new_path)
         settings_path, settings, token = new_path, new_settings, token_for(address, new_settings)
 
     workspace, source, swap_config = Workspace(settings_path, settings, options.swap_config), None, None
-    with _noting(errors, SWAP_CONFIG):
+    with _recording_error(errors, SWAP_CONFIG):
         # A config that only llama-swap's arguments name is still the config while llama-swap is down.
         source = workspace.source = workspace.source or previous.source
         swap_paths = [path for path in (source.file, source.folder) if path] if source else usual_config_paths()
@@ -102,7 +102,7 @@ def load(options: Options, address: Address, previous: Configuration) -> Loaded:
     if swap_config:
         swap_pid = workspace.swap.pid if workspace.swap else None
         configuration = Configuration(workspace, token, source, swap_config, swap_pid)
-        with _noting(errors, DERIVED_CONFIG), configuration.own_workspace() as own:
+        with _recording_error(errors, DERIVED_CONFIG), configuration.own_workspace() as own:
             result = render_derived(own)
             rendered = result.path if result.changed else None
     else:
@@ -114,7 +114,7 @@ def load(options: Options, address: Address, previous: Configuration) -> Loaded:
 
 
 @contextmanager
-def _noting(errors: dict[str, str | None], name: str) -> Iterator[None]:
+def _recording_error(errors: dict[str, str | None], name: str) -> Iterator[None]:
     try:
         yield
     except (InputError, OSError) as error:
@@ -153,16 +153,12 @@ def _folders_of(paths: Sequence[str]) -> set[str]:
 
 async def until_changed(paths: Sequence[str], known: Stamps, workers: Workers) -> None:
     """Returns when the paths differ from `known` and have come to rest, since a half-written file can be valid."""
-
-    async def look() -> Stamps:
-        return await workers.run(_stamps_of, paths)
-
-    while (latest := await look()) == known:
+    while (latest := await workers.run(_stamps_of, paths)) == known:
         await _until_event(await workers.run(_folders_of, paths), lambda: _stamps_of(paths) != known)
     while latest != known:
         known = latest
         await asyncio.sleep(SETTLE_SECONDS)
-        latest = await look()
+        latest = await workers.run(_stamps_of, paths)
 
 
 async def _until_event(folders: set[str], has_changed: Callable[[], bool]) -> None:

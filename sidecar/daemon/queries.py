@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from msgspec import Struct, structs
 
@@ -27,6 +27,7 @@ from sidecar.survey.planning import masked_plan
 from sidecar.survey.workspace import Workspace
 from sidecar.watch.watcher import Watcher
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 WATCHER_SECONDS = 0.5  # it may be waiting for a locked database; the stored copy will do then
@@ -51,37 +52,28 @@ class Queries:
         self._planners = Workers("plan", threads=2, most_jobs=32)
 
     async def launches(self, model: str | None, limit: int) -> list[LaunchRecord]:
-        return await self._with_workspace(self._readers, lambda workspace: workspace.store.launches(model, limit=limit))
+        return await self._run(self._readers, lambda workspace: workspace.store.launches(model, limit=limit))
 
     async def launch(self, launch: int) -> LaunchDetail:
         followed = None
         with suppress(asyncio.TimeoutError):
             followed = await asyncio.wait_for(self._watcher_thread.call(_followed, launch), WATCHER_SECONDS)
-        reading = self._latest_reading()
-        return await self._with_workspace(
-            self._readers, lambda workspace: _detail(workspace, launch, followed, reading)
-        )
+        return await self._run(self._readers, _detail, launch, followed, self._latest_reading())
 
     async def since(self, record: LaunchRecord) -> Since:
         """For the model's latest launch, which failed."""
-        reading = self._latest_reading()
-        return await self._with_workspace(self._planners, lambda workspace: find_since(workspace, record, [], reading))
+        return await self._run(self._planners, find_since, record, [], self._latest_reading())
 
     async def plan(self, model: str, *, with_options: bool = False) -> Plan:
         """A dry run on the latest reading. It never probes."""
-        reading = self._reading_or_busy()
-        return await self._with_workspace(
-            self._planners, lambda workspace: _plan(workspace, reading, model, with_options)
-        )
+        return await self._run(self._planners, _plan, self._reading_or_busy(), model, with_options)
 
     async def together(self) -> Packing:
-        reading = self._reading_or_busy()
-        return await self._with_workspace(self._planners, lambda workspace: _together(workspace, reading))
+        return await self._run(self._planners, _together, self._reading_or_busy())
 
     async def description(self, leader: ProcessId) -> LaunchRecord | None:
         """An unwrapped launch's record, with its set-up and plan. None if it does not run its entry as written."""
-        reading = self._reading_or_busy()
-        tenants = await self._with_workspace(self._planners, lambda workspace: survey(workspace, reading).tenants)
+        tenants = (await self._run(self._planners, survey, self._reading_or_busy())).tenants
         return next((each.record for each in tenants if each.record.leader == leader and each.record.plan), None)
 
     def close(self) -> None:
@@ -97,12 +89,14 @@ class Queries:
         """No request waits for NVML."""
         return self._watcher_thread.reading or Reading(time=time.time(), uptime=uptime(), error=_NOT_READ)
 
-    async def _with_workspace(self, workers: Workers, use: Callable[[Workspace], T]) -> T:
+    async def _run(
+        self, workers: Workers, use: Callable[Concatenate[Workspace, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
         configuration = self._watcher_thread.configuration
 
         def job() -> T:
             with configuration.own_workspace() as workspace:
-                return use(workspace)
+                return use(workspace, *args, **kwargs)
 
         return await workers.run(job)
 

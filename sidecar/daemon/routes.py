@@ -46,10 +46,12 @@ EVENT_GAP = 0.25  # seconds; a start is sampled faster than anyone can read
 QUIET_SECONDS = 5.0  # a status goes out even without a change, since its age changes
 SLOW_CLIENT_SECONDS = 10.0
 STREAM_BUFFER = 64 * 1024
-IDLE_SECONDS = 45.0  # a connection goes after one to two such spans
+IDLE_SECONDS = 45.0  # an idle connection is closed after once to twice this long
 
 
 class Connections:
+    """Closes those on which no request comes and no event goes out."""
+
     def __init__(self) -> None:
         self._active: set[int] = set()  # IDs, so that closed connections are not kept alive
 
@@ -105,11 +107,12 @@ class Routes:
             return _error(403, "the Host header must be localhost or a loopback address")
         token = None if (request.match_info.route.name or "").startswith("public-") else self._token()
         if token and not access.carries_token(request.headers.get("Authorization", ""), token):
-            return _error(401, "send the daemon's token as `Authorization: Bearer TOKEN`", "WWW-Authenticate", "Bearer")
+            text = "send the daemon's token as `Authorization: Bearer TOKEN`"
+            return _error(401, text, {"WWW-Authenticate": "Bearer"})
         try:
             return await handler(request)
         except web.HTTPMethodNotAllowed:
-            return _error(405, "the daemon only answers GET", "Allow", "GET")
+            return _error(405, "the daemon only answers GET", {"Allow": "GET"})
         except web.HTTPNotFound:
             return _error(404, "there is nothing at this path")
         except Exception as error:
@@ -195,7 +198,7 @@ class Routes:
         token = self._token()
         while not self._status_cache.closed and self._token() == token:
             self.connections.mark_active(request)
-            changed = self._status_cache.next_change()
+            changed = self._status_cache.changed
             event = b"event: status\ndata: %b\n\n" % self._status_cache.status_json()
             await asyncio.wait_for(stream.write(event), SLOW_CLIENT_SECONDS)
             await asyncio.sleep(EVENT_GAP)
@@ -213,12 +216,9 @@ def _number(text: str) -> int | None:
     return min(int(text), LARGEST_ID) if is_number else None
 
 
-def _json(value: object, status: int = 200) -> web.Response:
-    return web.Response(body=json.encode(value), status=status, content_type="application/json")
+def _json(value: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    return web.Response(body=json.encode(value), status=status, headers=headers, content_type="application/json")
 
 
-def _error(status: int, text: str, header: str | None = None, value: str = "") -> web.Response:
-    response = _json({"error": mask_text(text)}, status)
-    if header:
-        response.headers[header] = value
-    return response
+def _error(status: int, text: str, headers: dict[str, str] | None = None) -> web.Response:
+    return _json({"error": mask_text(text)}, status, headers)

@@ -117,7 +117,7 @@ class Pollers:
 
 
 @dataclass
-class _Step:
+class _Update:
     status: Status
     requests: Requests
     failed: list[LaunchRecord]  # whose cure is to be worked out
@@ -165,17 +165,17 @@ class SampleLoop:
             reading = self.watcher_thread.reading = Reading(
                 time=time.time(), uptime=uptime(), error=self.sampler.problem
             )
-        step = await self.watcher_thread.call(self._step, reading)
-        self._publish(step.status)
-        self.link.follow_logs(step.requests.logs)
-        self.pollers.start(step.requests, step.failed)
-        for note in step.notes:
+        update = await self.watcher_thread.call(self._observe, reading)
+        self._publish(update.status)
+        self.link.follow_logs(update.requests.logs)
+        self.pollers.start(update.requests, update.failed)
+        for note in update.notes:
             log.info("%s", note)
-        for alert in step.alerts:
+        for alert in update.alerts:
             self._announce(alert)
-        return step.requests.fast or bool(step.failed)
+        return update.requests.fast or bool(update.failed)
 
-    def _step(self, watcher: Watcher, reading: Reading | None) -> _Step:
+    def _observe(self, watcher: Watcher, reading: Reading | None) -> _Update:
         monitor = self.watcher_thread.monitor
         if reading:
             monitor.update(watcher.observe(reading))
@@ -189,7 +189,7 @@ class SampleLoop:
             alerts=monitor.alerts(),
         )
         failed = monitor.failed_launches.take_requests()
-        return _Step(status, watcher.take_requests(), failed, monitor.take_changes(), watcher.take_notes())
+        return _Update(status, watcher.take_requests(), failed, monitor.take_changes(), watcher.take_notes())
 
     def _publish(self, status: Status) -> None:
         previous = self.status_cache.status()

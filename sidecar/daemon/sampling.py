@@ -72,7 +72,8 @@ class Sampler:
         return len(self._killed) < MOST_STUCK and uptime() >= self._next_start
 
     def _start(self) -> NvmlChild:
-        self._counters.sampler_restarts += self._started_at > 0
+        if self._started_at:
+            self._counters.sampler_restarts += 1
         self._started_at = uptime()
         self._child = NvmlChild()
         return self._child

@@ -51,19 +51,7 @@ class Notifier:
         is_watched = limit.isdecimal() and int(limit) > 0 and watched in ("", str(os.getpid()))
         self.watchdog_interval = int(limit) / 2e6 if is_watched else None
 
-    def ready(self) -> None:
-        self._send("READY=1")
-
-    def reloading(self) -> None:
-        self._send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
-
-    def stopping(self) -> None:
-        self._send("STOPPING=1")
-
-    def alive(self) -> None:
-        self._send("WATCHDOG=1")
-
-    def _send(self, message: str) -> None:
+    def send(self, message: str) -> None:
         if self._address:
             with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
                 sender.sendto(message.encode(), socket.MSG_DONTWAIT, self._address)
@@ -152,11 +140,11 @@ class Service:
         self._tasks.keep("the webhook", self._webhook.run)
         self._tasks.keep("dropping idle clients", lambda: self._connections.drop_idle(self._runner))
         self._tasks.keep("the watchdog", self._feed_watchdog)
-        self._notifier.ready()
+        self._notifier.send("READY=1")
 
     async def stop(self) -> None:
         """Models are not the daemon's children, so none of this touches them."""
-        self._notifier.stopping()
+        self._notifier.send("STOPPING=1")
         self._status_cache.close()
         await asyncio.gather(self._tasks.close(), self._link_task.close())
         closing = [self._link.close(), self._pollers.close(), self._sampler.close(), self._prober.close()]
@@ -197,11 +185,11 @@ class Service:
             finally:
                 changed.cancel()
             self._reload_asked.clear()
-            self._notifier.reloading()
+            self._notifier.send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
             try:
                 self._loaded = await self._load()
             finally:
-                self._notifier.ready()
+                self._notifier.send("READY=1")
 
     async def _ask_on_change(self, loaded: Loaded) -> None:
         await until_changed(loaded.paths, loaded.stamps, self._loader)
@@ -240,15 +228,16 @@ class Service:
         """It follows the rounds and not the samples, since a restart does not cure a hung driver."""
         while interval := self._notifier.watchdog_interval:
             if time.monotonic() - self._sample_loop.last_round < LONGEST_ROUND:
-                self._notifier.alive()
+                self._notifier.send("WATCHDOG=1")
             await asyncio.sleep(interval)
 
 
 def _log_load(loaded: Loaded) -> None:
     config = loaded.configuration.swap_config
-    if loaded.configuration.source is None and not any(loaded.errors.values()):
+    has_errors = any(loaded.errors.values())
+    if loaded.configuration.source is None and not has_errors:
         log.warning("Found no llama-swap config, so nothing is rendered or probed ahead; name it with --swap-config.")
-    elif config and not any(loaded.errors.values()):
+    elif config and not has_errors:
         log.info("Loaded the settings and llama-swap's config; models: %d.", len(config.models))
         for warning in config.warnings:
             log.warning("%s", warning)

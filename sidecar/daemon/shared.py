@@ -66,11 +66,11 @@ class StatusCache:
         self.counters = Counters()
         self.sample_interval = 0.0
         self.closed = False
+        self.changed = asyncio.Event()  # set at the next change, and then replaced
         self._status = Status(version=__version__, time=time.time())
         self._began = uptime()
         self._sampled: float | None = None
         self._encoded: dict[str, Any] | None = None
-        self._changed = asyncio.Event()
 
     def publish(self, status: Status, sampled: float | None) -> None:
         """`sampled` is the uptime of the reading that the status shows. Nobody may change the status afterwards."""
@@ -80,9 +80,6 @@ class StatusCache:
     def close(self) -> None:
         self.closed = True
         self._wake_readers()
-
-    def next_change(self) -> asyncio.Event:
-        return self._changed
 
     def status(self, **replaced: Any) -> Status:
         """The latest status, with its age as of now."""
@@ -102,5 +99,5 @@ class StatusCache:
         return json.encode(self.status(**self._encoded))
 
     def _wake_readers(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self.changed.set()
+        self.changed = asyncio.Event()

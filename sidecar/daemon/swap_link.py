@@ -52,8 +52,9 @@ class SwapLink:
         """A stream that is open is read to its end, even if the states' stream ends first."""
         wanted = {f"the log of {model}": model for model in models}
         self._logs.cancel_all_but(wanted)
-        for key, model in wanted.items() if self._client else ():
-            self._logs.keep(key, partial(self._read_log, model))
+        if self._client:
+            for key, model in wanted.items():
+                self._logs.keep(key, partial(self._read_log, model))
 
     async def run(self) -> None:
         pauses, clock = Backoff(FIRST_PAUSE, LONGEST_PAUSE), asyncio.get_running_loop().time

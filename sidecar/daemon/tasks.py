@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Collection, Hashable
+from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
@@ -63,18 +63,18 @@ class Tasks:
     """At most one task for each key."""
 
     def __init__(self) -> None:
-        self._running: dict[Hashable, asyncio.Task[None]] = {}
+        self._running: dict[str, asyncio.Task[None]] = {}
 
-    def start(self, key: Hashable, work: Work) -> None:
+    def start(self, key: str, work: Work) -> None:
         """Runs `work` once, unless the last task of this key is still at it."""
         if key not in self._running:
             self._running[key] = asyncio.create_task(self._once(key, work))
 
-    def keep(self, key: Hashable, work: Work) -> None:
+    def keep(self, key: str, work: Work) -> None:
         """Runs `work`, and again after any fault."""
         self.start(key, lambda: _until_done(key, work))
 
-    def cancel_all_but(self, keys: Collection[Hashable]) -> None:
+    def cancel_all_but(self, keys: Collection[str]) -> None:
         for key in [key for key in self._running if key not in keys]:
             self._running.pop(key).cancel()
 
@@ -85,7 +85,7 @@ class Tasks:
                 task.cancel()
             _, tasks = await asyncio.wait(tasks, timeout=1)
 
-    async def _once(self, key: Hashable, work: Work) -> None:
+    async def _once(self, key: str, work: Work) -> None:
         try:
             await work()
         except Exception:
@@ -95,7 +95,7 @@ class Tasks:
                 del self._running[key]
 
 
-async def _until_done(key: Hashable, work: Work) -> None:
+async def _until_done(key: str, work: Work) -> None:
     pauses, clock = Backoff(1, LONGEST_PAUSE), asyncio.get_running_loop().time
     while True:
         began = clock()
