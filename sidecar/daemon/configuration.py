@@ -21,7 +21,7 @@ from sidecar.state.store import Store
 from sidecar.survey.swap_lookup import usual_config_paths
 from sidecar.survey.workspace import Workspace, api_key_for
 from sidecar.swap.config import SwapConfig
-from sidecar.swap.source import ConfigSource
+from sidecar.swap.source import CONFIG_ENDINGS, ConfigSource
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,6 @@ SETTINGS, SWAP_CONFIG, DERIVED_CONFIG = "the settings", "llama-swap's config", "
 QUIET_MS = 400  # a change counts after this much quiet; watchfiles' thread also wakes this often
 LOOK_SECONDS = 5.0  # for what raises no event: network mounts, and folders that do not exist yet
 SETTLE_SECONDS = 0.2
-CONFIG_ENDINGS = (".yaml", ".yml")
 
 Stamps = dict[str, tuple[object, ...] | None]
 
@@ -94,7 +93,7 @@ def load(options: Options, address: Address, previous: Configuration) -> Loaded:
     with _recording_error(errors, SWAP_CONFIG):
         # A config that only llama-swap's arguments name is still the config while llama-swap is down.
         source = workspace.source = workspace.source or previous.source
-        swap_paths = [path for path in (source.file, source.folder) if path] if source else usual_config_paths()
+        swap_paths = source.paths() if source else usual_config_paths()
         paths, stamps = paths + swap_paths, stamps | _stamps_of(swap_paths)
         swap_config = workspace.swap_config() if source else None
 

@@ -3,7 +3,8 @@
 import copy
 import os
 import stat
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from msgspec import structs
 
@@ -37,8 +38,8 @@ STATIC_NOTE = "These are today's values. They go stale when what else is on the 
 class Rendered:
     path: str
     changed: bool
-    models: list[str] = field(default_factory=list)  # those whose command differs from the source's
-    warnings: list[str] = field(default_factory=list)
+    models: list[str]  # those whose command differs from the source's
+    warnings: list[str]
 
 
 def derived_path(workspace: Workspace) -> str:
@@ -54,7 +55,7 @@ def render_derived(workspace: Workspace, output: str | None = None) -> Rendered:
     edits = {
         model: Prefix(prefix) for model, entry in derivation.as_written.items() if _needs_wrapper(workspace, entry)
     }
-    return _write(path, derivation, *derivation.text(edits))
+    return _write(path, derivation, edits)
 
 
 def render_static(workspace: Workspace, output: str | None = None) -> Rendered:
@@ -79,7 +80,7 @@ def render_static(workspace: Workspace, output: str | None = None) -> Rendered:
             launch = resolve_entry(unguarded, model, occupancy.snapshot).launch
             template = rewrite(command, unguarded.settings.for_model(model), launch, plan.changes, None).argv
             edits[model] = Replacement(template, plan.argv, [f"{name}={value}" for name, value in plan.env.items()])
-    return _write(path, derivation, *derivation.text(edits, STATIC_NOTE))
+    return _write(path, derivation, edits, STATIC_NOTE)
 
 
 def _needs_wrapper(workspace: Workspace, entry: Entry) -> bool:
@@ -132,7 +133,8 @@ def _check_destination(path: str, source: ConfigSource, files: list[str]) -> Non
     raise InputError(f"{printable(path)} {problem}; choose another place with -o or the `derived_config` setting")
 
 
-def _write(path: str, derivation: Derivation, text: str, models: list[str]) -> Rendered:
+def _write(path: str, derivation: Derivation, edits: Mapping[str, Edit], note: str = "") -> Rendered:
+    text, models = derivation.text(edits, note)
     try:
         changed = write_if_changed(os.path.realpath(path), text.encode(), _mode(derivation.config.files))
     except OSError as error:

@@ -49,7 +49,7 @@ class StepError(Exception):
 @dataclass(frozen=True)
 class Step:
     summary: str
-    take: Callable[[], object]
+    run: Callable[[], object]
     detail: str = ""
 
 
@@ -66,34 +66,34 @@ class Procedure:
             if file.read() == content:
                 return False
 
-        def take() -> None:
+        def run() -> None:
             os.makedirs(os.path.dirname(path), mode=0o755, exist_ok=True)
             # llama-swap's ExecStart is copied into the drop-in, but `systemctl show` tells anyone that already.
             write_if_changed(path, content, 0o644)
 
-        self.steps.append(Step(f"Write {path}", take, text))
+        self.steps.append(Step(f"Write {path}", run, text))
         return True
 
     def remove(self, path: str) -> None:
-        def take() -> None:
+        def run() -> None:
             os.unlink(path)
             if path.endswith(".conf") and not os.listdir(os.path.dirname(path)):
                 os.rmdir(os.path.dirname(path))
 
-        self.steps.append(Step(f"Remove {path}", take))
+        self.steps.append(Step(f"Remove {path}", run))
 
     def systemctl(self, manager: Manager, *arguments: str, effect: str = "") -> None:
         """Where systemd is not running, as below a staging root, the command is only named."""
         command = manager.command(*arguments)
 
-        def take() -> None:
+        def run() -> None:
             began = time.time()
             if problem := run_systemctl(command):
                 said = manager.log_since(arguments[-1], began).strip()
                 raise StepError(f"{problem}\n{arguments[-1]} said:\n{said}" if said else problem)
 
         if manager.is_running():
-            self.steps.append(Step(f"Run {shlex.join(command)}{effect and f' ({effect})'}", take))
+            self.steps.append(Step(f"Run {shlex.join(command)}{effect and f' ({effect})'}", run))
         else:
             self.closing.append(f"Once systemd runs there: {shlex.join(command)}")
 
@@ -128,7 +128,7 @@ def plan_install(workspace: Workspace, managers: list[Manager], unit_name: str |
     if has_systemd:
         _add_units(procedure, manager, site, unit, source)
     if not unit:
-        procedure.closing += _by_hand(site, swap, account.pw_name, has_systemd)
+        procedure.closing += _manual_steps(site, swap, account.pw_name, has_systemd)
     return procedure
 
 
@@ -144,10 +144,10 @@ def _check_installation(account: pwd.struct_passwd) -> None:
         )
 
 
-def _by_hand(site: Site, swap: RunningSwap | None, user: str, has_systemd: bool) -> list[str]:
+def _manual_steps(site: Site, swap: RunningSwap | None, user: str, has_systemd: bool) -> list[str]:
     reason = "No unit starts llama-swap directly" if has_systemd else "systemd is not running here"
     folder = f" in {swap.cwd}" if swap and swap.cwd else ""
-    lines = [f"{reason}. Stop llama-swap, and start it as {user}{folder}:", f"  {_start(swap, site.derived)}"]
+    lines = [f"{reason}. Stop llama-swap, and start it as {user}{folder}:", f"  {_start_command(swap, site.derived)}"]
     if has_systemd:
         return lines
     state = f"SIDECAR_STATE_DIR={shlex.quote(site.state_dir)} " if os.environ.get("SIDECAR_STATE_DIR") else ""
@@ -257,7 +257,7 @@ def _check_start(unit: Unit, site: Site, since: float) -> None:
         raise StepError(f"{unit.name} {problem}. It said:\n{unit.manager.log_since(unit.name, since).strip()}")
 
 
-def _start(swap: RunningSwap | None, derived: str) -> str:
+def _start_command(swap: RunningSwap | None, derived: str) -> str:
     """The running llama-swap's command line, on the derived config."""
     argv = (command_line(swap.pid) if swap else None) or ["llama-swap", "-watch-config"]
     kept = [word for name, _, words in read_flags(argv) if name not in ("config", "config-dir") for word in argv[words]]

@@ -182,7 +182,9 @@ def run_systemctl(command: Sequence[str]) -> str | None:
         return f"no answer within {_SYSTEMCTL_SECONDS} s"
     except OSError as error:
         return error.strerror
-    return done.stderr.strip() or f"exit status {done.returncode}" if done.returncode else None
+    if done.returncode == 0:
+        return None
+    return done.stderr.strip() or f"exit status {done.returncode}"
 
 
 def managers(root: str, only: str | None) -> list[Manager]:

@@ -65,7 +65,7 @@ class Site:
         return [*self.command("render"), "--output", self.derived]
 
     def writable(self) -> list[str]:
-        return list(dict.fromkeys((self.state_dir, os.path.dirname(self.derived))))
+        return [self.state_dir, os.path.dirname(self.derived)]
 
 
 def state_setting(state_dir: str) -> str:
@@ -115,7 +115,7 @@ def service_text(site: Site) -> str:
 
 
 def _bounding_set(site: Site) -> str:
-    if site.capabilities[:1] and site.capabilities[0].startswith("~"):  # all but those named
+    if site.capabilities and site.capabilities[0].startswith("~"):  # all but those named
         return "~"
     return " ".join([*(_ROOT_CAPABILITIES if site.user in (None, "root", "0") else []), *site.capabilities])
 
@@ -167,8 +167,10 @@ def _own_command(swap: Unit) -> str:
     """systemd looks for a bare name in folders of its own, where the shell would look on the unit's PATH."""
     command = swap.value("ExecStart").removeprefix("-")
     name = command.partition(" ")[0]
+    if "/" in name:
+        return command
     folders = swap.value("ExecSearchPath").split(":") if swap.value("ExecSearchPath") else _PROGRAM_FOLDERS
-    for folder in [] if "/" in name else folders:
+    for folder in folders:
         if os.access(f"{swap.manager.root}/{folder}/{name}", os.X_OK):
             return quote(f"{folder}/{name}") + command.removeprefix(name)
     return command

@@ -54,7 +54,9 @@ class SwapClient:
         async with self._get("/api/events") as response:
             pending = bytearray()
             async for chunk in response.content.iter_any():
-                self._append(pending, chunk)
+                pending += chunk
+                if len(pending) > _LARGEST_MESSAGE:
+                    raise SwapError(f"llama-swap at {self._url} sent a message that is too large")
                 if b"\n" not in chunk:
                     continue
                 *lines, pending = pending.split(b"\n")
@@ -67,11 +69,6 @@ class SwapClient:
         async with self._get(f"/logs/stream/{quote(model, safe='', errors='surrogateescape')}") as response:
             async for chunk in response.content.iter_any():
                 yield chunk
-
-    def _append(self, buffer: bytearray, chunk: bytes) -> None:
-        buffer += chunk
-        if len(buffer) > _LARGEST_MESSAGE:
-            raise SwapError(f"llama-swap at {self._url} sent a message that is too large")
 
     def _tls(self) -> ssl.SSLContext | bool:
         if not self._certificate:

@@ -74,8 +74,9 @@ class Derivation:
                 raise InputError(
                     f"{self._source}: cannot be written again with the same meaning; use the macro instead"
                 )
-            for entry in (entry for model, entry in self.config.models.items() if model in wrong and model in edits):
-                self.warnings.append(located(Place(entry.file, entry.line), _UNCHANGED, entry.id))
+            for model, entry in self.config.models.items():
+                if model in wrong and model in edits:
+                    self.warnings.append(located(Place(entry.file, entry.line), _UNCHANGED, entry.id))
             edits = {model: edit for model, edit in edits.items() if model not in wrong}
 
     def _written(self, edits: Mapping[str, Edit]) -> str:

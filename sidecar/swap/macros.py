@@ -100,8 +100,9 @@ def reject_leftovers(node: Node, field: str, scope: Scope, model: str | None = N
         for item in node.items:
             reject_leftovers(item, field, scope, model)
     elif isinstance(node, Table):
-        for value in () if node.odd_key() else node.values.values():
-            reject_leftovers(value, field, scope, model)
+        if not node.odd_key():
+            for value in node.values.values():
+                reject_leftovers(value, field, scope, model)
     elif isinstance(node.value, str):
         for name in _REFERENCE.findall(node.value):
             if (name, field) != ("PID", "cmdStop"):

@@ -117,7 +117,8 @@ class GroupRouting(Routing):
         while pending and len(found) <= most:
             chosen, open_, done = pending.pop()
             if not open_:
-                found += [] if done else [chosen]
+                if not done:
+                    found.append(chosen)
                 continue
             pivot = beside[open_ & -open_]
             for bit in bits_of(open_ & ~pivot):
@@ -148,4 +149,5 @@ def bits_of(mask: int) -> Iterator[int]:
 
 
 def models_in(mask: int, models: Sequence[str]) -> Combination:
+    """Bit N stands for `models[N]`. Its binary digits are the selectors, which is faster than a loop over the bits."""
     return frozenset(compress(models, f"{mask:b}"[::-1].encode().replace(b"0", b"\0")))

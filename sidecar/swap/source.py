@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from sidecar.core.errors import InputError
 
+CONFIG_ENDINGS = (".yaml", ".yml")  # of the files that llama-swap reads in a folder
 DERIVED_MARK = "# Derived by llama-swap-sidecar."
 _FILE_LABEL = "# Source file: "
 _FOLDER_LABEL = "# Source folder: "
@@ -21,7 +22,10 @@ class ConfigSource(Struct, frozen=True):
     folder: str | None = None
 
     def __str__(self) -> str:
-        return " and ".join(path for path in (self.file, self.folder) if path)
+        return " and ".join(self.paths())
+
+    def paths(self) -> list[str]:
+        return [path for path in (self.file, self.folder) if path]
 
     def files(self) -> list[str]:
         """In the order in which llama-swap merges them."""
@@ -32,12 +36,12 @@ class ConfigSource(Struct, frozen=True):
             names = sorted(os.listdir(self.folder), key=os.fsencode)
         except OSError as error:
             raise InputError(f"{self.folder}: cannot read llama-swap's config folder: {error.strerror}") from None
-        paths = (os.path.join(self.folder, name) for name in names if name.endswith((".yml", ".yaml")))
+        paths = (os.path.join(self.folder, name) for name in names if name.endswith(CONFIG_ENDINGS))
         return first + [path for path in paths if not os.path.isdir(path)]
 
     def argument(self) -> str:
         """As `--swap-config` takes it."""
-        return os.pathsep.join(path for path in (self.file, self.folder) if path)
+        return os.pathsep.join(self.paths())
 
     def resolved(self) -> "ConfigSource":
         """With symbolic links followed, for comparing."""

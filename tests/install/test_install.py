@@ -217,5 +217,5 @@ def test_without_systemd_it_only_renders(host):
     no_systemd = SimpleNamespace(root="/", for_user=False, is_running=lambda: False)
     procedure = plan_install(open_workspace(None, str(host.config)), [no_systemd], None, is_named=True)
     [step] = procedure.steps
-    step.take()
+    step.run()
     assert host.derived.exists() and f"  llama-swap -config {host.derived} -watch-config" in procedure.closing

@@ -70,7 +70,7 @@ def _carry_out(procedure: Procedure, arguments: argparse.Namespace) -> int:
         return 1
     for number, step in enumerate(procedure.steps, 1):
         try:
-            step.take()
+            step.run()
         except (StepError, OSError) as error:
             _say(f"sidecar: step {number} failed, and the later ones were not taken: {error}", stderr=True)
             return 1

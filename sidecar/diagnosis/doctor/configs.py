@@ -55,8 +55,7 @@ def check_swap_config(setup: Setup) -> Iterator[Check]:
 
 def _only_the_service_reads(setup: Setup) -> bool:
     source, status = setup.workspace.source, setup.status
-    paths = [path for path in (source.file, source.folder) if path] if source else []
-    is_barred = any(not os.access(path, os.R_OK) for path in paths)
+    is_barred = source and not all(os.access(path, os.R_OK) for path in source.paths())
     return bool(is_barred and status and status.models and all(each.kind != "config_invalid" for each in status.alerts))
 
 
