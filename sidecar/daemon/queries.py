@@ -16,8 +16,8 @@ from sidecar.core.records import LaunchRecord, Sample
 from sidecar.core.status import Alert
 from sidecar.daemon.shared import WatcherThread
 from sidecar.daemon.tasks import Busy, Workers
-from sidecar.diagnosis.account import account_of
 from sidecar.diagnosis.cures import Since, find_since
+from sidecar.diagnosis.explanation import explain_launch
 from sidecar.state.store import unless_broken
 from sidecar.survey.cards import survey
 from sidecar.survey.dry_run import DryRun, neighbours_in
@@ -116,7 +116,7 @@ def _detail(
         record, samples, alerts = stored, store.timeline(launch), store.alerts_of(launch)
     else:
         raise NotFound(f"there is no launch {launch}")
-    why = structs.asdict(account_of(workspace, record, reading))
+    why = structs.asdict(explain_launch(workspace, record, reading))
     return LaunchDetail(why.pop("launch"), samples, alerts, why)
 
 

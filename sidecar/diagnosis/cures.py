@@ -40,7 +40,7 @@ def was_good(record: LaunchRecord) -> bool:
 
 
 def find_since(
-    workspace: Workspace, record: LaunchRecord, launches: Sequence[LaunchRecord], reading: Reading | None = None
+    workspace: Workspace, record: LaunchRecord, launches: Sequence[LaunchRecord], reading: Reading | None
 ) -> Since:
     """`launches` are the model's, newest first. Reads the GPUs unless it is given a reading, and never probes."""
     if record.seen.outcome not in FAILURES:

@@ -20,7 +20,7 @@ Handling = Literal["corrected", "watched only", "untouched"]
 _HELD_BY_VARIABLE = "it has no value to set; where it picks its own context, the wrapper can still hold it to a share"
 
 
-class Understood(Struct, kw_only=True):
+class EntrySummary(Struct, kw_only=True):
     argv: list[str]
     env: list[str]
     proxy: str
@@ -43,12 +43,12 @@ class Understood(Struct, kw_only=True):
         return _HELD_BY_VARIABLE if engine_for(self.engine).has_demand else NO_VALUE
 
 
-def understood(workspace: Workspace, entry: Entry) -> Understood:
+def summary_of(workspace: Workspace, entry: Entry) -> EntrySummary:
     command, settings = workspace.command_for(entry), workspace.settings.for_model(entry.id)
     launch = describe(command, settings)
     if report := last_report(entry.id, launch, settings, workspace.store):
         launch = describe(command, settings, report)
-    return Understood(
+    return EntrySummary(
         argv=[storable(word) for word in entry.argv],
         env=[storable(item) for item in entry.env],
         proxy=entry.proxy,

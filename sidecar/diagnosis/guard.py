@@ -31,7 +31,7 @@ def with_guard_findings(record: LaunchRecord, planned: list[Finding]) -> list[Fi
 def _guard_findings(record: LaunchRecord) -> list[Finding]:
     """Empty if the plan asked for no rescue or cap, and none was seen."""
     if not (seen := record.seen.guard):
-        return _about_silence(record)
+        return _guard_unseen(record)
     findings = []
     if seen.capped:
         did = f"lowered the value from {seen.capped.was}" if seen.capped.before else "set the value"
@@ -43,7 +43,7 @@ def _guard_findings(record: LaunchRecord) -> list[Finding]:
     return [*findings, *(Finding("declined", "warning", f'The guard wrote "{text}".') for text in seen.declined)]
 
 
-def _about_silence(record: LaunchRecord) -> list[Finding]:
+def _guard_unseen(record: LaunchRecord) -> list[Finding]:
     plan, seen = record.plan, record.seen
     if not plan or not (plan.changes.rescue or plan.changes.cap):
         return []

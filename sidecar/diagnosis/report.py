@@ -21,7 +21,7 @@ from sidecar.core.records import LaunchRecord
 from sidecar.core.secrets import mask_argv, mask_text, secret_values
 from sidecar.core.text import listed, printable
 from sidecar.core.units import MIB, size_text
-from sidecar.diagnosis.account import Account, account_of
+from sidecar.diagnosis.explanation import Explanation, explain_launch
 from sidecar.diagnosis.imbalance import AT_LAUNCH, NOTABLE, STEPS, Cards, Excess, excesses, moments_of, owner_of
 from sidecar.host.isolated import read_topology
 from sidecar.probe.cache import cached_probe
@@ -83,7 +83,7 @@ def _longer_than_any_run(text: str, least: int) -> str:
 class Sources(Struct, kw_only=True):
     model: str
     record: LaunchRecord | None
-    account: Account | None
+    explanation: Explanation | None
     snapshot: Snapshot  # today's
     running: Running | None
     topology: str | None
@@ -104,7 +104,7 @@ def gather(workspace: Workspace, model: str, record: LaunchRecord | None) -> Sou
     sources = Sources(
         model=model,
         record=record,
-        account=account_of(workspace, record) if record else None,
+        explanation=explain_launch(workspace, record) if record else None,
         snapshot=snapshot,
         running=measure(tenant.record, snapshot)[0] if tenant else None,
         topology=read_topology() if len(snapshot.gpus) > 1 else None,
@@ -127,9 +127,9 @@ def gather(workspace: Workspace, model: str, record: LaunchRecord | None) -> Sou
 def report_text(sources: Sources) -> str:
     page, record = Markdown(sources.secrets, sources.homes), sources.record
     page.add(f"## GPU memory of {page.code(sources.model)}")
-    if account := sources.account:
-        page.add(f"Launch {account.launch.id} of {date_text(account.launch.time)}.")
-        ending = account.ending
+    if explanation := sources.explanation:
+        page.add(f"Launch {explanation.launch.id} of {date_text(explanation.launch.time)}.")
+        ending = explanation.ending
         _prose(page, [ending.text, *([f"What to do: {ending.cure}"] if ending.cure else [])])
     else:
         page.add("No launch of this model is on record, so this shows its config and the host as they are now.")
@@ -250,9 +250,9 @@ def _command(page: Markdown, sources: Sources) -> None:
     page.block([shlex.join(map(page.masked, record.argv if record else sources.argv))])
     if env := (record.setup if record else sources.setup).get("env"):
         page.add(f"Variables that may affect memory: {page.code(env)}")
-    if account := sources.account:
-        page.add(f"The sidecar changed: {', '.join(map(page.code, account.changes)) or 'nothing'}. Its reasons:")
-        _prose(page, [finding.text for finding in account.findings])
+    if explanation := sources.explanation:
+        page.add(f"The sidecar changed: {', '.join(map(page.code, explanation.changes)) or 'nothing'}. Its reasons:")
+        _prose(page, [finding.text for finding in explanation.findings])
 
 
 def _probe(page: Markdown, sources: Sources) -> None:

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from sidecar.cli.output import console, print_json, warn
 from sidecar.core.text import capitalised, printable, sentence
-from sidecar.diagnosis.entries import Understood, understood
+from sidecar.diagnosis.entries import EntrySummary, summary_of
 from sidecar.survey.workspace import open_workspace
 
 _STYLES = {"corrected": "green", "watched only": "yellow", "untouched": "dim"}
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     workspace = open_workspace(arguments.config, arguments.swap_config)
-    models = {entry.id: understood(workspace, entry) for entry in workspace.swap_config().models.values()}
+    models = {entry.id: summary_of(workspace, entry) for entry in workspace.swap_config().models.values()}
     for warning in workspace.warnings():
         warn(warning)
     if arguments.json:
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _show(models: dict[str, Understood]) -> None:
+def _show(models: dict[str, EntrySummary]) -> None:
     """A note that several models share is printed once, below the table."""
     numbers: dict[str, str] = {}
     table = Table("Model", "Engine", "Launcher", "tp", "Value", "Handling", "Note", box=None, pad_edge=False)
@@ -57,6 +57,6 @@ def _show(models: dict[str, Understood]) -> None:
         console().print("", notes)
 
 
-def _note(model: Understood) -> str:
+def _note(model: EntrySummary) -> str:
     parts = [model.limit, model.remedy and f"To improve: {model.remedy}"]
     return " ".join(capitalised(sentence(part)) for part in parts if part)

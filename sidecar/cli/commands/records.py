@@ -6,7 +6,7 @@ import sys
 from sidecar.cli.commands.why import add_launch_arguments
 from sidecar.cli.output import console, json_bytes, print_json, warn
 from sidecar.core.text import printable
-from sidecar.diagnosis.account import find_launch
+from sidecar.diagnosis.explanation import find_launch
 from sidecar.diagnosis.report import gather, report_text
 from sidecar.state.signals import wake_daemon
 from sidecar.survey.cards import survey

@@ -14,7 +14,7 @@ from sidecar.cli.plan_view import LEVELS
 from sidecar.core.clock import date_text
 from sidecar.core.paths import SYSTEM_STATE
 from sidecar.core.text import printable, storable
-from sidecar.diagnosis.account import Account, Comparison, account_of, find_launch
+from sidecar.diagnosis.explanation import Comparison, Explanation, explain_launch, find_launch
 from sidecar.state.signals import is_enabled
 from sidecar.survey.workspace import open_workspace
 
@@ -30,22 +30,24 @@ _OUTCOMES = {
 Row = Iterable[str | Text]
 
 
-def show_account(console: Console, account: Account) -> None:
-    record, ending = account.launch, account.ending
+def _show(console: Console, explanation: Explanation) -> None:
+    record, ending = explanation.launch, explanation.ending
     outcome, colour = _OUTCOMES[ending.outcome]
     launch = f", launch {record.id} of {date_text(record.time)}: "
-    console.print(Text.assemble((printable(account.model), "bold"), launch, (outcome, f"bold {colour}")))
+    console.print(Text.assemble((printable(explanation.model), "bold"), launch, (outcome, f"bold {colour}")))
 
-    findings = [(Text(*LEVELS[each.level]), each.text) for each in account.findings]
-    _section(console, f"What was changed: {', '.join(account.changes) or 'nothing'}", findings)
-    if account.evidence:
-        dated = [(Text(date_text(each.time) if each.time else "", "dim"), each.text) for each in account.evidence]
+    findings = [(Text(*LEVELS[each.level]), each.text) for each in explanation.findings]
+    _section(console, f"What was changed: {', '.join(explanation.changes) or 'nothing'}", findings)
+    if explanation.evidence:
+        dated = [(Text(date_text(each.time) if each.time else "", "dim"), each.text) for each in explanation.evidence]
         _section(console, "Evidence", dated)
     _section(console, "How it is going" if ending.outcome == "running" else "How it ended", [[ending.text]])
     if ending.cure:
         _section(console, "What to do", [[ending.cure]])
-    _show_comparison(console, account.last_good)
-    _section(console, "To overrule the sidecar", [(each.how, Text(each.effect, "dim")) for each in account.overrule])
+    _show_comparison(console, explanation.last_good)
+    _section(
+        console, "To overrule the sidecar", [(each.how, Text(each.effect, "dim")) for each in explanation.overrule]
+    )
 
 
 def _show_comparison(console: Console, good: Comparison | None) -> None:
@@ -87,11 +89,11 @@ def run(arguments: argparse.Namespace) -> int:
     workspace = open_workspace(arguments.config, arguments.swap_config)
     model, record = find_launch(workspace, arguments.model, arguments.launch)
     if record:
-        account = account_of(workspace, record)
+        explanation = explain_launch(workspace, record)
         if arguments.json:
-            print_json(account)
+            print_json(explanation)
         else:
-            show_account(console(), account)
+            _show(console(), explanation)
     elif arguments.json:
         print_json({"model": model and storable(model), "launch": None})
     else:

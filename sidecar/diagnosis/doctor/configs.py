@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from sidecar.core.errors import InputError
 from sidecar.core.text import listed, sentence
-from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, launcher_in
-from sidecar.diagnosis.entries import Understood, understood
+from sidecar.diagnosis.doctor.setup import Check, Setup, in_other_namespace, launcher_in
+from sidecar.diagnosis.entries import EntrySummary, summary_of
 from sidecar.launch.programs import find_program
 from sidecar.planner.explain import shortfall_text
 from sidecar.survey.cards import survey
@@ -60,7 +60,7 @@ def _only_the_service_reads(setup: Setup) -> bool:
 
 
 def check_entries(setup: Setup) -> Iterator[Check]:
-    models = {model: understood(setup.workspace, entry) for model, entry in setup.entries.items()}
+    models = {model: summary_of(setup.workspace, entry) for model, entry in setup.entries.items()}
     correctable = [model for model, each in models.items() if each.handling == "corrected"]
     if wrapped := [model for model in correctable if models[model].wrapped]:
         yield Check("entries", "ok", f"Wrapped, and can be corrected: {listed(wrapped)}.")
@@ -72,7 +72,7 @@ def check_entries(setup: Setup) -> Iterator[Check]:
     yield from _broken_wrappers(setup)
 
 
-def _only_watched(models: dict[str, Understood]) -> Iterator[Check]:
+def _only_watched(models: dict[str, EntrySummary]) -> Iterator[Check]:
     groups: dict[tuple[bool, str | None, str | None], list[str]] = {}
     for model, each in models.items():
         if each.handling == "watched only":
@@ -92,7 +92,7 @@ def _broken_wrappers(setup: Setup) -> Iterator[Check]:
         if named not in (None, model):
             text = f"The wrapper of {model} has `--model {named}`, so its launches are taken for another model's."
             yield Check("entries", "failed", text, f"Write `--model ${{MODEL_ID}}` at {entry.file}:{entry.line}.")
-        is_known = not is_elsewhere(swap.pid, "mnt") and swap.env if swap else os.path.isabs(program)
+        is_known = not in_other_namespace(swap.pid, "mnt") and swap.env if swap else os.path.isabs(program)
         if is_known and not launcher_in(entry) and not _can_start(setup, entry):
             missing.setdefault(program, []).append(model)
     for program, names in missing.items():

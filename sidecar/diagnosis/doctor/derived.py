@@ -21,7 +21,7 @@ from sidecar.swap.deriving import Derivation, Prefix
 from sidecar.swap.source import flag_values
 from sidecar.swap.wrapping import unwrap
 
-_RENDER_SLACK = 1.0
+_RENDER_SLACK = 1.0  # seconds
 
 
 def check_derived(setup: Setup) -> Iterator[Check]:
@@ -35,7 +35,7 @@ def check_derived(setup: Setup) -> Iterator[Check]:
     if not setup.loaded_derived and not setup.config:
         yield Check("derived", "note", f"{path} is not in use, and cannot be checked until its source loads.")
         return
-    yield from _currency(setup, path)
+    yield from _check_up_to_date(setup, path)
     if _is_ours(path) and (part := writable_by_others(path)):
         yield Check("derived", "failed", f"Another user can write to {part}.", f"chmod go-w {shlex.quote(part)}")
     entries = setup.derived_config.models.values() if setup.derived_config else ()
@@ -55,10 +55,11 @@ def _render_command(setup: Setup, path: str, *options: str) -> str:
     return f"`{shlex.join(['sidecar', 'render', *options, *place])}`"
 
 
-def _currency(setup: Setup, path: str) -> Iterator[Check]:
+def _check_up_to_date(setup: Setup, path: str) -> Iterator[Check]:
     source, text = setup.workspace.source, Path(path).read_bytes().decode(errors="replace")
     is_static = STATIC_NOTE in text
-    fix = f"Run {_render_command(setup, path, *['--static'] * is_static)}. {reload_text(setup)}"
+    options = ["--static"] if is_static else []
+    fix = f"Run {_render_command(setup, path, *options)}. {reload_text(setup)}"
     if not setup.derived_config:
         yield Check("derived", "failed", f"{path} does not load.", fix)
         return

@@ -1,4 +1,4 @@
-"""Checks the whole: that launches go through the wrapper, and that the daemon sees them and their memory."""
+"""Checks that launches go through the wrapper, and that the daemon sees them and their memory."""
 
 import time
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from sidecar.core.records import LaunchRecord
 from sidecar.core.status import Status
 from sidecar.core.text import listed, sentence
 from sidecar.core.units import size_text
-from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere
+from sidecar.diagnosis.doctor.setup import Check, Setup, in_other_namespace
 from sidecar.host.processes import is_alive
 from sidecar.launch.container.lookup import find_containers
 from sidecar.state import signals
@@ -23,7 +23,7 @@ def check_outcome(setup: Setup) -> Iterator[Check]:
     records = {each.model: each for each in setup.store.open_launches() if each.wrapped and is_alive(each.leader)}
     running = [records[model] for model in ready if model in records]
     if signals.is_enabled(setup.state_dir) and not setup.state_problem and not setup.failed & {"wrapper", "state"}:
-        yield from _past_the_wrapper(setup, ready, set(records))
+        yield from _unrecorded_launches(setup, ready, set(records))
     if not setup.has_daemon:
         return
     deadline, status = time.monotonic() + _CATCH_UP_SECONDS, setup.status
@@ -32,7 +32,7 @@ def check_outcome(setup: Setup) -> Iterator[Check]:
         yield Check("launch", "note", "The daemon cannot be asked from here, so what it sees was not checked.", fix)
         return
     while True:
-        checks = [*_daemons_view(setup, status), *(_running(setup, each, status) for each in running)]
+        checks = [*_daemon_faults(setup, status), *(_running(setup, each, status) for each in running)]
         if all(check.status != "failed" for check in checks) or time.monotonic() > deadline:
             break
         time.sleep(0.25)
@@ -42,9 +42,9 @@ def check_outcome(setup: Setup) -> Iterator[Check]:
         yield _last_launch(status)
 
 
-def _past_the_wrapper(setup: Setup, ready: list[str], recorded: set[str]) -> Iterator[Check]:
+def _unrecorded_launches(setup: Setup, ready: list[str], recorded: set[str]) -> Iterator[Check]:
     swap = setup.workspace.swap
-    if not swap or is_elsewhere(swap.pid, "pid"):  # its launches' PIDs mean nothing here
+    if not swap or in_other_namespace(swap.pid, "pid"):  # its launches' PIDs mean nothing here
         return
     expected = (model for model in ready if model in setup.wrapped and unwrap(setup.wrapped[model].argv).model)
     if models := [model for model in expected if model not in recorded]:
@@ -56,7 +56,7 @@ def _past_the_wrapper(setup: Setup, ready: list[str], recorded: set[str]) -> Ite
         yield Check("launch", "failed", text, fix)
 
 
-def _daemons_view(setup: Setup, status: Status) -> Iterator[Check]:
+def _daemon_faults(setup: Setup, status: Status) -> Iterator[Check]:
     """It may have other groups, variables and a sandbox, so what works from here may not work there."""
     if (status.error or status.stale) and "driver" not in setup.failed:
         cause = sentence(status.error or "its readings have stalled")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import aiohttp
 
 from sidecar.core.text import listed, sentence
-from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere
+from sidecar.diagnosis.doctor.setup import Check, Setup, in_other_namespace
 from sidecar.survey.swap_lookup import certificate_for
 from sidecar.survey.workspace import api_key_for
 from sidecar.swap.api import SwapClient, SwapError, UntrustedError
@@ -60,7 +60,7 @@ def check_pids(setup: Setup) -> Iterator[Check]:
 def check_swap(setup: Setup) -> Iterator[Check]:
     """Never at a guessed address: another llama-swap may be there, and it would be sent this one's key."""
     workspace, swap = setup.workspace, setup.workspace.swap
-    url = setup.swap_url or (swap.url if swap and not is_elsewhere(swap.pid, "net") else None)
+    url = setup.swap_url or (swap.url if swap and not in_other_namespace(swap.pid, "net") else None)
     if url is None:
         text = "llama-swap has a network of its own" if swap else "No running llama-swap was found with this config"
         fix = "If it runs in a container, set `swap_url` in the settings to where this host reaches it."

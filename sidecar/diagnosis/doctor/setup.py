@@ -160,7 +160,7 @@ def launcher_in(entry: Entry) -> str | None:
     return next((word for word in entry.argv[:2] if os.path.basename(word) == LAUNCHER_NAME), None)
 
 
-def is_elsewhere(pid: int, namespace: str) -> bool:
+def in_other_namespace(pid: int, namespace: str) -> bool:
     """Whether a process is known to be in another namespace of this kind, as in a container."""
     try:
         return os.readlink(f"/proc/{pid}/ns/{namespace}") != os.readlink(f"/proc/self/ns/{namespace}")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sidecar.core.paths import APP, SYSTEM_STATE, user_name, writable_by_others
 from sidecar.core.text import listed
-from sidecar.diagnosis.doctor.setup import Check, Setup, is_elsewhere, launcher_in
+from sidecar.diagnosis.doctor.setup import Check, Setup, in_other_namespace, launcher_in
 from sidecar.diagnosis.doctor.units import installed_managers
 from sidecar.host import process_table
 from sidecar.install.discovery import other_runner
@@ -63,7 +63,7 @@ def check_wrapper(setup: Setup) -> Iterator[Check]:
     name = _other_user(setup)
     if setup.config and not setup.wrapped and not name:  # a config that cannot be read may be the other user's
         return
-    if swap and is_elsewhere(swap.pid, "mnt") and is_elsewhere(swap.pid, "pid"):
+    if swap and in_other_namespace(swap.pid, "mnt") and in_other_namespace(swap.pid, "pid"):
         yield Check("wrapper", "note", "llama-swap runs in a container.", "Run `sidecar doctor` in there too.")
         return
     if name:
@@ -113,7 +113,7 @@ def check_daemon(setup: Setup) -> Iterator[Check]:
         yield Check("daemon", "ok", "A daemon listens in this state folder.")
         swap = setup.workspace.swap
         for pid, folder in daemons.items():
-            is_apart = is_elsewhere(pid, "pid") and not (swap and is_elsewhere(swap.pid, "pid"))
+            is_apart = in_other_namespace(pid, "pid") and not (swap and in_other_namespace(swap.pid, "pid"))
             if is_apart and _is_same(folder, setup.state_dir):
                 text = f"The daemon (pid {pid}) has a PID namespace of its own, so it cannot see the engines."
                 yield Check("daemon", "failed", text, "Run it on the host, or start its container with `--pid=host`.")

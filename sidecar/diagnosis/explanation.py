@@ -1,4 +1,4 @@
-"""All that is said of a launch. `why`, `report` and the page are rendered from this, so they cannot disagree."""
+"""The explanation of a launch. `why`, `report` and the page are rendered from this, so they cannot disagree."""
 
 import re
 import shlex
@@ -55,7 +55,7 @@ class Overruling(Struct):
     effect: str
 
 
-class Account(Struct, kw_only=True):
+class Explanation(Struct, kw_only=True):
     model: str
     changes: list[str]
     findings: list[Finding]
@@ -66,9 +66,7 @@ class Account(Struct, kw_only=True):
     launch: LaunchRecord
 
 
-def find_launch(
-    workspace: Workspace, name: str | None, number: int | None = None
-) -> tuple[str | None, LaunchRecord | None]:
+def find_launch(workspace: Workspace, name: str | None, number: int | None) -> tuple[str | None, LaunchRecord | None]:
     """The model that `name` means and its latest launch, or the launch with that number. A model's name goes first."""
     store, model = workspace.store, None
     if name is not None and number is None:
@@ -85,13 +83,13 @@ def find_launch(
     return (record.model, with_outcome(record, store)) if record else (model, None)
 
 
-def account_of(workspace: Workspace, record: LaunchRecord, reading: Reading | None = None) -> Account:
+def explain_launch(workspace: Workspace, record: LaunchRecord, reading: Reading | None = None) -> Explanation:
     """After a failure this makes the next plan, for which it reads the GPUs unless it is given a reading."""
     launches = unless_broken(lambda: workspace.store.launches(record.model, limit=_MOST_LAUNCHES)) or []
     earlier = [each for each in launches if each.id < record.id]
     good = next(filter(was_good, earlier), None)
     plan = record.plan
-    return Account(
+    return Explanation(
         model=record.model,
         changes=_change_texts(record, plan) if plan else [],
         findings=_findings(record),
