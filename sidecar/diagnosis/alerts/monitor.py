@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec import structs
 
 from sidecar.core.status import Alert, AlertKind
-from sidecar.diagnosis.alerts import faults, holders, spill, usage
+from sidecar.diagnosis.alerts import faults, holders, usage
 from sidecar.diagnosis.alerts.detector import Debounced, Detector, DetectorInput
 from sidecar.state.database import StateError
 from sidecar.state.store import Store
@@ -32,7 +32,7 @@ class AlertMonitor:
             "stray_context": Debounced(holders.stray_contexts, 1.5),  # a CUDA context takes a moment to reach its size
             "orphan": holders.orphans,
             "sleep_residue": holders.sleep_residues,
-            "spill": Debounced(spill.spills, 4.0),
+            "spill": Debounced(usage.spills, 4.0),
         }
         self._other_detectors: dict[AlertKind, Detector] = {
             "degraded": faults.degradations,
@@ -92,7 +92,10 @@ class AlertMonitor:
         for alert in inputs.open.values():
             if alert.kind in self._memory_detectors and (reading.error or alert.gpu in lost):
                 yield alert
-        for detect in (({} if reading.error else self._memory_detectors) | self._other_detectors).values():
+        if not reading.error:
+            for detect in self._memory_detectors.values():
+                yield from detect(inputs)
+        for detect in self._other_detectors.values():
             yield from detect(inputs)
 
     def _restore(self) -> None:

@@ -1,16 +1,18 @@
-"""Alerts about a serving model's own memory: steady growth, a rank that outgrows the others, and too little free."""
+"""Alerts about a serving model's own memory: steady growth, uneven ranks, too little free, and a spill to the CPU."""
 
 from collections import deque
 from collections.abc import Iterator
 from itertools import pairwise
 from statistics import median
 
+from sidecar.core.plans import GpuPlan, Plan
 from sidecar.core.readings import HeldGpu, ProcessId, size_of
 from sidecar.core.records import LaunchRecord
 from sidecar.core.status import Alert
 from sidecar.core.units import GIB, MIB, size_text
 from sidecar.diagnosis.alerts.detector import DetectorInput, key_of, launch_alert, process_text
 from sidecar.engines.roles import is_stage_or_replica
+from sidecar.planner.explain import holders_text
 from sidecar.watch.tracker import LaunchTracker
 
 SPANS = 6  # a leak raises the minimum in each of these spans; a warm-up raises it only once or twice
@@ -34,6 +36,10 @@ ROOM_TO_WARM_UP = 768 * MIB  # about what vLLM adds under its first real traffic
 LEAST_FREE = 384 * MIB
 LEAST_FREE_IF_PROVEN = 128 * MIB  # less than the headroom that a plan leaves above a known peak
 RECOVERY = 64 * MIB  # this much above the limit closes an alert, so that noise cannot reopen it
+
+LEAST_MISSING = 128 * MIB
+LEAST_SHARE_MISSING = 0.1
+FULL_BELOW = 2 * GIB  # an engine that spills fills its cards to within its margin and a layer
 
 
 class _Minima:
@@ -278,3 +284,53 @@ def _was_fitted_to_its_peak(tracker: LaunchTracker, gpu: int) -> bool:
     if not plan or not plan.wanted_room or plan.wanted_room.source == "estimated" or plan.mode == "observe":
         return False
     return all(each.room >= plan.wanted_room.bytes - LEAST_FREE_IF_PROVEN for each in plan.gpus if each.index == gpu)
+
+
+def spills(inputs: DetectorInput) -> Iterator[Alert]:
+    """A model that is healthy, but holds so little on its GPUs that part of it must be on the CPU."""
+    for tracker in inputs.serving:
+        record, plan = tracker.record, tracker.record.plan
+        if not plan or not plan.resident:
+            continue
+        if known := inputs.open.get(key_of("spill", record)):  # only a reload moves the layers back
+            yield known
+            continue
+        cards = [(card, inputs.frame.gpus.get(card.index)) for card in plan.gpus]
+        if not all(now and not now.unified and None not in [each.bytes for each in now.holders] for _, now in cards):
+            continue
+        peaks = {gpu.index: gpu.peak for gpu in record.seen.gpus}
+        held = sum(peaks.values())
+        sizes = [(peaks.get(card.index, 0) + _unexplained(card, now, record.id), card) for card, now in cards if now]
+        loaded = sum(max(0, size - card.overhead.bytes) for size, card in sizes)
+        was_full = any(card.free - size < FULL_BELOW for size, card in sizes)
+        # With memory to spare it had no cause to spill, so only missing weights count: a cache may be misjudged.
+        expected = plan.resident if was_full else min(plan.resident, plan.weights.bytes if plan.weights else 0)
+        if (missing := expected - loaded) >= max(LEAST_MISSING, LEAST_SHARE_MISSING * expected):
+            cause, cure = _spill_cause_and_cure(plan, held, was_full)
+            yield launch_alert(
+                record,
+                "spill",
+                f"it is healthy, but holds {size_text(held)} on its GPUs where its weights and cache alone take "
+                f"{size_text(plan.resident)}, so {'part of it' if loaded else 'it'} runs on the CPU.{cause}",
+                cure,
+                gpu=plan.limiting_gpu,
+                size=missing,
+            )
+
+
+def _unexplained(before: GpuPlan, now: HeldGpu, launch: int) -> int:
+    """Memory that has come since the plan and may be the launch's, though no process of it is known to hold it."""
+    earlier = {holder.pid for holder in before.holders}
+    unnamed = [each for each in now.holders if each.pid is None and each.launch in (None, launch)]
+    new = [each for each in now.holders if each.pid and each.launch is None and each.pid not in earlier]
+    return size_of(new) + max(0, size_of(unnamed) - size_of([each for each in before.holders if each.pid is None]))
+
+
+def _spill_cause_and_cure(plan: Plan, held: int, was_full: bool) -> tuple[str, str]:
+    if was_full:
+        others = " ".join(holders_text(card) for card in plan.gpus if card.holders)
+        cause = f" Too little was free when it started. {others}".rstrip()
+        return cause, "Free that memory and reload the model, or give it a shorter context or a smaller quantisation."
+    if not held:
+        return "", "Check that this build supports CUDA and can see the cards; its log lists the devices that it found."
+    return "", "Look in its log for why layers stayed on the CPU. An older build needs to be told to offload them."
