@@ -87,7 +87,7 @@ class DemoHost:
     def add_companions(self) -> None:
         self.sim.model("chat", 6000)
         self.sim.model("coder", 3000)
-        self.sim.gguf("small", 1500, context=131072)
+        self.sim.gguf("small", 1500)
         self._write_config(COMPANIONS, f"groups:\n  all: {{swap: false, members: [{', '.join(COMPANIONS)}]}}\n")
         self.set_guard("auto")
 

@@ -11,8 +11,8 @@ from sidecar.cli.output import warn
 from sidecar.core.errors import InputError
 from sidecar.state.database import StateError
 
-# Each is a module of `sidecar.cli.commands` with `add_arguments(parser)` and `run(arguments) -> int`.
-# Small commands share a module, where those functions have the command's name as a prefix.
+# Each has the functions `NAME_run(arguments) -> int` and, if it takes any, `NAME_add_arguments(parser)`.
+# They are in the module of `sidecar.cli.commands` that has its name, unless `_SHARED_MODULES` names another.
 # Only the chosen one is imported, which keeps rich out of the daemon and aiohttp out of a plan.
 COMMANDS = {
     "plan": "show what a launch would get, and why; changes nothing",
@@ -34,9 +34,9 @@ COMMANDS = {
     "demo": "show the product on a simulated host; needs no GPU",
 }
 _SHARED_MODULES = {
-    "launching": ("exec", "off", "on"),
-    "records": ("report", "forget", "snapshot"),
-    "installing": ("install", "uninstall", "render"),
+    **dict.fromkeys(("exec", "off", "on"), "launching"),
+    **dict.fromkeys(("report", "forget", "snapshot"), "records"),
+    **dict.fromkeys(("install", "uninstall", "render"), "installing"),
 }
 
 
@@ -58,12 +58,11 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, add_help=name == chosen)
         if name == chosen:
-            shared = next((module for module, names in _SHARED_MODULES.items() if name in names), None)
-            module, prefix = import_module(f"sidecar.cli.commands.{shared or name}"), f"{name}_" if shared else ""
+            module = import_module(f"sidecar.cli.commands.{_SHARED_MODULES.get(name, name)}")
             _add_common_options(command, argparse.SUPPRESS)
-            if add_arguments := getattr(module, f"{prefix}add_arguments", None):
+            if add_arguments := getattr(module, f"{name}_add_arguments", None):
                 add_arguments(command)
-            command.set_defaults(run=getattr(module, f"{prefix}run"))
+            command.set_defaults(run=getattr(module, f"{name}_run"))
     return parser
 
 

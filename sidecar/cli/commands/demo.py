@@ -41,12 +41,12 @@ QUICK = Pace(step=0.2, pause=0)
 WATCHABLE = Pace(step=0.75, pause=5)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def demo_add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--serve", action="store_true", help="show it on the status page, add a leak, and stay up")
     parser.add_argument("--listen", metavar="HOST:PORT", help="where to serve the page; a free local port by default")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def demo_run(arguments: argparse.Namespace) -> int:
     if arguments.listen is not None and not arguments.serve:
         raise InputError("--listen needs --serve")
     listen = ANY_FREE_PORT if arguments.listen is None else arguments.listen
@@ -84,8 +84,30 @@ class Demo:
         self._host, self._console, self._pace = host, console, pace
 
     def run_stray_contexts(self) -> None:
-        self._describe_host()
-        self._stray_contexts()
+        gpus = self._host.status_when(lambda status: status.gpus, "the GPUs").gpus
+        self._print(
+            f"The host has {len(gpus)} x {gpus[0].name}, with {size_text(gpus[0].total)} each. Its vLLM has a plugin "
+            "that uses CUDA before a card has been chosen. llama-swap's entry for the model is:"
+        )
+        self._print(self._host.commands[MODEL], "cyan")
+        self._refused()
+        self._heading("2. The plan, with the guard off", f"sidecar plan {MODEL}")
+        self._host.show_plan(MODEL)
+        self._heading("3. Fitted: a lower value", f"sidecar exec --model {MODEL} -- vllm serve ...")
+        fitted = self._served()
+        self._print(
+            f"But {size_text(total_of(fitted.gpus, 'stray'))} of strays on one card leave "
+            f"{size_text(total_of(fitted.gpus, 'idle'))} idle on the others.",
+            "yellow",
+        )
+        self._heading("4. The guard, on as it is by default", f"sidecar exec --model {MODEL} -- vllm serve ...")
+        self._host.set_guard("auto")
+        guarded = self._served()
+        before, after = (_latest(status).seen.kv_tokens or 0 for status in (fitted, guarded))
+        if total_of(guarded.gpus, "stray") or after <= before:
+            raise self._host.engine_fault("the guard gave no memory back")
+        returned = sum(total_of(fitted.gpus, kind) - total_of(guarded.gpus, kind) for kind in ("stray", "idle"))
+        self._print(f"No stray is left: {size_text(returned)} is back, and {after - before:,} more KV tokens.", "green")
 
     def run_sharing(self) -> None:
         host, (first, second, *_) = self._host, COMPANIONS
@@ -130,40 +152,11 @@ class Demo:
         """Stays up until a signal, which is then the normal end."""
         page = f"{self._host.url}/" + (f" (its token is {self._host.token})" if self._host.token else "")
         self._console.print(f"\nOpen the page at {page}\n", style="bold green")
-        self._describe_host()
-        self._stray_contexts()
+        self.run_stray_contexts()
         self._leak()
         self._console.print(f"\nThe simulated host stays up until Ctrl-C, at {page}", style="bold green")
         with suppress(Interrupted):
             self._host.pause(math.inf)
-
-    def _describe_host(self) -> None:
-        gpus = self._host.status_when(lambda status: status.gpus, "the GPUs").gpus
-        self._print(
-            f"The host has {len(gpus)} x {gpus[0].name}, with {size_text(gpus[0].total)} each. Its vLLM has a plugin "
-            "that uses CUDA before a card has been chosen. llama-swap's entry for the model is:"
-        )
-        self._print(self._host.commands[MODEL], "cyan")
-
-    def _stray_contexts(self) -> None:
-        self._refused()
-        self._heading("2. The plan, with the guard off", f"sidecar plan {MODEL}")
-        self._host.show_plan(MODEL)
-        self._heading("3. Fitted: a lower value", f"sidecar exec --model {MODEL} -- vllm serve ...")
-        fitted = self._served()
-        self._print(
-            f"But {size_text(total_of(fitted.gpus, 'stray'))} of strays on one card leave "
-            f"{size_text(total_of(fitted.gpus, 'idle'))} idle on the others.",
-            "yellow",
-        )
-        self._heading("4. The guard, on as it is by default", f"sidecar exec --model {MODEL} -- vllm serve ...")
-        self._host.set_guard("auto")
-        guarded = self._served()
-        before, after = (_latest(status).seen.kv_tokens or 0 for status in (fitted, guarded))
-        if total_of(guarded.gpus, "stray") or after <= before:
-            raise self._host.engine_fault("the guard gave no memory back")
-        returned = sum(total_of(fitted.gpus, kind) - total_of(guarded.gpus, kind) for kind in ("stray", "idle"))
-        self._print(f"No stray is left: {size_text(returned)} is back, and {after - before:,} more KV tokens.", "green")
 
     def _leak(self) -> None:
         host = self._host
@@ -207,7 +200,7 @@ class Demo:
         self._print_wrapper_lines()
         self._host.ask_engine(MODEL, "/v1/completions", _PROMPT)
         status = self._host.status_when(self._has_current_figures, "the engine's figures")
-        self._show_gpus(status)
+        self._show(gpus_view(status.gpus, self._console.width - INDENT))
         seen = _latest(status).seen
         self._print(f"It serves a completion at {seen.utilization:g}, with {seen.kv_tokens:,} KV tokens.")
         return status
@@ -235,9 +228,6 @@ class Demo:
         self._console.print(Text(f"\n{title}", "bold"))
         if command:
             self._print(f"$ {command}", "cyan")
-
-    def _show_gpus(self, status: Status) -> None:
-        self._show(gpus_view(status.gpus, self._console.width - INDENT))
 
     def _show(self, view: RenderableType) -> None:
         self._console.print(Padding(view, (1, 0, 1, INDENT), expand=False))

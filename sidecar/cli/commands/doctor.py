@@ -13,12 +13,12 @@ from sidecar.diagnosis.doctor.setup import Check
 _STYLES = {"ok": "green", "note": "yellow", "failed": "bold red"}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def doctor_add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the checks as JSON")
     parser.add_argument("--swap-url", metavar="URL", help="llama-swap's address, if the daemon is given it this way")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def doctor_run(arguments: argparse.Namespace) -> int:
     checks = examine(arguments.config, arguments.swap_config, arguments.swap_url)
     failed = sum(check.status == "failed" for check in checks)
     if arguments.json:

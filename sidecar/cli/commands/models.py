@@ -13,11 +13,11 @@ from sidecar.survey.workspace import open_workspace
 _STYLES = {"corrected": "green", "watched only": "yellow", "untouched": "dim"}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def models_add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, with each command and env unmasked")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def models_run(arguments: argparse.Namespace) -> int:
     workspace = open_workspace(arguments.config, arguments.swap_config)
     models = {entry.id: summary_of(workspace, entry) for entry in workspace.swap_config().models.values()}
     for warning in workspace.warnings():

@@ -20,7 +20,7 @@ from sidecar.survey.planning import masked_plan, storable_plan
 from sidecar.survey.workspace import Workspace, load_snapshot, open_workspace
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def plan_add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTION...] [MODEL [-- FLAG...] | -- COMMAND...]"
     parser.epilog = (
         "After `--`, give engine flags to add to MODEL or replace in it, as in `sidecar plan qwen -- --max-model-len "
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     routing.add_argument("--capacity", action="store_true", help="print sizes for llama-swap's capacity router")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def plan_run(arguments: argparse.Namespace) -> int:
     model, words = arguments.model, arguments.words
     block = "--matrix" if arguments.matrix else "--capacity" if arguments.capacity else None
     if block and (model or words or arguments.json):
@@ -93,7 +93,10 @@ def _plan_all(dry_run: DryRun, *, as_json: bool) -> int:
         terminal.print(printable(f"{workspace.source} has no models."))
     else:
         masked = [masked_plan(plan) for plan in plans]
-        show_plan(terminal, masked[0]) if len(plans) == 1 else show_overview(terminal, masked)
+        if len(plans) == 1:
+            show_plan(terminal, masked[0])
+        else:
+            show_overview(terminal, masked)
         show_cards(terminal, packing.cards if len(plans) > 1 else [])
         show_packing(terminal, packing)
     return int(any(plan.verdict == "will_not_fit" for plan in plans) or bool(packing.shortfalls))

@@ -21,7 +21,7 @@ from sidecar.survey.workspace import open_workspace
 MOST_RANKS = 64
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def probe_add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model's ID or alias")
     parser.add_argument("--tune", action="store_true", help="also compare NCCL settings by memory and speed")
     parser.add_argument(
@@ -39,7 +39,7 @@ def _rank_count(text: str) -> int:
     return int(text)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def probe_run(arguments: argparse.Namespace) -> int:
     workspace = open_workspace(arguments.config, arguments.swap_config)
     model = workspace.swap_config().find(arguments.model).id
     snapshot = survey(workspace).snapshot

@@ -18,12 +18,12 @@ _JOURNAL_LEVELS = {logging.CRITICAL: 2, logging.ERROR: 3, logging.WARNING: 4}
 _JOURNAL_INFO = 6
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def serve_add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--listen", metavar="HOST:PORT", help="where to answer HTTP; beyond loopback it needs a token")
     parser.add_argument("--swap-url", metavar="URL", help="llama-swap's address, if its process does not show it")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def serve_run(arguments: argparse.Namespace) -> int:
     if arguments.swap_url is not None and not arguments.swap_url.startswith(("http://", "https://")):
         raise InputError("--swap-url must start with http:// or https://")
     _start_logging()

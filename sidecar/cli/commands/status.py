@@ -19,13 +19,13 @@ from sidecar.survey.workspace import Workspace, open_workspace
 WATCH_SECONDS = 2.0
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def status_add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--watch", action="store_true", help="keep it up to date until Ctrl-C")
     parser.add_argument("--json", action="store_true", help="print JSON; with --watch, one line each time")
     parser.add_argument("--url", help="the daemon's address, if it is not `listen` in the settings")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def status_run(arguments: argparse.Namespace) -> int:
     workspace = open_workspace(arguments.config, arguments.swap_config)
     url = parse_address(workspace.settings.listen).local_url if arguments.url is None else arguments.url
     statuses = _statuses(workspace, url, arguments.watch)
@@ -43,7 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
                 live.update(status_view(status, absence, console.width), refresh=True)
     else:
         for count, (status, absence) in enumerate(statuses):
-            console.line(min(count, 1))
+            if count:
+                console.line()
             console.print(status_view(status, absence, console.width))
     return 0
 

@@ -80,12 +80,12 @@ def add_launch_arguments(parser: argparse.ArgumentParser, *, required: bool) -> 
     which.add_argument("--launch", metavar="N", type=int, help="a launch's number, where a model has that name")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def why_add_arguments(parser: argparse.ArgumentParser) -> None:
     add_launch_arguments(parser, required=False)
     parser.add_argument("--json", action="store_true", help="print JSON, with the launch's whole record")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def why_run(arguments: argparse.Namespace) -> int:
     workspace = open_workspace(arguments.config, arguments.swap_config)
     model, record = find_launch(workspace, arguments.model, arguments.launch)
     if record:
