@@ -24,14 +24,12 @@ after its warm-up, less its activations and a margin of 1 GiB, or what a written
     POST /v1/completions /v1/chat/completions   adds "argv", "gpu_memory_utilization", "kv_tokens", "max_model_len"
     POST /sleep /wake_up, GET /is_sleeping      as in vLLM, with VLLM_SERVER_DEV_MODE=1 and --enable-sleep-mode
     GET  /sim/grow?rank=0&mib=64                a negative size shrinks; one that does not fit ends the engine
-    GET  /sim/leak?rank=0&mib_per_second=10     0 stops it
     GET  /sim/stray?rank=1&device=0&mib=330     a late context on a visible device; without `rank`, the API server's
 
     SIM_STEP_SECONDS      a pause before each of five steps: contexts, the start check, weights, profiling, KV
     SIM_STOP_SECONDS      from SIGTERM to the API server's exit
     SIM_LINGER_SECONDS    how long the engine core and workers outlive it
     SIM_LOAD_MIB          the first completion's allocations on each rank ("200,200,100")
-    SIM_CONTEXT_MIB       a rank's context, in place of the card's
     SIM_ACTIVATION_MIB    a rank's activations (600)
     SIM_STRAY_MIB         a stray on the first GPU in each process that does not compute there; no guard removes it
     SIM_FLOOD_MIB         this much log at the start
@@ -64,6 +62,7 @@ FAULTS = (
 )
 _IDLE = "import sys; from sidecar.sim.titles import idle_as; idle_as(sys.argv[1])"
 _ENTRY = 'if __name__ == "__main__":\n    from sidecar.sim.engine.server import main\n\n    main({})\n'
+_LLAMA_SERVER = "from sidecar.sim.llama_server import main\n\nmain()\n"
 _CLOSING_SECONDS = 10
 
 
@@ -100,9 +99,12 @@ class SimHost:
     def __init__(self, folder: str | os.PathLike[str], cards: Sequence[Card], vllm_version: str = "0.20.2") -> None:
         self.folder = Path(folder).absolute()
         self.gpus = SimGpus.create(str(self.folder), cards)
-        self._installation = _Installation(self.folder / "venv", self.folder, vllm_version)
-        self.vllm, self.python, self.site = self._installation.vllm, self._installation.python, self._installation.site
-        self.llama_server = self._installation.llama_server
+        self.python = self.folder / "venv/bin/python"
+        self.site = self.folder / f"venv/lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
+        _write_venv(self.python, self.site)
+        _write_vllm(self.site, vllm_version, self.folder)
+        self.vllm = _write_program(self.python, "vllm", "import vllm\n\n" + _ENTRY.format("subcommand=True"))
+        self.llama_server = _write_program(self.python, "llama-server", _LLAMA_SERVER)
         self.seams = {
             FOLDER_VARIABLE: str(self.folder),
             MODULE_VARIABLE: "sidecar.sim.nvml",
@@ -154,7 +156,10 @@ class SimHost:
         `source` replaces its code, and must define `register`.
         """
         source = source or _plugin_source(stray=stray, on_import=on_import, tensor_bytes=tensor_mib * MIB)
-        return self._installation.add_plugin(name, source, version)
+        module = name.replace("-", "_")
+        entry_points = _write_metadata(self.site, module, version) / "entry_points.txt"
+        _write(entry_points, f"[vllm.general_plugins]\n{name} = {module}:register\n")
+        return _write(self.site / f"{module}.py", source)
 
     def hold(self, gpu: int, mib: float, name: str = "python", graphics: bool = False, hidden: bool = False) -> Holder:
         """Starts a process that holds memory. A hidden one is in none of NVML's lists."""
@@ -191,55 +196,48 @@ def _write(path: Path, text: str) -> Path:
     return path
 
 
-class _Installation:
-    """A virtual environment with the simulated vLLM in it."""
+def _write_venv(python: Path, site: Path) -> None:
+    """A virtual environment in which `torch` is the simulated one."""
+    base = Path(sys.executable).resolve()
+    version = ".".join(map(str, sys.version_info[:3]))
+    settings = f"home = {base.parent}\ninclude-system-site-packages = false\nversion = {version}\n"
+    _write(python.parents[1] / "pyvenv.cfg", settings)
+    python.parent.mkdir()
+    python.symlink_to(base)
+    python.with_name("python3").symlink_to("python")
+    _write(site / "torch/__init__.py", "from sidecar.sim.engine.cuda import cuda\n")
+    # The simulation's own code comes by a link, which shows the engine none of the sidecar's dependencies.
+    (site / "sidecar").symlink_to(Path(__file__).resolve().parents[1])
 
-    def __init__(self, prefix: Path, host_folder: Path, version: str) -> None:
-        base = Path(sys.executable).resolve()
-        major, minor, micro = sys.version_info[:3]
-        self.site = prefix / f"lib/python{major}.{minor}/site-packages"
-        self.python = prefix / "bin/python"
-        _write(
-            prefix / "pyvenv.cfg",
-            f"home = {base.parent}\ninclude-system-site-packages = false\nversion = {major}.{minor}.{micro}\n",
-        )
-        self.vllm = _write(prefix / "bin/vllm", self._shebang() + "import vllm\n\n" + _ENTRY.format("subcommand=True"))
-        start = "from sidecar.sim.llama_server import main\n\nmain()\n"
-        self.llama_server = _write(prefix / "bin/llama-server", self._shebang() + start)
-        for program in (self.vllm, self.llama_server):
-            program.chmod(0o755)
-        self.python.symlink_to(base)
-        (prefix / "bin/python3").symlink_to("python")
-        find_host = f"os.environ.setdefault({FOLDER_VARIABLE!r}, {str(host_folder)!r})"
-        _write(self.site / "vllm/__init__.py", f"import os\n\n__version__ = {version!r}\n{find_host}\n")
-        _write(self.site / "vllm/entrypoints/openai/api_server.py", _ENTRY.format("subcommand=False"))
-        _write(self.site / "torch/__init__.py", "from sidecar.sim.engine.cuda import cuda\n")
-        self._add_metadata("vllm", version)
-        # The simulation's own code comes by a link, which shows the engine none of the sidecar's dependencies.
-        (self.site / "sidecar").symlink_to(Path(__file__).resolve().parents[1])
 
-    def _shebang(self) -> str:
-        """As pip writes it: through `sh` where the kernel could not take the path."""
-        if " " in str(self.python) or len(os.fsencode(self.python)) > 125:
-            return f"#!/bin/sh\n'''exec' \"{self.python}\" \"$0\" \"$@\"\n' '''\n"
-        return f"#!{self.python}\n"
+def _write_vllm(site: Path, version: str, host_folder: Path) -> None:
+    find_host = f"os.environ.setdefault({FOLDER_VARIABLE!r}, {str(host_folder)!r})"
+    _write(site / "vllm/__init__.py", f"import os\n\n__version__ = {version!r}\n{find_host}\n")
+    _write(site / "vllm/entrypoints/openai/api_server.py", _ENTRY.format("subcommand=False"))
+    _write_metadata(site, "vllm", version)
 
-    def _add_metadata(self, name: str, version: str) -> Path:
-        info = self.site / f"{name}-{version}.dist-info"
-        _write(info / "METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-        return info
 
-    def add_plugin(self, name: str, source: str, version: str) -> Path:
-        module = name.replace("-", "_")
-        entry_points = self._add_metadata(module, version) / "entry_points.txt"
-        _write(entry_points, f"[vllm.general_plugins]\n{name} = {module}:register\n")
-        return _write(self.site / f"{module}.py", source)
+def _write_metadata(site: Path, name: str, version: str) -> Path:
+    info = site / f"{name}-{version}.dist-info"
+    _write(info / "METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    return info
+
+
+def _write_program(python: Path, name: str, code: str) -> Path:
+    """As pip writes it: through `sh` where the kernel could not take the path."""
+    shebang = f"#!{python}\n"
+    if " " in str(python) or len(os.fsencode(python)) > 125:
+        shebang = f"#!/bin/sh\n'''exec' \"{python}\" \"$0\" \"$@\"\n' '''\n"
+    program = _write(python.with_name(name), shebang + code)
+    program.chmod(0o755)
+    return program
 
 
 def _plugin_source(*, stray: bool, on_import: bool, tensor_bytes: int) -> str:
     """A plugin that uses CUDA without choosing a device."""
-    steps = ["kept.append(torch.cuda.Stream())"] * stray
-    steps += [f"kept.append(torch.cuda.caching_allocator_alloc({tensor_bytes}))"] * bool(tensor_bytes)
+    steps = ["kept.append(torch.cuda.Stream())"] if stray else []
+    if tensor_bytes:
+        steps.append(f"kept.append(torch.cuda.caching_allocator_alloc({tensor_bytes}))")
     body = "".join(f"    {step}\n" for step in steps or ["pass"])
     ending = "set_up()\n\n\ndef register():\n    pass\n" if on_import else "register = set_up\n"
     return f"import torch\n\nkept = []\n\n\ndef set_up():\n{body}\n\n{ending}"

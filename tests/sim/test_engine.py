@@ -119,7 +119,7 @@ def test_sleep_keeps_a_residue_and_waking_takes_the_rest_back(sim):
         assert engine.held(0) == awake
 
 
-def test_the_control_routes_grow_add_strays_and_leak_to_the_end(sim):
+def test_the_control_routes_grow_add_strays_and_run_out_of_memory(sim):
     host = sim(2)
     with running_engine(host, host.model("m", 8000), "-tp", 2) as engine:
         assert engine.serves()
@@ -127,7 +127,7 @@ def test_the_control_routes_grow_add_strays_and_leak_to_the_end(sim):
         for route in ("grow?rank=0&mib=64", "stray?rank=1", "stray?mib=100"):
             assert request(f"{engine.url}/sim/{route}")[0] == 200
         assert engine.held(0) == {"Worker_TP0": before + 64, "Worker_TP1": 330, "api": 100}
-        request(f"{engine.url}/sim/leak?rank=1&mib_per_second=5000")
+        request(f"{engine.url}/sim/grow?rank=1&mib=50000")
         assert engine.process.wait() == 1
         assert "CUDA out of memory" in engine.log
 
@@ -145,9 +145,8 @@ def test_what_outlives_the_api_server_ends_with_the_host(sim, end, env):
 
 
 def test_a_flood_and_another_context_size(sim):
-    host = sim()
-    env = {"SIM_FLOOD_MIB": "2", "SIM_CONTEXT_MIB": "5000"}
-    with running_engine(host, host.model("m", 8000), env=env) as engine:
+    host = sim([RTX_3090._replace(context=5000 * MIB)])
+    with running_engine(host, host.model("m", 8000), env={"SIM_FLOOD_MIB": "2"}) as engine:
         assert not engine.serves()
         assert len(engine.log) > 2 * MIB
         assert "(18.68/23.56 GiB) on startup" in engine.log

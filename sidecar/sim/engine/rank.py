@@ -3,7 +3,6 @@
 import math
 import os
 import sys
-import threading
 import time
 from multiprocessing.connection import Connection
 from types import SimpleNamespace
@@ -15,7 +14,6 @@ from sidecar.sim.gpus import MIB
 
 BLOCK_TOKENS = 16
 _MARGIN = 1024 * MIB  # that a vLLM which sizes itself leaves free, beside its activations
-_LEAK_SECONDS = 0.1
 _LOAD_STEP_SECONDS = 0.02
 
 
@@ -41,8 +39,8 @@ class Rank:
     def __init__(self, config: SimpleNamespace, rank: int, replica: int) -> None:
         self._config, self._rank, self._replica = config, rank, replica
         self._device: int = replica * config.parallel_config.world_size + rank
-        self._free_at_start = self._budget = self._kv = self._leak_rate = 0
-        self._has_served = self._is_leaking = False
+        self._free_at_start = self._budget = self._kv = 0
+        self._has_served = False
 
     def join(self) -> None:
         """A call that returns once every rank has loaded its plugins."""
@@ -59,7 +57,7 @@ class Rank:
         process.crash_if_guarded()
         cuda.set_device(self._device)
         card = cuda.gpus.cards[cuda.visible[self._device]]
-        cuda.size_context(self._device, int(setting("CONTEXT_MIB") * MIB) or card.context)
+        cuda.size_context(self._device, card.context)
         if self._device:
             process.leave_fixed_stray()
         if parallel.world_size > 1:
@@ -161,29 +159,9 @@ class Rank:
             return False
         return True
 
-    def _has_number(self, number: int) -> bool:
-        """Ranks are numbered through all replicas, as their devices are."""
-        return number == self._device
-
     def grow(self, number: int, size: int, device: int | None = None) -> None:
-        if self._has_number(number):
+        if number == self._device:  # ranks are numbered through all replicas, as their devices are
             cuda.take(self._device if device is None else device, size)
-
-    def leak(self, number: int, bytes_per_second: int) -> None:
-        if self._has_number(number):
-            self._leak_rate = bytes_per_second
-            if not self._is_leaking:
-                self._is_leaking = True
-                threading.Thread(target=self._keep_leaking, daemon=True).start()
-
-    def _keep_leaking(self) -> None:
-        try:
-            while True:
-                time.sleep(_LEAK_SECONDS)
-                cuda.take(self._device, int(self._leak_rate * _LEAK_SECONDS))
-        except OutOfMemoryError:
-            process.log_exception("core.py:1138", "EngineCore encountered a fatal error.")
-            os._exit(1)
 
 
 # The names under which the guard looks for a worker's `init_device` and for its start check.

@@ -43,7 +43,6 @@ class Api:
             "/v1/completions": self._complete,
             "/v1/chat/completions": self._complete,
             "/sim/grow": self._grow,
-            "/sim/leak": self._leak,
             "/sim/stray": self._stray,
         }
         if os.environ.get("VLLM_SERVER_DEV_MODE") == "1":
@@ -102,9 +101,6 @@ class Api:
 
     def _grow(self, query: Query) -> str:
         return self._on_ranks("grow", int(query.get("rank", 0)), _bytes(query["mib"]))
-
-    def _leak(self, query: Query) -> str:
-        return self._on_ranks("leak", int(query.get("rank", 0)), _bytes(query["mib_per_second"]))
 
     def _stray(self, query: Query) -> str:
         device, size = int(query.get("device", 0)), _bytes(query.get("mib", "330"))
