@@ -46,7 +46,7 @@ EVENT_GAP = 0.25  # seconds; a start is sampled faster than anyone can read
 QUIET_SECONDS = 5.0  # a status goes out even without a change, since its age changes
 SLOW_CLIENT_SECONDS = 10.0
 STREAM_BUFFER = 64 * 1024
-IDLE_SECONDS = 45.0  # an idle connection is closed after once to twice this long
+IDLE_SECONDS = 45.0  # an idle connection is closed after this long, or up to twice as long
 
 
 class Connections:

@@ -66,9 +66,9 @@ _LLAMA_SERVER = "from sidecar.sim.llama_server import main\n\nmain()\n"
 _CLOSING_SECONDS = 10
 
 
-def card(gib: float, name: str = "Simulated GPU") -> Card:
+def card(gib: float) -> Card:
     """A card whose CUDA total is `gib`. `Card` itself, or `RTX_3090._replace(...)`, sets the rest."""
-    return Card(name, int(gib * GIB), reserved=400 * MIB)
+    return Card("Simulated GPU", int(gib * GIB), reserved=400 * MIB)
 
 
 class Holder:
@@ -137,9 +137,9 @@ class SimHost:
         _write_model(folder, int(weights_mib * MIB), llama | config)
         return folder
 
-    def gguf(self, name: str, weights_mib: float, layers: int = 32, *, context: int = 131072) -> Path:
-        """A Llama for `llama_server`, by default with 128 KiB of KV a token."""
-        return write_llama(self.folder / "models" / f"{name}.gguf", int(weights_mib * MIB), layers, context)
+    def gguf(self, name: str, weights_mib: float, *, context: int = 131072) -> Path:
+        """A Llama for `llama_server`, with 128 KiB of KV a token."""
+        return write_llama(self.folder / "models" / f"{name}.gguf", int(weights_mib * MIB), layers=32, context=context)
 
     def plugin(
         self,

@@ -45,9 +45,8 @@ def _show(console: Console, explanation: Explanation) -> None:
     if ending.cure:
         _section(console, "What to do", [[ending.cure]])
     _show_comparison(console, explanation.last_good)
-    _section(
-        console, "To overrule the sidecar", [(each.how, Text(each.effect, "dim")) for each in explanation.overrule]
-    )
+    ways = [(each.how, Text(each.effect, "dim")) for each in explanation.overrule]
+    _section(console, "To overrule the sidecar", ways)
 
 
 def _show_comparison(console: Console, good: Comparison | None) -> None:
