@@ -64,6 +64,14 @@ def test_an_empty_host_is_well_and_says_that_it_is_simulated(sim, page):
         assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
 
 
+def test_a_model_is_shown_with_its_engine_as_people_spell_it(sim, page):
+    host = sim()
+    configure(host, "chat")
+    with running_daemon(env=host.env) as daemon:
+        page.goto(daemon.url)
+        expect(region(page, "Models").get_by_text("vLLM", exact=True)).to_be_visible()
+
+
 def test_it_updates_live_and_keeps_focus_scroll_and_open_panels(sim, page):
     host = sim(8)
     holder = host.hold(7, 1024, name="trainer")

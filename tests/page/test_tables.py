@@ -1,4 +1,4 @@
-"""The page's own names for engines and alerts."""
+"""The page's own names for alerts."""
 
 import re
 from pathlib import Path
@@ -6,16 +6,11 @@ from typing import get_args
 
 from sidecar.core.status import AlertKind
 from sidecar.daemon.routes import PAGE_FOLDER
-from sidecar.engines.registry import ENGINES
 
 
 def table(script, name):
     body = re.search(rf"const {name} = \{{(.*?)\}};", Path(PAGE_FOLDER, script).read_text("utf-8"), re.DOTALL)[1]
     return dict(re.findall(r'"?([\w.]+)"?: "([^"]*)"', body))
-
-
-def test_every_engine_has_its_title():
-    assert table("models.js", "ENGINES") == {engine.name: engine.title for engine in ENGINES}
 
 
 def test_every_alert_has_a_title():
