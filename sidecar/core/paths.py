@@ -5,7 +5,7 @@ import os
 import pwd
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 APP = "llama-swap-sidecar"
@@ -14,11 +14,15 @@ SYSTEM_UNIT = f"/etc/systemd/system/{APP}.service"
 
 
 def home() -> str:
-    """The account's home. `$HOME` comes second: a model's `env` may move it, and the daemon would not know."""
+    return _home_of(os.geteuid(), os.environ)
+
+
+def _home_of(user: int, env: Mapping[str, str]) -> str:
+    """`$HOME` comes second: a model's `env` may move it, and the daemon would not know."""
     try:
-        return pwd.getpwuid(os.geteuid()).pw_dir
+        return pwd.getpwuid(user).pw_dir
     except KeyError:
-        return os.path.expanduser("~")
+        return env.get("HOME", "~")
 
 
 def user_name(uid: int) -> str:
@@ -30,13 +34,17 @@ def user_name(uid: int) -> str:
 
 
 def state_dir() -> str:
-    """`SIDECAR_STATE_DIR`, else the system folder if this account owns it, else one in its home."""
-    if chosen := os.environ.get("SIDECAR_STATE_DIR"):
-        return os.path.abspath(chosen)
+    return state_dir_of(os.geteuid(), os.environ, os.curdir)
+
+
+def state_dir_of(user: int, env: Mapping[str, str], cwd: str) -> str:
+    """A process's `SIDECAR_STATE_DIR`, else the system folder if its account owns that, else one in its home."""
+    if chosen := env.get("SIDECAR_STATE_DIR"):
+        return os.path.abspath(os.path.join(cwd, chosen))
     with suppress(OSError):
-        if os.stat(SYSTEM_STATE).st_uid == os.geteuid():
+        if os.stat(SYSTEM_STATE).st_uid == user:
             return SYSTEM_STATE
-    return os.path.join(home(), ".local", "state", APP)
+    return os.path.join(_home_of(user, env), ".local", "state", APP)
 
 
 def writable_by_others(path: str) -> str | None:

@@ -100,8 +100,7 @@ def _needs_wrapper(workspace: Workspace, entry: Entry) -> bool:
 
 
 def _begin(workspace: Workspace, output: str | None) -> tuple[str, Derivation]:
-    if (source := workspace.source) is None:
-        raise InputError("found no llama-swap config; name it with --swap-config FILE")
+    source = workspace.required_source()
     derivation = Derivation(source, workspace.config_env)
     path = os.path.abspath(output or derived_path(workspace))
     _check_destination(path, source, derivation.config.files)

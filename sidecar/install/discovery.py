@@ -15,7 +15,7 @@ from sidecar.host import process_table
 from sidecar.host.processes import identify
 from sidecar.install.systemd import Manager, Unit, split_words
 from sidecar.survey.swap_lookup import RunningSwap
-from sidecar.swap.source import ConfigSource, origin_of, original, read_flags, source_from_arguments
+from sidecar.swap.source import ConfigSource, leads_to, origin_of, original, read_flags, source_from_arguments
 
 
 def other_runner(source: ConfigSource, uid: int) -> str | None:
@@ -26,7 +26,7 @@ def other_runner(source: ConfigSource, uid: int) -> str | None:
         if not argv or not is_llama_swap(argv[0]):
             continue
         loaded = source_from_arguments(argv, process_table.working_directory(pid))
-        if loaded and original(loaded).resolved() == source.resolved():
+        if loaded and leads_to(loaded, source):
             owners.add(process_table.owner(pid))
     known = {owner for owner in owners if owner is not None}
     return user_name(min(known)) if known and uid not in known else None

@@ -164,9 +164,7 @@ def _source(workspace: Workspace, unit: Unit | None, is_named: bool) -> ConfigSo
         in_unit = None  # its path may come from a variable that only systemd knows
     if unit and in_unit and is_named and (named := workspace.source) and named.resolved() != in_unit.resolved():
         raise InputError(f"{unit.name} loads {in_unit}, not {named}; name that config, or another unit with --unit")
-    if not (source := in_unit or workspace.source):
-        raise InputError("found no llama-swap config; name it with --swap-config FILE")
-    return source
+    return in_unit or workspace.required_source()
 
 
 def _site(workspace: Workspace, source: ConfigSource, user: str | None, group: str | None) -> Site:

@@ -14,6 +14,7 @@ from sidecar.swap.source import (
     Certificate,
     ConfigSource,
     flag_values,
+    leads_to,
     original,
     source_at,
     source_from_arguments,
@@ -65,8 +66,8 @@ def running_swap(source: ConfigSource | None) -> RunningSwap | None:
     swaps = list(_running_swaps())
     if source is None:
         return swaps[0] if len(swaps) == 1 else None
-    wanted = original(source).resolved()
-    return next((swap for swap in swaps if swap.source and original(swap.source).resolved() == wanted), None)
+    wanted = original(source)
+    return next((swap for swap in swaps if swap.source and leads_to(swap.source, wanted)), None)
 
 
 def certificate_for(url: str, settings: Settings, swap: RunningSwap | None) -> Certificate | None:

@@ -77,11 +77,14 @@ class Workspace:
         """What fills in `${env.NAME}`: the running llama-swap's variables, and else our own."""
         return {**os.environ, **self._swap_env}
 
+    def required_source(self) -> ConfigSource:
+        if self.source is None:
+            raise InputError("found no llama-swap config; name it with --swap-config FILE")
+        return self.source
+
     def swap_config(self) -> SwapConfig:
         if self._swap_config is None:
-            if self.source is None:
-                raise InputError("found no llama-swap config; name it with --swap-config FILE")
-            self._swap_config = load_config(self.source, self.config_env)
+            self._swap_config = load_config(self.required_source(), self.config_env)
         return self._swap_config
 
     def warnings(self) -> list[str]:

@@ -141,3 +141,8 @@ def original(source: ConfigSource) -> ConfigSource:
     """`source` itself, unless it is a derived config."""
     origin = origin_of(source.file) if source.file else None
     return ConfigSource(origin.file, origin.folder or source.folder) if origin else source
+
+
+def leads_to(loaded: ConfigSource, source: ConfigSource) -> bool:
+    """Whether `loaded` is `source`, or is derived from it."""
+    return original(loaded).resolved() == source.resolved()

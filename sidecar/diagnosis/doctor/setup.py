@@ -25,7 +25,7 @@ from sidecar.state.store import Store, unless_broken
 from sidecar.survey.surveyor import READING_SECONDS
 from sidecar.survey.workspace import Workspace
 from sidecar.swap.config import Entry, SwapConfig, load_config
-from sidecar.swap.source import ConfigSource, origin_of, original
+from sidecar.swap.source import ConfigSource, leads_to, origin_of
 from sidecar.swap.wrapping import LAUNCHER_NAME, is_wrapped
 
 _DAEMON_SECONDS = 1.0
@@ -124,7 +124,7 @@ class Setup:
     def derived(self) -> str | None:
         """The derived config of this source, whether or not it is in use."""
         path, source = self.loaded_derived or derived_path(self.workspace), self.workspace.source
-        is_ours = origin_of(path) and source and original(ConfigSource(path)).resolved() == source.resolved()
+        is_ours = origin_of(path) and source and leads_to(ConfigSource(path), source)
         return path if self.loaded_derived or is_ours else None
 
     @cached_property

@@ -1,14 +1,12 @@
 """Checks of the state folder, and that the wrapper and the daemon both use it."""
 
 import os
-import pwd
 import shlex
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-from sidecar.core.paths import APP, SYSTEM_STATE, user_name, writable_by_others
+from sidecar.core.paths import SYSTEM_STATE, state_dir_of, user_name, writable_by_others
 from sidecar.core.text import listed
 from sidecar.diagnosis.doctor.setup import Check, Setup, in_other_namespace, launcher_in
 from sidecar.diagnosis.doctor.units import installed_managers
@@ -19,7 +17,7 @@ from sidecar.state import database, signals
 from sidecar.state.store import unless_broken
 from sidecar.survey.fingerprint import entry_env
 from sidecar.swap.config import Entry
-from sidecar.swap.source import original, source_at
+from sidecar.swap.source import leads_to, source_at
 
 _VARIABLE = "SIDECAR_STATE_DIR"
 
@@ -98,7 +96,7 @@ def _wrapper_folder(setup: Setup, entry: Entry) -> str | None:
         return os.path.dirname(launcher)
     swap, own = setup.workspace.swap, entry_env(entry.env)
     if _VARIABLE in own or (swap and swap.env is not None):
-        return _folder_of(((swap and swap.env) or {}) | own, os.geteuid(), swap.cwd if swap else None)
+        return state_dir_of(os.geteuid(), ((swap and swap.env) or {}) | own, (swap and swap.cwd) or "/")
     return None
 
 
@@ -143,31 +141,17 @@ def _daemons(setup: Setup) -> Iterator[tuple[int, str]]:
             continue
         env, cwd, user = process_table.environment(pid), process_table.working_directory(pid), process_table.owner(pid)
         if env is not None and cwd and user is not None and _has_our_config(setup, argv, env, cwd):
-            yield pid, _folder_of(env, user, cwd)
+            yield pid, state_dir_of(user, env, cwd)
 
 
 def _has_our_config(setup: Setup, argv: list[str], env: Mapping[str, str], cwd: str) -> bool:
     options = dict(pairwise(argv)) | entry_env(argv)
     source, path = setup.workspace.source, setup.workspace.settings_path
     if named := options.get("--swap-config") or env.get("SIDECAR_SWAP_CONFIG"):
-        return source is not None and original(source_at(os.path.join(cwd, named))).resolved() == source.resolved()
+        return source is not None and leads_to(source_at(os.path.join(cwd, named)), source)
     if named := options.get("--config") or env.get("SIDECAR_CONFIG"):
         return path is not None and _is_same(os.path.join(cwd, named), path)
     return not os.environ.get("SIDECAR_CONFIG")
-
-
-def _folder_of(env: Mapping[str, str], user: int, cwd: str | None) -> str:
-    """What `core.paths.state_dir` gives another process."""
-    if chosen := env.get(_VARIABLE):
-        return os.path.normpath(os.path.join(cwd or "/", chosen))
-    with suppress(OSError):
-        if os.stat(SYSTEM_STATE).st_uid == user:
-            return SYSTEM_STATE
-    try:
-        home = pwd.getpwuid(user).pw_dir
-    except KeyError:
-        home = env.get("HOME", "/")
-    return os.path.join(home, ".local", "state", APP)
 
 
 def _is_same(path: str, other: str) -> bool:
