@@ -30,6 +30,7 @@ ENGINES = (*VLLM_VERSIONS, "0.20.2", "0.35.0", "sglang", "llama.cpp", "llama.cpp
 TOKEN_BYTES = 128 * KIB  # over all ranks
 AUTOMATIC_LENGTH = 8192
 _LIGHTEST = 300 * MIB
+_MIXED_CARDS = 0.4  # of the hosts with several, whose second card is of another size
 
 
 class Model(NamedTuple):
@@ -48,13 +49,18 @@ class Model(NamedTuple):
         context = card.context + card.nccl * (len(self.gpus) > 1)
         return context + self.weights + self.activations + cache + self.growth
 
-    def margin(self, card: Card) -> int:
+    def budget(self, card: Card) -> int:
+        return self.need(card) - card.context - self.growth
+
+    def margin(self, card: Card, smallest: Card) -> int:
         """What the engine insists on leaving free when it starts last, beyond its need."""
-        budget = self.need(card) - card.context - self.growth
+        budget = self.budget(card)
         if self.engine == "sglang":
             kept = int((budget - self.activations) * (1 / (self.value or 1) - 1)) - self.activations
         elif self.engine == "0.8.5":
             kept = int((1 - (self.value or 0.9)) * card.total)
+        elif self.engine in ("0.10.2", "0.20.2"):  # it checks for the same fraction of each card
+            kept = int(budget * (card.total / smallest.total - 1))
         else:
             kept = GIB * (self.engine == "0.35.0" or (self.engine == "llama.cpp" and not self.all_layers))
         return max(0, kept - self.growth)
@@ -62,8 +68,7 @@ class Model(NamedTuple):
 
 class Host(NamedTuple):
     seed: int
-    card: Card
-    cards: int
+    cards: list[Card]
     desktop: int  # on GPU0
     models: list[Model]
     router: str
@@ -71,9 +76,12 @@ class Host(NamedTuple):
 
     def spare_on(self, gpu: int) -> float:
         """For each model on the card, once all have their needs."""
-        here = [model for model in self.models if gpu in model.gpus]
-        needs = sum(model.need(self.card) for model in here) + max(model.margin(self.card) for model in here)
-        return (self.card.total - self.desktop * (gpu == 0) - needs) / len(here)
+        here, card = [model for model in self.models if gpu in model.gpus], self.cards[gpu]
+        margin = max(model.margin(card, self.smallest_of(model)) for model in here)
+        return (card.total - self.desktop * (gpu == 0) - sum(model.need(card) for model in here) - margin) / len(here)
+
+    def smallest_of(self, model: Model) -> Card:
+        return min((self.cards[gpu] for gpu in model.gpus), key=lambda card: card.total)
 
     @property
     def tightest(self) -> int:
@@ -118,7 +126,10 @@ def draw_host(seed: int) -> Host:
     orders = [tuple(models), tuple(reversed(models))]
     if count > 2:
         orders.append(tuple(models[1:] + models[:1]))
-    return Host(seed, kind, cards, desktop, models, draw.choice(("group", "matrix", "persistent")), orders)
+    router, kinds = draw.choice(("group", "matrix", "persistent")), [kind] * cards
+    if cards > 1 and draw.random() < _MIXED_CARDS:
+        kinds[1] = draw.choice([each for each in CARDS if each != kind])
+    return Host(seed, kinds, desktop, models, router, orders)
 
 
 class Run(NamedTuple):
@@ -189,7 +200,7 @@ def try_host(host: Host, engines: Engines, sidecar: list[str], folder: Path) -> 
     """Each order is a first launch: there is no daemon, probe or record."""
     first_port = free_ports(len(host.models))
     ports = {model.name: port for port, model in enumerate(host.models, first_port)}
-    with SimHost(folder, [host.card] * host.cards) as sim:
+    with SimHost(folder, host.cards) as sim:
         if host.desktop:
             sim.hold(0, host.desktop / MIB, name="Xorg", graphics=True)
         entries = {model.name: engines.entry(model, sim, ports[model.name]) for model in host.models}
@@ -204,6 +215,7 @@ def try_host(host: Host, engines: Engines, sidecar: list[str], folder: Path) -> 
         (folder / "llama-swap.yaml").write_text(json.dumps({"models": models, **_routing(host)}))
         (folder / "settings.yaml").write_text("swap_config: llama-swap.yaml\nprobe: false\n")
         base = clean_env() | sim.seams | {"SIDECAR_CONFIG": str(folder / "settings.yaml")}
+        base["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # without it, a launch on unequal cards is passed through
 
         def run(number: int, *, aided: bool) -> Run:
             state, log = {"SIDECAR_STATE_DIR": str(folder / f"state-{number}")}, ""
@@ -215,7 +227,9 @@ def try_host(host: Host, engines: Engines, sidecar: list[str], folder: Path) -> 
                     if not said.endswith("ready\n"):
                         return Run(started, False, 0, log)
                 answers = [_load(port) for port in ports.values()]
-                return Run(len(answers), all(answers), 1 - sim.gpus.free(host.tightest) / host.card.total, log)
+                return Run(
+                    len(answers), all(answers), 1 - sim.gpus.free(host.tightest) / host.cards[host.tightest].total, log
+                )
 
         numbers = range(len(host.orders))
         return Outcome(host, *([run(number, aided=aided) for number in numbers] for aided in (False, True)))
@@ -260,7 +274,8 @@ def measure_sharing(bench: Bench) -> Iterator[Row]:
         f"{len(fitting) - len(missed)} of {len(fitting)}; unaided, {sum(serves(each.unaided) for each in fitting)}",
         "all",
         not missed,
-        f"{len(tried)} seeded hosts of 1 to 8 simulated cards, some with a desktop, and 2 to 4 models on stand-ins for "
+        f"{len(tried)} seeded hosts of 1 to 8 simulated cards, some unequal or with a desktop, and 2 to 4 models on "
+        "stand-ins for "
         f"vLLM {', '.join(VLLM_VERSIONS)}, SGLang and llama.cpp. Each is started in 2 or 3 orders through "
         "`sidecar exec`, as a first launch with no probe, and then loaded. A host's need includes the largest margin "
         f"that one of its engines keeps.{f' Seeds that missed, with their spare memory: {misses}.' * bool(missed)}",

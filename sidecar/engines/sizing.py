@@ -39,8 +39,16 @@ class Sizing(Struct):
         """The sentence for a value that needs no change."""
         return f"{value:g} leaves {self._room_text(value)}."
 
-    def budget(self, card: GpuPlan, value: float) -> int:
+    def asked(self, card: GpuPlan, value: float) -> int:
+        """The budget that the value stands for, whether or not so much is free."""
         return math.ceil(value * self.base(card)) - self.charged(card)
+
+    def value_asking(self, card: GpuPlan, size: int) -> float:
+        """The highest value that asks for no more than `size` of this card."""
+        return round_down((size + self.charged(card)) / self.base(card))
+
+    def budget(self, card: GpuPlan, value: float) -> int:
+        return self.asked(card, value)
 
     def spendable(self, value: float) -> int:
         """Every rank gets the KV cache that the smallest budget allows."""
@@ -75,7 +83,7 @@ class Sizing(Struct):
         return structs.replace(self, cards=list(map(cleaned, self.cards)))
 
     def value_leaving(self, card: GpuPlan, room: int) -> float:
-        return round_down((card.available - card.reserve - room + self.charged(card)) / self.base(card))
+        return self.value_asking(card, card.available - card.reserve - room)
 
     def value_spending(self, size: int) -> float:
         """The lowest value that gives every rank a budget of `size`, given that budgets are rounded up."""

@@ -5,10 +5,18 @@ from sidecar.engines.sizing import Sizing
 
 
 class _FollowsFreeMemory(Sizing):
-    """A fuller card allows less, and every rank takes the KV cache that the fullest allows."""
+    """A fuller or smaller card allows less, and every rank takes the KV cache that the tightest allows."""
 
     def allowance(self, card: GpuPlan, value: float) -> int:
-        return super().budget(card, value)
+        return super().asked(card, value)
+
+    def asked(self, card: GpuPlan, value: float) -> int:
+        least = min(self.for_limiting_stage(each, Sizing.asked(self, each, value)) for each in self.cards)
+        return self.from_limiting_stage(card, least)
+
+    def value_asking(self, card: GpuPlan, size: int) -> float:
+        limit = self.for_limiting_stage(card, size)
+        return max(Sizing.value_asking(self, each, self.from_limiting_stage(each, limit)) for each in self.cards)
 
     def spendable(self, value: float) -> int:
         return min(self.for_limiting_stage(card, self.allowance(card, value)) for card in self.cards)
