@@ -14,6 +14,7 @@ Verdict = Literal["unchanged", "corrected", "will_not_fit", "passthrough"]
 Level = Literal["change", "warning", "advice", "info"]
 
 SAME_VALUE = 0.0005  # planned values have three decimals
+OVER_ITS_SHARE = 1.01  # as a multiple of the share; values are rounded, and a desktop moves
 
 
 class Figure(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sidecar.core.plans import CardShare, Figure, Finding, GpuPlan, Shortfall
+from sidecar.core.plans import OVER_ITS_SHARE, CardShare, Figure, Finding, GpuPlan, Shortfall
 from sidecar.core.readings import Holder
 from sidecar.core.text import listed
 from sidecar.core.units import MIB, size_text
@@ -228,6 +228,8 @@ def _no_value(draft: Draft) -> Iterator[Finding]:
 def share_text(share: CardShare, taken: int) -> str:
     """Completes "Lowers 0.9 to 0.45: "."""
     why = f"to leave room for {listed(share.beside)}" if share.beside else "for the capacity that it declares"
+    if not share.beside and taken > share.bytes * OVER_ITS_SHARE:
+        why = f"the least that it needs, though it declares only {size_text(share.bytes)}"
     return f"it is held to {size_text(taken)} of GPU{share.gpu}, {why}. `share: false` undoes this."
 
 

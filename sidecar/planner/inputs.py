@@ -29,7 +29,9 @@ class Sharing(Struct, kw_only=True):
     shares: list[CardShare] = []
     unknown: list[str] = []  # of itself and its companions, those whose size is not known
     short: Shortfall | None = None  # of its fullest combination
-    others_are_held: bool = False  # a running companion was held to its share, and would have left less without that
+    growth: list[CardShare] = []  # what the running models on each card have yet to take under load, at least
+    freed: dict[int, int] = {}  # by GPU, what running companions would have taken too, were they not held to shares
+    beside_fixed: list[CardShare] = []  # what is left of a card once companions that cannot adapt have come
     over_share: list[str] = []  # running companions that would be held to less at their next start
     router_is_known: bool = True
 

@@ -60,8 +60,10 @@ def _divide(members: tuple[tuple[CardFootprint, bool], ...], space: int) -> list
             break
     parts = _fill(needs, limits, space - margin)
     # A member that starts last can make do with its need, so what it has beyond that serves as its margin.
+    # The smallest margin stays free whichever starts last, so it is nobody's.
     lacking = max(card.margin - max(0, part - card.sure) for card, part in zip(cards, parts, strict=True))
-    return _fill(needs, limits, space - max(0, lacking)) if lacking < margin else parts
+    lacking = max(lacking, min(card.margin for card in cards))
+    return _fill(needs, limits, space - lacking) if lacking < margin else parts
 
 
 def _fill(needs: Sequence[int], limits: Sequence[tuple[int, int]], space: int) -> list[int]:
@@ -152,8 +154,9 @@ class SharedCard:
     @cached_property
     def _least_parts(self) -> dict[str, tuple[int, Combination]]:
         found = {model: (size, frozenset[str]()) for model, size in self._declared.items()}
-        if len(found) == len(self.members):  # llama-swap itself keeps their sum within the pool
-            return found
+        least = self._weights(lambda card: card.need - card.spare)
+        if all(self._declared.get(model, -1) >= size for model, size in least.items()):
+            return found  # llama-swap itself keeps their sum within the pool
         for model, size, combination in self._bounded() if self.combinations is None else self._exact():
             if model not in found or size < found[model][0]:
                 found[model] = size, combination

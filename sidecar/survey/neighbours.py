@@ -5,25 +5,23 @@ from functools import cache, cached_property, partial
 
 from msgspec import json, structs
 
-from sidecar.core.plans import CardShare
-from sidecar.core.readings import Holder, Snapshot
+from sidecar.core.plans import OVER_ITS_SHARE, CardShare
+from sidecar.core.readings import Snapshot
 from sidecar.core.settings import Settings
-from sidecar.host.processes import command_line, read_process
 from sidecar.occupancy.holders import Tenant, without_holders
-from sidecar.planner.footprints import CardFootprint, Footprint, footprint_of
+from sidecar.planner.footprints import Footprint, footprint_of
 from sidecar.planner.inputs import Sharing, desktop_rise
 from sidecar.planner.shares import MOST_PLACES, SharedCard, Space
 from sidecar.planner.together import shortfall
 from sidecar.state.store import Store, unless_broken
+from sidecar.survey.commitments import Commitments, held_by, with_unwrapped_named
 from sidecar.survey.inputs import ResolvedCommand, gather_inputs, known_probe
 from sidecar.survey.swap_lookup import RunningSwap
 from sidecar.swap.capacity import CapacityRouting
-from sidecar.swap.config import Entry, SwapConfig
+from sidecar.swap.config import SwapConfig
 from sidecar.swap.routing import Combination, GroupRouting
 from sidecar.swap.source import original
 from sidecar.swap.wrapping import is_wrapped, unwrap
-
-_OVER_ITS_SHARE = 1.01  # values are rounded, and a desktop moves
 
 
 class Neighbours:
@@ -83,7 +81,7 @@ class Neighbours:
         periods = unless_broken(self._store.card_periods) or {}
         return Space(
             free={gpu.index: gpu.free - self._settings.reserve.get(gpu.index, 0) for gpu in emptied.gpus},
-            residue=_held_by(snapshot, lambda holder: holder.kind == "sleeper"),
+            residue=held_by(snapshot, lambda holder: holder.kind == "sleeper"),
             rise={gpu.index: desktop_rise(gpu, periods.get(gpu.uuid, [])) for gpu in desktops},
         )
 
@@ -110,20 +108,18 @@ class Neighbours:
         if not resolved.settings.share or not routing.is_known:
             return Sharing(router_is_known=routing.is_known)
         if for_launch:  # a dry run has looked for them already
-            snapshot = _with_unwrapped_named(snapshot, self.config.models.values())
+            snapshot = with_unwrapped_named(snapshot, self.config.models.values())
         own = self._own_footprint(model, resolved, for_launch)
         ours = set(own.cards if own else self.totals if resolved.launch.gpus is None else resolved.launch.gpus)
-        held = _held_by(snapshot, lambda holder: holder.kind in ("model", "starting") and holder.model != model)
+        others = Commitments(model, snapshot, tenants, self._footprint_if_configured)
+        held = others.held
         strangers = (held.keys() & routing.overlapping(model)) - routing.companions(model, self.met)
         met = self.met | {frozenset((model, other)) for other in strangers if not ours.isdisjoint(held[other])}
         meant = routing.companions(model, met)
         companions = sorted(other for other in meant if not ours.isdisjoint(self.gpus_of(other)))
         unknown = [other for other in companions if not self._footprint(other)]
-        plans = (each.record.plan for each in tenants if each.record.model in held.keys() & set(companions))
-        are_held = any(
-            (each.code, each.level) == ("shared", "change") for plan in plans if plan for each in plan.findings
-        )
-        sharing = Sharing(companions=companions, unknown=unknown, others_are_held=are_held)
+        growth, freed = others.growth(sorted(ours)), others.freed(ours)
+        sharing = Sharing(companions=companions, unknown=unknown, growth=growth, freed=freed)
         if not own:
             return structs.replace(sharing, unknown=[resolved.model, *unknown] if companions else [])
         # With few combinations, a model's share follows from its own companions alone, which spares a launch the rest.
@@ -133,7 +129,7 @@ class Neighbours:
         for gpu in sorted(ours & self.totals.keys()):
             card = self.card(gpu, models, space, met, replaced)
             shares = [card.share_of(model)]
-            there = self._commitments(gpu, held | space.residue, model, tenants)
+            there = others.on(gpu, held | space.residue)
             if overgrown := [each for each in there if each.model in card.members and _exceeds_share(each, card)]:
                 shares.append(self.card(gpu, models, space, met, [*replaced, *overgrown]).share_of(model))
                 beside = shares[0].beside if shares[0] else []
@@ -143,6 +139,7 @@ class Neighbours:
                 shares.append(_what_is_left(own, running, gpu, space))
             if share := min(filter(None, shares), key=lambda each: each.bytes, default=None):
                 sharing.shares.append(share)
+                sharing.beside_fixed += _beside_fixed(card, share, held, space)
             fullest = next(each for each in card.fullest if model in each)
             sharing.short = sharing.short or shortfall([card.members[name] for name in fullest], gpu, space)
         return sharing
@@ -152,7 +149,7 @@ class Neighbours:
         model, ours = self.id_of(resolved), resolved.launch.gpus or []
         if model is None or not self.routing.is_known:
             return {}
-        held = _held_by(snapshot, lambda holder: True)
+        held = held_by(snapshot, lambda holder: True)
         to_come: dict[int, dict[str, int]] = {gpu: {} for gpu in ours}
         for other in self.routing.overlapping(model):
             footprint = self._footprint(other)
@@ -180,6 +177,9 @@ class Neighbours:
             self._footprints[model] = footprint if not footprint or self._is_held(model) else footprint.as_written()
         return self._footprints[model]
 
+    def _footprint_if_configured(self, model: str) -> Footprint | None:
+        return self._footprint(model) if model in self.config.models else None
+
     def _own_footprint(self, model: str, resolved: ResolvedCommand, for_launch: bool) -> Footprint | None:
         """The command that is being planned may differ from the entry's."""
         if not for_launch and resolved is self.resolved(model) and self._is_held(model):
@@ -202,46 +202,20 @@ class Neighbours:
         footprint = footprint_of(gather_inputs(resolved, empty, self._store, known_probe(resolved, empty, self._store)))
         return footprint and structs.replace(footprint, model=model)
 
-    def _commitments(
-        self, gpu: int, held: dict[str, dict[int, int]], model: str, tenants: Sequence[Tenant]
-    ) -> list[Footprint]:
-        """The models on a card at the size that they started with, with the growth that is still expected of them."""
-        found = []
-        for other, sizes in held.items():
-            if other == model or gpu not in sizes:
-                continue
-            footprint = self._footprint(other) if other in self.config.models else None
-            card = (footprint.cards.get(gpu) if footprint else None) or CardFootprint.fixed(0)
-            plans = (tenant.record.plan for tenant in tenants if tenant.record.model == other and tenant.held.get(gpu))
-            planned = (each for plan in plans if plan for each in plan.gpus if each.index == gpu and each.budget)
-            size = next((each.budget + each.overhead.bytes + each.strays.bytes for each in planned), sizes[gpu])
-            size = max(sizes[gpu], size + card.room)
-            spare = min(card.spare, size - sizes[gpu])
-            fixed = structs.replace(CardFootprint.fixed(size), least=size - spare, last=size - spare, spare=spare)
-            cards = (footprint.cards if footprint else {}) | {gpu: fixed}
-            found.append(Footprint(model=other, cards=cards, written=True))
-        return found
 
-
-def _with_unwrapped_named(snapshot: Snapshot, entries: Collection[Entry]) -> Snapshot:
-    """A companion that runs without the wrapper or a record would count twice: as an outsider, and with its share."""
-
-    def named(holder: Holder) -> Holder:
-        if holder.kind != "other" or not (process := holder.pid and read_process(holder.pid)):
-            return holder
-        lines = [command_line(each.pid) or [] for each in (process.id, *process.ancestors)]
-        # A script's command line starts with its interpreter, so only the arguments are compared.
-        tails = ((entry, line[1 - len(entry.argv) :]) for line in lines for entry in entries if entry.argv[1:])
-        entry = next((entry for entry, tail in tails if tail == entry.argv[1:]), None)
-        return structs.replace(holder, kind="model", model=entry.id) if entry else holder
-
-    gpus = [structs.replace(gpu, holders=list(map(named, gpu.holders))) for gpu in snapshot.gpus]
-    return structs.replace(snapshot, gpus=gpus)
+def _beside_fixed(card: SharedCard, share: CardShare, running: Collection[str], space: Space) -> list[CardShare]:
+    """Empty unless a companion is yet to come that takes its memory whatever is free, and leaves none unused."""
+    others = {name: card.members[name].cards[card.gpu] for name in share.beside if name in card.members}
+    fixed = [name for name, each in others.items() if each.need == each.ask and not (each.margin or each.room)]
+    if not (coming := [name for name in fixed if name not in running]):
+        return []
+    left = space.of(card.gpu, others) - sum(each.sure if name in fixed else each.least for name, each in others.items())
+    return [CardShare(gpu=card.gpu, bytes=left, beside=coming)]
 
 
 def _exceeds_share(running: Footprint, card: SharedCard) -> bool:
     share = card.share_of(running.model)
-    return share is not None and running.cards[card.gpu].ask > share.bytes * _OVER_ITS_SHARE
+    return share is not None and running.cards[card.gpu].ask > share.bytes * OVER_ITS_SHARE
 
 
 def _what_is_left(own: Footprint, running: Sequence[Footprint], gpu: int, space: Space) -> CardShare | None:
@@ -251,14 +225,3 @@ def _what_is_left(own: Footprint, running: Sequence[Footprint], gpu: int, space:
         return None
     left = size - sum(each.cards[gpu].ask for each in running)
     return CardShare(gpu=gpu, bytes=max(0, left), beside=sorted(each.model for each in running))
-
-
-def _held_by(snapshot: Snapshot, counts: Callable[[Holder], bool]) -> dict[str, dict[int, int]]:
-    """Bytes by model and GPU."""
-    held: dict[str, dict[int, int]] = {}
-    for gpu in snapshot.gpus:
-        for holder in gpu.holders:
-            if holder.model and holder.bytes and counts(holder):
-                sizes = held.setdefault(holder.model, {})
-                sizes[gpu.index] = sizes.get(gpu.index, 0) + holder.bytes
-    return held

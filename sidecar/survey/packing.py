@@ -90,7 +90,7 @@ def _use_of(card: SharedCard, cards: dict[int, SharedCard], total: int, space: S
         asks = {gpu: each.ask for gpu, each in member.cards.items() if gpu in cards and each.ask}
         part = min((most(member.model, gpu) / ask for gpu, ask in asks.items()), default=1)
         here = member.cards[card.gpu]
-        return min(here.ask, max(here.least, round(here.ask * part)))
+        return min(here.ask, max(here.sure, round(here.ask * part)))
 
     # A model that does not even fit alone has its own plan to say so.
     combination: Combination = next((each for each in card.fullest if len(each) > 1 or card.fits(each)), frozenset())

@@ -59,6 +59,11 @@ def half_a_card():
     return Sharing(companions=["b"], shares=[CardShare(gpu=0, bytes=RTX_3090 // 2, beside=["b"])])
 
 
+def beside_a_growing_model():
+    growth = Sharing(growth=[CardShare(gpu=0, bytes=2 * GIB, beside=["b"])])
+    return inputs([gpu(0, 8 * GIB, kind="model", model="b")], sharing=growth)
+
+
 def needing(share):
     """A model that needs this share of a 3090 to hold its context, give or take very little."""
     return size(share * RTX_3090 - 512 * MIB, doubt=2 * MIB)
@@ -83,6 +88,7 @@ CASES = {
     "hold_context": (lambda: inputs(cards(2, 1750 * MIB), model_size=needing(0.87)), 0.881, "thin_room"),
     "trade_room_for_context": (lambda: inputs(cards(1, 3 * GIB), model_size=needing(0.84)), 0.84, "thin_room"),
     "retry_lone_refusal": (refused_once, 0.9, "retried"),
+    "spare_running_models": (beside_a_growing_model, 0.541, "shared"),
     "await_leavers": (lambda: inputs([gpu(0, 13 * GIB, kind="leaving")]), 0.9, "kept_for_leavers"),
     "hold_to_share": (lambda: inputs(cards(1), model_size=size(5 * GIB), sharing=half_a_card()), 0.445, "shared"),
     "keep_last_value": (desktop_moved_a_little, 0.817, "refused"),

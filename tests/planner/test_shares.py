@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sidecar.core.plans import CardShare
+from sidecar.core.records import Seen
 from sidecar.core.units import GIB, MIB
 from sidecar.planner.capacity import capacities
 from sidecar.planner.footprints import CardFootprint, Footprint
@@ -16,7 +17,7 @@ from sidecar.planner.plan import make_plan
 from sidecar.planner.shares import SharedCard, Space, declared_bytes
 from sidecar.planner.together import fitting_sets, shortfall
 from tests.support.configs import load
-from tests.support.planning import gpu, inputs, size
+from tests.support.planning import after, gpu, inputs, on, size
 
 
 def elastic(model, need, ask, *, written=False, margin=0, most=None, gpus=(0,)):
@@ -175,7 +176,7 @@ def test_recommended_capacities_hold_each_need_and_keep_out_no_set_that_fits(siz
 )
 def test_a_tight_share_keeps_the_pessimistic_size_unless_it_would_have_had_less_unaided(kind, regime, held, doubt):
     sharing = Sharing(companions=["b"], shares=[CardShare(gpu=0, bytes=6 * GIB, beside=["b"])])
-    sharing.others_are_held = held
+    sharing.freed = {0: 18 * GIB} if held else {}
     cards, doubtful = [gpu(0, 4 * GIB, kind=kind)], size(5 * GIB, doubt=GIB)
     plan = make_plan(inputs(cards, regime=regime, model_size=doubtful, sharing=sharing))
     assert plan.gpus[0].budget == pytest.approx(5 * GIB + 512 * MIB + 256 * MIB + doubt, abs=25 * MIB)
@@ -189,3 +190,58 @@ def test_a_model_that_must_exceed_its_share_says_who_may_run_short(share, mode, 
     # 6 GiB at the pessimistic end, 0.5 of cache, 0.25 of slack, 0.3 of CUDA context and 1 of room
     text = "To be sure to start, it takes 1.05 GiB more than its share of GPU0, so b may run short."
     assert said == [text] * is_warned
+
+
+def test_a_margin_that_every_member_keeps_is_nobodys_share():
+    assert shares_of(elastic("a", 10, 90, margin=10), elastic("b", 10, 90, margin=10)) == {"a": 45, "b": 45}
+    assert shares_of(elastic("a", 10, 90, margin=10), elastic("b", 10, 90)) == {"a": 50, "b": 50}
+
+
+def beside_growth(non_kv, regime="C2", value=0.9, freed=0):
+    """A running model holds half the card, and has 1 GiB to come."""
+    sharing = Sharing(growth=[CardShare(gpu=0, bytes=GIB, beside=["b"])], freed={0: freed} if freed else {})
+    half = gpu(0, 12 * GIB, total=24 * GIB + 300 * MIB, kind="model", model="b")
+    return inputs([half], value, regime=regime, model_size=size(non_kv * GIB), sharing=sharing)
+
+
+@pytest.mark.parametrize(
+    ("non_kv", "budget"),
+    [(9, 10.5), (10.3, 10.5), (10.75, 10.75), (11.2, None)],
+    ids=["its doubt goes", "its likely size goes", "its own room goes", "the running model's room stays"],
+)
+def test_what_a_refused_launch_gives_up_for_a_running_model(non_kv, budget):
+    plan = make_plan(beside_growth(non_kv))
+    assert (plan.verdict == "will_not_fit") == (budget is None)
+    assert not plan.has_finding("beyond_share")
+    assert plan.has_finding("thin_room") == (budget == 10.75)
+    if budget:
+        assert plan.gpus[0].budget == pytest.approx(budget * GIB, abs=25 * MIB)
+
+
+def test_a_learned_size_is_not_given_up_for_its_own_room():
+    seen = Seen(ready_after=9, outcome="stopped", kv_bytes=int(0.9 * 24.293 * GIB - 10 * GIB), kv_tokens=194_368)
+    given = beside_growth(10)
+    learned = after(on(given, [gpu(0, total=24 * GIB + 300 * MIB)]), seen)
+    plan = make_plan(on(learned, given.snapshot.gpus))
+    assert (plan.non_kv.source, plan.gpus[0].budget) == ("learned", pytest.approx(10.75 * GIB, abs=25 * MIB))
+
+
+@pytest.mark.parametrize(
+    ("regime", "value", "freed", "is_lowered"),
+    [
+        ("C2", 0.45, 0, False),
+        ("C2", 0.45, GIB // 2, False),
+        ("C2", 0.45, 2 * GIB, True),
+        ("D", None, 0, False),
+        ("D", None, GIB, False),
+        ("D", None, 3 * GIB, True),
+    ],
+)
+def test_a_launch_that_would_start_unaided_gives_up_nothing_for_a_running_model(regime, value, freed, is_lowered):
+    assert make_plan(beside_growth(9, regime, value, freed)).has_finding("shared") == is_lowered
+
+
+def test_a_rescue_leaves_a_running_model_its_growth():
+    given = beside_growth(9)
+    given.launch.guard_only = True
+    assert make_plan(given).changes.rescue.room == 2 * GIB

@@ -19,6 +19,7 @@ RULES: tuple[Callable[[Draft], None], ...] = (
     limits.hold_context,
     limits.trade_room_for_context,
     limits.retry_lone_refusal,
+    sharing.spare_running_models,
     limits.await_leavers,
     sharing.hold_to_share,
     limits.keep_last_value,

@@ -63,7 +63,8 @@ def add_rescue(draft: Draft) -> None:
     elif GUARD not in draft.omitted and not draft.omits(GUARD):
         # Where the plan gave up room to hold the context, so must a rescue.
         is_squeezed = draft.squeezed and sizing.passes(value)
-        room = sizing.room(sizing.tightest(value), value) if is_squeezed else draft.wanted.bytes
+        growth = max((each.bytes for each in inputs.sharing.growth), default=0)
+        room = sizing.room(sizing.tightest(value), value) if is_squeezed else draft.wanted.bytes + growth
         draft.rescue = Rescue(max(0, room) + _reserve(inputs), least)
         draft.findings += _about_the_rescue(inputs, draft.rescue, is_loaded=draft.guard != "off")
 

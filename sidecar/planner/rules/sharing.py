@@ -1,6 +1,8 @@
-"""The rule that holds a model to its share of its cards. `planner.shares` works the shares out."""
+"""The rules for a card that several models use. `planner.shares` works the shares out."""
 
 from collections.abc import Iterator
+
+from msgspec import structs
 
 from sidecar.core.demand import NEEDED_CONTEXT
 from sidecar.core.plans import Finding, GpuPlan, Need
@@ -43,8 +45,7 @@ def needed_values(draft: Draft) -> tuple[float, float, float] | None:
 
 def size_at(draft: Draft, card: GpuPlan, value: float) -> int:
     """All that the model takes of a card at that value, whether or not so much is free."""
-    budget = round(value * draft.sizing.base(card)) - draft.sizing.charged(card)
-    return budget + _beside_the_budget(draft, card)
+    return draft.sizing.asked(card, value) + _beside_the_budget(draft, card)
 
 
 def _beside_the_budget(draft: Draft, card: GpuPlan) -> int:
@@ -56,6 +57,48 @@ def needs_of(draft: Draft) -> list[Need]:
     if not (draft.kv and (values := needed_values(draft))):
         return []
     return [Need(card.index, size_at(draft, card, values[1]), draft.kv.source) for card in draft.sizing.cards]
+
+
+def _with_slack(draft: Draft, value: float) -> float:
+    return round_down(value + draft.slack / min(map(draft.sizing.base, draft.sizing.cards)))
+
+
+def _fails_unaided(draft: Draft, hopeful: float) -> bool:
+    """Whether it could not have started without the sidecar. `hopeful` is the least value that it may start with."""
+    sizing, freed = draft.sizing, draft.inputs.sharing.freed
+    cards = [structs.replace(card, available=card.available - freed.get(card.index, 0)) for card in sizing.cards]
+    unaided = structs.replace(sizing, cards=cards)
+    is_too_small = bool(freed) and unaided.spendable(draft.requested) < sizing.spendable(hopeful)
+    return is_too_small or not unaided.passes(draft.requested)
+
+
+def spare_running_models(draft: Draft) -> None:
+    """A launch that starts only thanks to the sidecar must not cost a model that is serving its room for load.
+
+    It gives up the doubt about its size first, since a start with too little cache harms no one and shows that size.
+    """
+    sizing, growth = draft.sizing, {each.gpu: each for each in draft.inputs.sharing.growth}
+    cards = [card for card in sizing.cards if card.index in growth]
+    if not cards or draft.args.kv_cache_bytes or draft.why == "retried" or not (values := needed_values(draft)):
+        return
+    hopeful, likely, _ = values
+    if not _fails_unaided(draft, hopeful):
+        return
+
+    def leaving(card: GpuPlan, room: int = 0) -> float:
+        return sizing.value_asking(card, card.available - growth[card.index].bytes - room)
+
+    card, room = min(cards, key=leaving), room_for_load(draft) - spare_room(draft)
+    value = max(
+        leaving(card, room), _with_slack(draft, likely) if draft.kv and draft.kv.source == "learned" else hopeful
+    )
+    if not sizing.passes(draft.requested):  # if this is too little, it is refused as it would have been anyway
+        value = min(value, leaving(card))
+    if sizing.budget(card, value) >= sizing.budget(card, draft.value):
+        return
+    draft.choose(value, "shared", share_text(growth[card.index], size_at(draft, card, value)))
+    draft.reserve({gpu: each.bytes for gpu, each in growth.items()})
+    draft.squeezed = value > leaving(card, room)
 
 
 def hold_to_share(draft: Draft) -> None:
@@ -70,22 +113,35 @@ def hold_to_share(draft: Draft) -> None:
         return
 
     def cap(card: GpuPlan, more: int = 0) -> float:
-        budget = shares[card.index].bytes + more - _beside_the_budget(draft, card)
-        return round_down((budget + sizing.charged(card)) / sizing.base(card))
+        return sizing.value_asking(card, shares[card.index].bytes + more - _beside_the_budget(draft, card))
 
     card = min(cards, key=cap)
-    _, likely, floor = values
-    loses_nothing = draft.inputs.sharing.others_are_held or not sizing.passes(draft.requested)
-    if loses_nothing and any(holder.kind in ("model", "starting") for holder in card.holders):
-        with_slack = round_down(likely + draft.slack / sizing.base(card))
+    hopeful, likely, floor = values
+    if _fails_unaided(draft, hopeful) and any(holder.kind in ("model", "starting") for holder in card.holders):
+        with_slack = _with_slack(draft, likely)
         floor = min(floor, max(with_slack, cap(card, spare_room(draft))))
     value = max(cap(card), floor)
     if sizing.budget(card, value) >= sizing.budget(card, draft.value):
         return
     value = max(without_raising(draft, value), floor)
+    if crowding := _crowding_companions(draft, value):
+        text = "the least value that is sure to start would then leave too little room for load"
+        draft.note(
+            "not_shared", "warning", f"It leaves no room for {listed(crowding)} until it has been watched: {text}."
+        )
+        return
     draft.squeezed = False
     draft.choose(value, "shared", share_text(shares[card.index], size_at(draft, card, value)))
     draft.reserve({each.index: max(0, sizing.room(each, value) - room_for_load(draft)) for each in cards})
+
+
+def _crowding_companions(draft: Draft, value: float) -> list[str]:
+    """Those that the value would let start, and that would take the room which doubt about its size has cut into."""
+    cards = {card.index: card for card in draft.sizing.cards}
+    for left in draft.inputs.sharing.beside_fixed if draft.kv and draft.kv.source != "learned" else ():
+        if left.gpu in cards and size_at(draft, cards[left.gpu], value) - spare_room(draft) > left.bytes:
+            return left.beside
+    return []
 
 
 def beyond_its_share(draft: Draft) -> Iterator[Finding]:
@@ -93,6 +149,8 @@ def beyond_its_share(draft: Draft) -> Iterator[Finding]:
     cards = {card.index: card for card in draft.sizing.cards}
     shares = [share for share in draft.inputs.sharing.shares if share.beside and share.gpu in cards]
     if draft.why != "shared" or not draft.applies_value or not shares:
+        return
+    if not (values := needed_values(draft)) or draft.value < values[2]:  # it has given up being sure
         return
     excess = {share.gpu: size_at(draft, cards[share.gpu], draft.value) - share.bytes for share in shares}
     share = max(shares, key=lambda each: excess[each.gpu])
