@@ -59,6 +59,10 @@ def needs_of(draft: Draft) -> list[Need]:
     return [Need(card.index, size_at(draft, card, values[1]), draft.kv.source) for card in draft.sizing.cards]
 
 
+def _is_learned(draft: Draft) -> bool:
+    return draft.kv is not None and draft.kv.source == "learned"
+
+
 def _with_slack(draft: Draft, value: float) -> float:
     return round_down(value + draft.slack / min(map(draft.sizing.base, draft.sizing.cards)))
 
@@ -89,13 +93,13 @@ def spare_running_models(draft: Draft) -> None:
         return sizing.value_asking(card, card.available - growth[card.index].bytes - room)
 
     card, room = min(cards, key=leaving), room_for_load(draft) - spare_room(draft)
-    value = max(
-        leaving(card, room), _with_slack(draft, likely) if draft.kv and draft.kv.source == "learned" else hopeful
-    )
+    floor = _with_slack(draft, likely) if _is_learned(draft) else hopeful
+    value = max(leaving(card, room), floor)
     if not sizing.passes(draft.requested):  # if this is too little, it is refused as it would have been anyway
         value = min(value, leaving(card))
     if sizing.budget(card, value) >= sizing.budget(card, draft.value):
         return
+    value = max(without_raising(draft, value), min(value, floor))
     draft.choose(value, "shared", share_text(growth[card.index], size_at(draft, card, value)))
     draft.reserve({gpu: each.bytes for gpu, each in growth.items()})
     draft.squeezed = value > leaving(card, room)
@@ -124,11 +128,12 @@ def hold_to_share(draft: Draft) -> None:
     if sizing.budget(card, value) >= sizing.budget(card, draft.value):
         return
     value = max(without_raising(draft, value), floor)
-    if crowding := _crowding_companions(draft, value):
-        text = "the least value that is sure to start would then leave too little room for load"
-        draft.note(
-            "not_shared", "warning", f"It leaves no room for {listed(crowding)} until it has been watched: {text}."
+    if not _is_learned(draft) and (crowding := _crowding_companions(draft, value)):
+        text = (
+            f"It leaves no room for {listed(crowding)} until it has been watched: the least value that is sure to "
+            "start would then leave too little room for load."
         )
+        draft.note("not_shared", "warning", text)
         return
     draft.squeezed = False
     draft.choose(value, "shared", share_text(shares[card.index], size_at(draft, card, value)))
@@ -138,7 +143,7 @@ def hold_to_share(draft: Draft) -> None:
 def _crowding_companions(draft: Draft, value: float) -> list[str]:
     """Those that the value would let start, and that would take the room which doubt about its size has cut into."""
     cards = {card.index: card for card in draft.sizing.cards}
-    for left in draft.inputs.sharing.beside_fixed if draft.kv and draft.kv.source != "learned" else ():
+    for left in draft.inputs.sharing.beside_fixed:
         if left.gpu in cards and size_at(draft, cards[left.gpu], value) - spare_room(draft) > left.bytes:
             return left.beside
     return []
