@@ -45,7 +45,7 @@ class Sizing(Struct):
 
     def value_asking(self, card: GpuPlan, size: int) -> float:
         """The highest value that asks for no more than `size` of this card."""
-        return round_down((size + self.charged(card)) / self.base(card))
+        return min(1.0, round_down((size + self.charged(card)) / self.base(card)))
 
     def budget(self, card: GpuPlan, value: float) -> int:
         return self.asked(card, value)

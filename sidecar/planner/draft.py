@@ -57,6 +57,11 @@ class Draft:
         """`reason` completes "Lowers 0.9 to 0.85: ", "Raises 0.5 to 0.9: " or "Keeps 0.9: "."""
         self.value, self.why, self.reason = value, why, reason
 
+    @property
+    def is_kept_on_trial(self) -> bool:
+        """The sums say that the user's value fails, but a rule has found that they may not hold at the start."""
+        return self.why in ("kept_for_leavers", "retried")
+
     def note(self, code: str, level: Level, text: str) -> None:
         self.findings.append(Finding(code, level, text))
 

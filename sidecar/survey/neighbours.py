@@ -209,8 +209,9 @@ def _beside_fixed(card: SharedCard, share: CardShare, running: Collection[str], 
     fixed = [name for name, each in others.items() if each.need == each.ask and not (each.margin or each.room)]
     if not (coming := [name for name in fixed if name not in running]):
         return []
-    left = space.of(card.gpu, others) - sum(each.sure if name in fixed else each.least for name, each in others.items())
-    return [CardShare(gpu=card.gpu, bytes=left, beside=coming)]
+    # A fixed size counts with half of its doubt, as room for load does.
+    sizes = (each.sure - each.spare // 2 if name in fixed else each.least for name, each in others.items())
+    return [CardShare(gpu=card.gpu, bytes=space.of(card.gpu, others) - sum(sizes), beside=coming)]
 
 
 def _exceeds_share(running: Footprint, card: SharedCard) -> bool:

@@ -78,7 +78,7 @@ def test_the_strays_of_a_running_model_do_not_count_as_its_growth(sim):
     assert (values[0] - values[1]) * RTX_3090.total == pytest.approx(0.39 * GIB, abs=0.03 * GIB)
 
 
-@pytest.mark.parametrize(("weights_mib", "leaves_room"), [(9000, True), (10_300, False)])
+@pytest.mark.parametrize(("weights_mib", "leaves_room"), [(10_100, True), (10_300, False)])
 def test_no_room_is_left_for_a_fixed_model_that_would_then_take_the_room_for_load(sim, weights_mib, leaves_room):
     with together(sim([RTX_3090])) as site:
         site.add_model("a", value=None, weights_mib=9000)

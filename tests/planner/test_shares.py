@@ -6,8 +6,10 @@ from itertools import combinations
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
 
 from sidecar.core.plans import CardShare
+from sidecar.core.readings import Holder
 from sidecar.core.records import Seen
 from sidecar.core.units import GIB, MIB
 from sidecar.planner.capacity import capacities
@@ -212,6 +214,7 @@ def beside_growth(non_kv, regime="C2", value=0.9, freed=0):
 def test_what_a_refused_launch_gives_up_for_a_running_model(non_kv, budget):
     plan = make_plan(beside_growth(non_kv))
     assert (plan.verdict == "will_not_fit") == (budget is None)
+    assert plan.has_finding("spares_running") == (budget is None)
     assert not plan.has_finding("beyond_share")
     assert plan.has_finding("thin_room") == (budget == 10.75)
     if budget:
@@ -245,3 +248,33 @@ def test_a_rescue_leaves_a_running_model_its_growth():
     given = beside_growth(9)
     given.launch.guard_only = True
     assert make_plan(given).changes.rescue.room == 2 * GIB
+
+
+def test_a_model_that_is_too_large_anyway_is_not_said_to_spare_a_running_one():
+    plan = make_plan(beside_growth(13))
+    assert (plan.verdict, plan.has_finding("spares_running")) == ("will_not_fit", False)
+
+
+def test_a_launch_that_has_started_so_before_still_does_and_names_whose_room_it_takes():
+    given = beside_growth(11.2)
+    served = after(structs.replace(given, sharing=Sharing()), Seen(ready_after=9, outcome="stopped"))
+    plan, again = make_plan(served), make_plan(structs.replace(served, sharing=given.sharing))
+    assert (again.verdict, again.utilization.planned) == ("corrected", plan.utilization.planned)
+    assert "takes the room that b may need under load" in " ".join(again.reasons)
+
+
+def test_memory_on_its_way_back_is_awaited_beside_a_running_model_too():
+    given = beside_growth(5, value=0.8)
+    given.snapshot.gpus[0].holders[0].bytes = 3 * GIB
+    given.snapshot.gpus[0].holders.append(Holder(pid=7, name="vllm", bytes=13 * GIB, kind="leaving"))
+    given.snapshot.gpus[0].free -= 4 * GIB
+    plan = make_plan(given)
+    assert (plan.utilization.planned, plan.has_finding("kept_for_leavers")) == (0.8, True)
+
+
+@pytest.mark.parametrize("regime", ["A", "C2", "D"])
+def test_max_stays_a_fraction_where_only_the_larger_card_has_a_reserve(regime):
+    unequal = [gpu(0, total=24 * GIB), gpu(1, total=48 * GIB)]
+    plan = make_plan(inputs(unequal, 0.5, regime=regime, mode="max", reserve={1: 2 * GIB}))
+    assert 0.9 < plan.utilization.planned <= 1
+    assert plan.gpus[1].room >= 2 * GIB

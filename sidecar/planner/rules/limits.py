@@ -141,7 +141,7 @@ def keep_last_value(draft: Draft) -> None:
 
 def give_up(draft: Draft) -> None:
     """The command then runs as written: a wrong refusal by the sidecar would never be put right."""
-    if draft.why in ("kept_for_leavers", "retried") or not draft.cannot_start(draft.value):
+    if draft.is_kept_on_trial or not draft.cannot_start(draft.value):
         return
     if draft.cannot_start(draft.requested):
         draft.choose(draft.requested, "no_value", "no value would start it.")

@@ -83,10 +83,10 @@ def spare_running_models(draft: Draft) -> None:
     """
     sizing, growth = draft.sizing, {each.gpu: each for each in draft.inputs.sharing.growth}
     cards = [card for card in sizing.cards if card.index in growth]
-    if not cards or draft.args.kv_cache_bytes or draft.why == "retried" or not (values := needed_values(draft)):
+    if not cards or draft.args.kv_cache_bytes or not (values := needed_values(draft)):
         return
     hopeful, likely, _ = values
-    if not _fails_unaided(draft, hopeful):
+    if draft.is_kept_on_trial or draft.cannot_start(draft.value) or not _fails_unaided(draft, hopeful):
         return
 
     def leaving(card: GpuPlan, room: int = 0) -> float:
@@ -99,6 +99,13 @@ def spare_running_models(draft: Draft) -> None:
         value = min(value, leaving(card))
     if sizing.budget(card, value) >= sizing.budget(card, draft.value):
         return
+    if draft.cannot_start(value):
+        room_of = f"the room that {listed(growth[card.index].beside)} may need under load"
+        if draft.inputs.started_with_no_more():
+            draft.note("crowds_running", "warning", f"It has started with no more free memory, but takes {room_of}.")
+            return
+        text = f"A lower value might start it, but would take {room_of}. `share: false` allows that."
+        draft.note("spares_running", "warning", text)
     value = max(without_raising(draft, value), min(value, floor))
     draft.choose(value, "shared", share_text(growth[card.index], size_at(draft, card, value)))
     draft.reserve({gpu: each.bytes for gpu, each in growth.items()})
