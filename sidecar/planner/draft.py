@@ -40,6 +40,7 @@ class Draft:
 
         self.value = requested
         self.why, self.reason = "fine", ""  # the code and the words of the last rule that chose the value
+        self.on_trial = False  # the value is to be tried even if the sums say that it fails
         self.may_raise = inputs.settings.mode == "max"
         self.squeezed = False  # headroom was given up to hold the context
         self.guard: GuardLevel = "off"
@@ -53,14 +54,9 @@ class Draft:
         self._reserved: list[Mapping[int, int]] = [inputs.settings.reserve, self.strays.late]
         self.resize()
 
-    def choose(self, value: float, why: str, reason: str) -> None:
+    def choose(self, value: float, why: str, reason: str, *, on_trial: bool = False) -> None:
         """`reason` completes "Lowers 0.9 to 0.85: ", "Raises 0.5 to 0.9: " or "Keeps 0.9: "."""
-        self.value, self.why, self.reason = value, why, reason
-
-    @property
-    def is_kept_on_trial(self) -> bool:
-        """The sums say that the user's value fails, but a rule has found that they may not hold at the start."""
-        return self.why in ("kept_for_leavers", "retried")
+        self.value, self.why, self.reason, self.on_trial = value, why, reason, on_trial
 
     def note(self, code: str, level: Level, text: str) -> None:
         self.findings.append(Finding(code, level, text))

@@ -208,15 +208,15 @@ def beside_growth(non_kv, regime="C2", value=0.9, freed=0):
 
 @pytest.mark.parametrize(
     ("non_kv", "budget"),
-    [(9, 10.5), (10.3, 10.5), (10.75, 10.75), (11.2, None)],
-    ids=["its doubt goes", "its likely size goes", "its own room goes", "the running model's room stays"],
+    [(9, 10.5), (10.3, 10.5), (10.75, 10.5), (11.2, None)],
+    ids=["its doubt goes", "its likely size goes", "what is left is tried", "the running model's room stays"],
 )
 def test_what_a_refused_launch_gives_up_for_a_running_model(non_kv, budget):
     plan = make_plan(beside_growth(non_kv))
     assert (plan.verdict == "will_not_fit") == (budget is None)
     assert plan.has_finding("spares_running") == (budget is None)
     assert not plan.has_finding("beyond_share")
-    assert plan.has_finding("thin_room") == (budget == 10.75)
+    assert plan.has_finding("context_doubtful") == (budget is not None)
     if budget:
         assert plan.gpus[0].budget == pytest.approx(budget * GIB, abs=25 * MIB)
 

@@ -77,7 +77,7 @@ def retry_lone_refusal(draft: Draft) -> None:
     else:
         draft.squeezed = False
         reason = "it was refused only once, for a cause that was not seen, and no lower value is sure to start."
-        draft.choose(draft.requested, "retried", reason)
+        draft.choose(draft.requested, "retried", reason, on_trial=True)
 
 
 def _take_back_to(draft: Draft, value: float) -> None:
@@ -111,7 +111,8 @@ def await_leavers(draft: Draft) -> None:
     if all(later.room(card, requested) >= 0 for card in cards):
         holders = holders_text(sizing.tightest(requested))
         draft.squeezed = False
-        draft.choose(requested, "kept_for_leavers", f"the memory that it lacks is on its way back. {holders}")
+        reason = f"the memory that it lacks is on its way back. {holders}"
+        draft.choose(requested, "kept_for_leavers", reason, on_trial=True)
 
 
 def keep_last_value(draft: Draft) -> None:
@@ -141,7 +142,7 @@ def keep_last_value(draft: Draft) -> None:
 
 def give_up(draft: Draft) -> None:
     """The command then runs as written: a wrong refusal by the sidecar would never be put right."""
-    if draft.is_kept_on_trial or not draft.cannot_start(draft.value):
+    if draft.on_trial or not draft.cannot_start(draft.value):
         return
     if draft.cannot_start(draft.requested):
         draft.choose(draft.requested, "no_value", "no value would start it.")

@@ -86,28 +86,29 @@ def spare_running_models(draft: Draft) -> None:
     if not cards or draft.args.kv_cache_bytes or not (values := needed_values(draft)):
         return
     hopeful, likely, _ = values
-    if draft.is_kept_on_trial or draft.cannot_start(draft.value) or not _fails_unaided(draft, hopeful):
+    if draft.on_trial or draft.cannot_start(draft.value) or not _fails_unaided(draft, hopeful):
         return
 
     def leaving(card: GpuPlan, room: int = 0) -> float:
         return sizing.value_asking(card, card.available - growth[card.index].bytes - room)
 
     card, room = min(cards, key=leaving), room_for_load(draft) - spare_room(draft)
-    floor = _with_slack(draft, likely) if _is_learned(draft) else hopeful
-    value = max(leaving(card, room), floor)
+    # An estimate may be too high, so what is left is tried wherever the model is close to fitting.
+    on_trial = not _is_learned(draft) and not draft.cannot_start(leaving(card))
+    floor = 0 if on_trial else _with_slack(draft, likely) if _is_learned(draft) else hopeful
+    value = max(without_raising(draft, leaving(card, room)), floor)
     if not sizing.passes(draft.requested):  # if this is too little, it is refused as it would have been anyway
         value = min(value, leaving(card))
     if sizing.budget(card, value) >= sizing.budget(card, draft.value):
         return
-    if draft.cannot_start(value):
-        room_of = f"the room that {listed(growth[card.index].beside)} may need under load"
-        if draft.inputs.started_with_no_more():
-            draft.note("crowds_running", "warning", f"It has started with no more free memory, but takes {room_of}.")
-            return
-        text = f"A lower value might start it, but would take {room_of}. `share: false` allows that."
+    their_room = f"the room that {listed(growth[card.index].beside)} may need under load"
+    if value < likely and draft.inputs.started_with_no_more():
+        draft.note("crowds_running", "warning", f"It has started with no more free memory, but takes {their_room}.")
+        return
+    if draft.cannot_start(value) and not on_trial:
+        text = f"A lower value might start it, but would take {their_room}. `share: false` allows that."
         draft.note("spares_running", "warning", text)
-    value = max(without_raising(draft, value), min(value, floor))
-    draft.choose(value, "shared", share_text(growth[card.index], size_at(draft, card, value)))
+    draft.choose(value, "shared", share_text(growth[card.index], size_at(draft, card, value)), on_trial=on_trial)
     draft.reserve({gpu: each.bytes for gpu, each in growth.items()})
     draft.squeezed = value > leaving(card, room)
 
