@@ -49,12 +49,9 @@ class Model(NamedTuple):
         context = card.context + card.nccl * (len(self.gpus) > 1)
         return context + self.weights + self.activations + cache + self.growth
 
-    def budget(self, card: Card) -> int:
-        return self.need(card) - card.context - self.growth
-
     def margin(self, card: Card, smallest: Card) -> int:
         """What the engine insists on leaving free when it starts last, beyond its need."""
-        budget = self.budget(card)
+        budget = self.need(card) - card.context - self.growth
         if self.engine == "sglang":
             kept = int((budget - self.activations) * (1 / (self.value or 1) - 1)) - self.activations
         elif self.engine == "0.8.5":

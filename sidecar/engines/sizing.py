@@ -1,6 +1,7 @@
 """How an engine turns its fraction into bytes on each card, and back."""
 
 import math
+from collections.abc import Mapping
 
 from msgspec import Struct, structs
 
@@ -81,6 +82,11 @@ class Sizing(Struct):
             return structs.replace(card, available=card.total - own, strays=Figure(0), reserve=0)
 
         return structs.replace(self, cards=list(map(cleaned, self.cards)))
+
+    def with_more_available(self, sizes: Mapping[int, int]) -> "Sizing":
+        """With so many more bytes on each GPU, or fewer if they are negative."""
+        cards = [structs.replace(card, available=card.available + sizes.get(card.index, 0)) for card in self.cards]
+        return structs.replace(self, cards=cards)
 
     def value_leaving(self, card: GpuPlan, room: int) -> float:
         return self.value_asking(card, card.available - card.reserve - room)

@@ -111,6 +111,11 @@ class Draft:
         return self.kv.tokens(sizing.spendable(self.value)) if self.kv else None
 
     @property
+    def is_learned(self) -> bool:
+        """Whether the model's size comes from a watched launch."""
+        return self.kv is not None and self.kv.source == "learned"
+
+    @property
     def wanted(self) -> Figure:
         """The headroom that load needs."""
         return self.headroom.wanted(closely=self.may_raise)

@@ -1,6 +1,7 @@
 """What the models that are on the cards hold, and what they have yet to take."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cache, partial
 
 from msgspec import structs
 
@@ -23,6 +24,7 @@ class Commitments:
         self._own, self._tenants, self._footprint_of = own, tenants, footprint_of
         self._holders = {gpu.index: gpu.holders for gpu in snapshot.gpus}
         self.held = held_by(snapshot, lambda holder: holder.kind in ("model", "starting") and holder.model != own)
+        self._running_on = cache(partial(self.on, held=self.held))
 
     def on(self, gpu: int, held: Held) -> list[Footprint]:
         """The models on a card at the size that they started with, with the growth that is still expected of them."""
@@ -43,9 +45,7 @@ class Commitments:
         """What the running models have yet to take under load, without the room that is only a precaution."""
         found = []
         for gpu in gpus:
-            to_come = {
-                each.model: each.cards[gpu].least - self.held[each.model][gpu] for each in self.on(gpu, self.held)
-            }
+            to_come = {each.model: each.cards[gpu].least - self.held[each.model][gpu] for each in self._running_on(gpu)}
             if growing := sorted(model for model, size in to_come.items() if size > 0):
                 found.append(CardShare(gpu=gpu, bytes=sum(to_come.values()), beside=growing))
         return found
@@ -54,7 +54,7 @@ class Commitments:
         """By GPU, what the running models would have taken too, had they not been held to their shares."""
         freed: dict[int, int] = {}
         for gpu in gpus:
-            for running in self.on(gpu, self.held):
+            for running in self._running_on(gpu):
                 plan, footprint = self._plan_of(running.model, gpu), self._footprint_of(running.model)
                 if plan and _holds_to_a_share(plan) and footprint and (card := footprint.cards.get(gpu)):
                     freed[gpu] = freed.get(gpu, 0) + max(0, card.ask - card.spare - running.cards[gpu].least)

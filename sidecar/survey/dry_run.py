@@ -214,9 +214,13 @@ class DryRun:
             yield Finding("off", "warning", text)
         elif has_changes and entry and self._runs_original and not unwrap(entry.argv).wrapped:
             text = "Nothing is applied yet, as llama-swap does not use the wrapper. `sidecar install` sets that up."
-            if self.config and any(unwrap(each.argv).wrapped for each in self.config.models.values()):
+            if self._has_wrapped_entry:
                 text = f"Nothing is applied to {plan.model}, as its entry does not start with `sidecar exec`."
             yield Finding("not_wrapped", "advice", text)
+
+    @cached_property
+    def _has_wrapped_entry(self) -> bool:
+        return self.config is not None and any(unwrap(each.argv).wrapped for each in self.config.models.values())
 
     @cached_property
     def _is_enabled(self) -> bool:

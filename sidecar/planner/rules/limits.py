@@ -1,7 +1,5 @@
 """The rules that limit or undo what the earlier ones proposed."""
 
-from msgspec import structs
-
 from sidecar.core.plans import SAME_VALUE, Finding
 from sidecar.core.readings import CLEAN_BELOW, size_of
 from sidecar.core.text import sentence
@@ -51,10 +49,10 @@ def trade_room_for_context(draft: Draft) -> None:
         return
     # Part of the headroom goes for doubt and slack, and the rest only for the model's likely size.
     doubting = min(sure, draft.value_leaving(max(_HEADROOM_KEPT_IN_DOUBT, draft.headroom.least)))
-    is_learned = kv is not None and kv.source == "learned"
     below_check = sizing.limit(max(_CHECK_MARGIN[card.overhead.source] for card in sizing.cards))
-    value = max(doubting, likely if is_learned and likely <= sizing.limit() else min(likely, below_check))
-    if is_learned and sizing.limit(-LEAST_SLACK) >= draft.requested:  # so near a miss may pass, so slack comes first
+    value = max(doubting, likely if draft.is_learned and likely <= sizing.limit() else min(likely, below_check))
+    # So near a miss may pass, so slack comes first.
+    if draft.is_learned and sizing.limit(-LEAST_SLACK) >= draft.requested:
         value = max(value, min(sure, below_check))
     if value > proposed:
         _take_back_to(draft, value)
@@ -65,12 +63,12 @@ def retry_lone_refusal(draft: Draft) -> None:
     sizing, inputs = draft.sizing, draft.inputs
     if draft.why != "refused" or draft.args.kv_cache_bytes or draft.value >= (floor := draft.safe_floor):
         return
-    cards = []
+    suspected = {}
     for gpu, card in zip(inputs.gpus, sizing.cards, strict=True):
         overhead = draft.overheads[gpu.index].bytes - overhead_on(gpu, inputs, with_suspicion=False).bytes
         strays = min(card.strays.bytes, draft.strays.suspected.get(gpu.index, 0))
-        cards.append(structs.replace(card, available=card.available + overhead + strays))
-    if not structs.replace(sizing, cards=cards).passes(draft.requested):
+        suspected[card.index] = overhead + strays
+    if not sizing.with_more_available(suspected).passes(draft.requested):
         return
     if sizing.passes(floor):
         _take_back_to(draft, floor)
@@ -103,12 +101,11 @@ def _keep_for_context(draft: Draft) -> None:
 def await_leavers(draft: Draft) -> None:
     """A value halved for memory that is on its way back would waste the card for the whole run."""
     sizing, requested = draft.sizing, draft.requested
-    leaving = [size_of(each for each in card.holders if each.kind == "leaving") for card in sizing.cards]
-    if not any(leaving) or draft.value >= requested / 2:
+    leaving = {card.index: size_of(each for each in card.holders if each.kind == "leaving") for card in sizing.cards}
+    if not any(leaving.values()) or draft.value >= requested / 2:
         return
-    cards = [structs.replace(c, available=c.available + size) for c, size in zip(sizing.cards, leaving, strict=True)]
-    later = structs.replace(sizing, cards=cards)
-    if all(later.room(card, requested) >= 0 for card in cards):
+    later = sizing.with_more_available(leaving)
+    if all(later.room(card, requested) >= 0 for card in later.cards):
         holders = holders_text(sizing.tightest(requested))
         draft.squeezed = False
         reason = f"the memory that it lacks is on its way back. {holders}"

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-from msgspec import structs
-
 from sidecar.core.demand import NEEDED_CONTEXT
 from sidecar.core.plans import Finding, GpuPlan, Need
 from sidecar.core.text import listed
@@ -59,10 +57,6 @@ def needs_of(draft: Draft) -> list[Need]:
     return [Need(card.index, size_at(draft, card, values[1]), draft.kv.source) for card in draft.sizing.cards]
 
 
-def _is_learned(draft: Draft) -> bool:
-    return draft.kv is not None and draft.kv.source == "learned"
-
-
 def _with_slack(draft: Draft, value: float) -> float:
     return round_down(value + draft.slack / min(map(draft.sizing.base, draft.sizing.cards)))
 
@@ -70,8 +64,7 @@ def _with_slack(draft: Draft, value: float) -> float:
 def _fails_unaided(draft: Draft, hopeful: float) -> bool:
     """Whether it could not have started without the sidecar. `hopeful` is the least value that it may start with."""
     sizing, freed = draft.sizing, draft.inputs.sharing.freed
-    cards = [structs.replace(card, available=card.available - freed.get(card.index, 0)) for card in sizing.cards]
-    unaided = structs.replace(sizing, cards=cards)
+    unaided = sizing.with_more_available({gpu: -size for gpu, size in freed.items()})
     is_too_small = bool(freed) and unaided.spendable(draft.requested) < sizing.spendable(hopeful)
     return is_too_small or not unaided.passes(draft.requested)
 
@@ -94,8 +87,8 @@ def spare_running_models(draft: Draft) -> None:
 
     card, room = min(cards, key=leaving), room_for_load(draft) - spare_room(draft)
     # An estimate may be too high, so what is left is tried wherever the model is close to fitting.
-    on_trial = not _is_learned(draft) and not draft.cannot_start(leaving(card))
-    floor = 0 if on_trial else _with_slack(draft, likely) if _is_learned(draft) else hopeful
+    on_trial = not draft.is_learned and not draft.cannot_start(leaving(card))
+    floor = 0 if on_trial else _with_slack(draft, likely) if draft.is_learned else hopeful
     value = max(without_raising(draft, leaving(card, room)), floor)
     if not sizing.passes(draft.requested):  # if this is too little, it is refused as it would have been anyway
         value = min(value, leaving(card))
@@ -136,7 +129,7 @@ def hold_to_share(draft: Draft) -> None:
     if sizing.budget(card, value) >= sizing.budget(card, draft.value):
         return
     value = max(without_raising(draft, value), floor)
-    if not _is_learned(draft) and (crowding := _crowding_companions(draft, value)):
+    if not draft.is_learned and (crowding := _crowding_companions(draft, value)):
         text = (
             f"It leaves no room for {listed(crowding)} until it has been watched: the least value that is sure to "
             "start would then leave too little room for load."
