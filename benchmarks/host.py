@@ -13,7 +13,7 @@ from benchmarks.bench import STANDIN_GPUS, Bench, clean_env
 from sidecar.core.records import LaunchRecord
 from sidecar.state.store import Store
 from tests.support.daemon import Daemon, running_daemon
-from tests.support.processes import free_port
+from tests.support.processes import free_port, read_log
 
 MODELS = 30
 SAMPLE_INTERVAL = 2.0  # the default
@@ -99,5 +99,5 @@ class Host:
 
 def times_in(output: str | Path, event: str) -> list[float]:
     """When the engine says that it `started` or `freed` its memory, on the monotonic clock."""
-    text = output if isinstance(output, str) else output.read_text()
+    text = output if isinstance(output, str) else read_log(output)
     return [float(time) for time in re.findall(rf"^{event} at (\S+)\n", text, re.MULTILINE)]

@@ -12,7 +12,7 @@ from benchmarks.host import Host, times_in
 from benchmarks.report import Row, milliseconds
 from sidecar.install.launcher import launcher_path
 from sidecar.preflight.settle import POLL_SECONDS
-from tests.support.processes import started, wait_for
+from tests.support.processes import read_log, started, wait_for
 
 MOST_INTERPRETER_STARTS = 10
 MOST_WITH_COMPANIONS = 15
@@ -95,5 +95,5 @@ def _launch(host: Host, number: int, runs: int, stack: ExitStack) -> tuple["subp
     linger = LINGER_SECONDS + POLL_SECONDS * number / runs  # so that the release falls anywhere between two looks
     env, output = host.env | {"STANDIN_LINGER": str(linger)}, stack.enter_context(log.open("ab"))
     process = stack.enter_context(started(host.wrapped(host.models[number % 2]), env=env, stdout=output, stderr=output))
-    wait_for(lambda: "startup complete" in log.read_text(), "the engine")
+    wait_for(lambda: "startup complete" in read_log(log), "the engine")
     return process, log

@@ -10,7 +10,7 @@ import pytest
 
 from sidecar.host.processes import all_pids, environment
 from tests.support.http import get_json, request
-from tests.support.processes import SIDECAR, free_port, run_sidecar, started, wait_for
+from tests.support.processes import SIDECAR, free_port, read_log, run_sidecar, started, wait_for
 
 
 @pytest.fixture
@@ -35,13 +35,13 @@ def running_demo(env, log, *options):
 
         def printed(pattern):
             def found():
-                assert process.poll() is None, log.read_text()
-                return re.search(pattern, log.read_text())
+                assert process.poll() is None, read_log(log)
+                return re.search(pattern, read_log(log))
 
             return wait_for(found, pattern, 150)
 
         yield process, printed
-    assert "Traceback" not in log.read_text()
+    assert "Traceback" not in read_log(log)
 
 
 def figures(pattern, text):

@@ -3,6 +3,7 @@
 import pytest
 
 from sidecar.core.units import MIB
+from tests.support.processes import read_log
 from tests.support.site import VALUE
 
 LOST = 8 * 9 * 330 * MIB  # nine strays on the first card cost every card as much
@@ -27,4 +28,4 @@ def test_without_the_guard_it_is_refused(deploy):
     site.add_model("m", tp=8, weights_mib=15_626, SIM_STEP_SECONDS=0)
     site.start(swap=False, daemon=False)
     assert site.ask("m") is None
-    assert "less than desired GPU memory utilization" in (site.folder / "engine.log").read_text()
+    assert "less than desired GPU memory utilization" in read_log(site.folder / "engine.log")

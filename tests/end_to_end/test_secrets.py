@@ -5,7 +5,7 @@ from contextlib import closing
 
 from tests.support.http import request
 from tests.support.mock_servers import MockServer
-from tests.support.processes import run_sidecar
+from tests.support.processes import read_log, run_sidecar
 
 # None has a form that gives it away: each must be known from where it is written.
 SECRETS = {
@@ -58,7 +58,7 @@ def test_no_secret_is_in_an_answer_a_log_or_the_database(deploy):
         places[f"why {model}"] = run_sidecar("why", model, "--json", env=site.env).stdout
         places[f"report {model}"] = run_sidecar("report", model, env=site.env).stdout
     site.start_alone("fails")
-    lines = (site.folder / "engine.log").read_text().splitlines()
+    lines = read_log(site.folder / "engine.log").splitlines()
     places["wrapper"] = "\n".join(line for line in lines if line.startswith("sidecar: "))
     files = [path for path in site.state.rglob("*") if path.is_file() and path.stat().st_size]
     places |= {path.name: path.read_bytes().decode(errors="replace") for path in files}

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from tests.support.daemon import running_daemon
 from tests.support.http import request
 from tests.support.llama_swap import running_llama_swap
-from tests.support.processes import SIDECAR, free_port, free_ports, run_sidecar, started, wait_for
+from tests.support.processes import SIDECAR, free_port, free_ports, read_log, run_sidecar, started, wait_for
 
 
 def write_config(machine, **commands):
@@ -31,9 +31,7 @@ def launched(machine, *arguments, wrapped=True):
         started(command, env=machine.env, stdout=output, stderr=subprocess.STDOUT) as process,
     ):
         wait_for(lambda: process.poll() is not None or request(f"{url}/health")[0] == 200, "the start", 300)
-        yield SimpleNamespace(
-            url=url, process=process, serves=process.poll() is None, log=lambda: log.read_text(errors="replace")
-        )
+        yield SimpleNamespace(url=url, process=process, serves=process.poll() is None, log=lambda: read_log(log))
     wait_for(lambda: not machine.gpu().holders, "the memory to come back")
 
 

@@ -11,7 +11,7 @@ from sidecar.core.units import MIB
 from tests.gpu.steps import show, write_config
 from tests.support.http import complete, get_json, request
 from tests.support.llama_swap import running_llama_swap
-from tests.support.processes import SIDECAR, run_sidecar, wait_for
+from tests.support.processes import SIDECAR, read_log, run_sidecar, wait_for
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -57,7 +57,7 @@ def test_two_models_with_no_value_both_serve_load(machine, llama_swap_binary, or
         logs = {}
         for model in order:
             status, answer = complete(swap.url, model)
-            logs[model] = swap.log.read_text(errors="replace")[sum(map(len, logs.values())) :]
+            logs[model] = read_log(swap.log)[sum(map(len, logs.values())) :]
             show(logs[model], "sidecar: |KV cache size|Error")
             assert status == 200, answer
         before = machine.gpu()

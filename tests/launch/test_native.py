@@ -12,7 +12,7 @@ from sidecar.launch.guard import guard_env
 from sidecar.launch.programs import find_program
 from sidecar.launch.shapes import describe, rewrite
 from tests.support import container_client
-from tests.support.processes import free_port, started, wait_for
+from tests.support.processes import free_port, read_log, started, wait_for
 from tests.support.recording_engine import (
     EVERYTHING,
     GUARD,
@@ -180,8 +180,8 @@ def test_vllm_wrapper_hands_the_changes_to_the_engine_that_it_starts(prefix, tmp
     assert (found.engine, found.launcher, found.wakes, found.url) == ("vllm", "other", True, url)
     new, log = rewritten(launch), tmp_path / "log"
     with log.open("w") as output, started(new.argv, env=launch.env | new.env, stdout=output, stderr=output):
-        wait_for(lambda: '"SIDECAR_GUARD": "full"' in log.read_text(), "the engine's start")
-    assert '"--gpu-memory-utilization", "0.8"]' in log.read_text()
+        wait_for(lambda: '"SIDECAR_GUARD": "full"' in read_log(log), "the engine's start")
+    assert '"--gpu-memory-utilization", "0.8"]' in read_log(log)
 
 
 def test_the_older_vllm_wrapper_has_a_string_that_is_only_read():

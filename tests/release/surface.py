@@ -12,7 +12,7 @@ import yaml
 from tests.support.daemon import running_daemon
 from tests.support.http import complete, request
 from tests.support.mock_servers import MockServer
-from tests.support.processes import free_port, run_sidecar, started, wait_for
+from tests.support.processes import free_port, read_log, run_sidecar, started, wait_for
 
 # Objects whose keys are data, such as GPU numbers and variables' names.
 _MAPS = {"models", "env", "plugins", "strays", "late_strays", "reported_free", "elsewhere", "suspects", "withdrawn"}
@@ -66,7 +66,7 @@ def launched(host, model):
     log = host.root / "engine.log"
     with log.open("wb") as file, started(argv, env=env, cwd=host.root, stdout=file, stderr=subprocess.STDOUT) as engine:
         wait_for(lambda: engine.poll() is not None or request(f"{url}/health")[0] == 200, f"{model} to start")
-        assert engine.poll() is None, log.read_text()
+        assert engine.poll() is None, read_log(log)
         yield url
 
 

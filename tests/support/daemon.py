@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support.http import get_json, request
-from tests.support.processes import SIDECAR, started, wait_for
+from tests.support.processes import SIDECAR, read_log, started, wait_for
 
 
 class Daemon:
@@ -23,7 +23,7 @@ class Daemon:
         return found and found[1]
 
     def output(self):
-        return self.log.read_text(errors="replace")
+        return read_log(self.log)
 
     def get(self, path):
         return get_json(self.url + path, self.headers)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 from tests.support.http import request
-from tests.support.processes import free_port, started, wait_for
+from tests.support.processes import free_port, read_log, started, wait_for
 
 
 def binary():
@@ -22,5 +22,5 @@ def running_llama_swap(binary, config, *options, env=None, port=None):
     command = [binary, "-config", config, "-listen", address, *options]
     with log.open("ab") as output, started(command, env=env, stdout=output, stderr=subprocess.STDOUT) as process:
         wait_for(lambda: process.poll() is not None or request(f"{url}/health")[0] == 200, "llama-swap")
-        assert process.poll() is None, log.read_text()
+        assert process.poll() is None, read_log(log)
         yield SimpleNamespace(url=url, process=process, log=log)

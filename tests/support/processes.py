@@ -37,6 +37,11 @@ def wait_for(condition, what="the condition", seconds=60):
     return value
 
 
+def read_log(path):
+    """What a process has written so far, which may end in the middle of a character."""
+    return path.read_text(encoding="utf-8", errors="replace")
+
+
 def run_sidecar(*arguments, env=None, **options):
     command = [*SIDECAR, *map(str, arguments)]
     return subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", timeout=150, **options)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from sidecar.core.units import MIB
 from sidecar.host.processes import read_process
 from tests.support.http import request
-from tests.support.processes import free_port, started, wait_for
+from tests.support.processes import free_port, read_log, started, wait_for
 
 
 class Engine:
@@ -16,7 +16,7 @@ class Engine:
 
     @property
     def log(self):
-        return self._log_path.read_text(encoding="utf-8")
+        return read_log(self._log_path)
 
     def serves(self):
         """Waits until it answers or has ended."""

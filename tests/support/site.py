@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.support.daemon import running_daemon
 from tests.support.http import get_json, request
 from tests.support.llama_swap import binary, running_llama_swap
-from tests.support.processes import SIDECAR, free_port, started, wait_for
+from tests.support.processes import SIDECAR, free_port, read_log, started, wait_for
 
 VALUE = "gpu_memory_utilization"  # in the simulated engine's answer
 
@@ -138,9 +138,9 @@ class Site:
 
     def reload(self):
         """Reloads llama-swap, which stops every model."""
-        before = self.swap.log.read_text().count("configuration reloaded")
+        before = read_log(self.swap.log).count("configuration reloaded")
         self.swap.process.send_signal(signal.SIGHUP)
-        self.until(lambda: self.swap.log.read_text().count("configuration reloaded") > before, "the reload")
+        self.until(lambda: read_log(self.swap.log).count("configuration reloaded") > before, "the reload")
 
     def launches(self, name):
         """Oldest first."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from sidecar.host.processes import all_pids, read_process
 from sidecar.state.store import Store
 from tests.support.http import complete, request
-from tests.support.processes import SIDECAR, free_port, started, wait_for
+from tests.support.processes import SIDECAR, free_port, read_log, started, wait_for
 
 EXEC = [*SIDECAR, "exec"]
 SHORTEST_TIMEOUT = 15  # llama-swap's; the waits then get a quarter of it
@@ -63,7 +63,7 @@ class Running:
 
     @property
     def log(self):
-        return self._log_path.read_text(errors="replace")
+        return read_log(self._log_path)
 
     @property
     def said(self):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.processes import wait_for
+from tests.support.processes import read_log, wait_for
 from tests.support.standins import write_standins
 
 PROJECT = Path(__file__).parents[2]
@@ -147,7 +147,7 @@ class Guest:
             wait_for(lambda user=user, scope=scope: self._has_started(user, scope), "the boot", 120)
 
     def _find_init(self):
-        assert self._nspawn.poll() is None, self._log.read_text()
+        assert self._nspawn.poll() is None, read_log(self._log)
         with suppress(psutil.NoSuchProcess):
             return next(
                 (each for each in psutil.Process(self._nspawn.pid).children() if each.name() == "systemd"), None
@@ -176,7 +176,7 @@ class Guest:
 
     def run(self, script, user=None):
         """A shell command, as root or in a user's session. It cannot run anywhere but in the guest."""
-        assert self._init.is_running(), self._log.read_text()
+        assert self._init.is_running(), read_log(self._log)
         for kind in ("pid", "mnt", "net"):
             assert os.readlink(f"/proc/{self._init.pid}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}")
         enter = ["nsenter", "--all", "--target", str(self._init.pid), "env", "-i", _PATH, "HOME=/root", *_VARIABLES]
