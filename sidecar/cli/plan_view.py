@@ -178,8 +178,9 @@ def _engine_line(plan: Plan) -> str:
 
 
 def _pieces(plan: Plan, gpu: GpuPlan) -> list[tuple[str, int]]:
-    fixed = min(gpu.budget, max(0, plan.non_kv.bytes - gpu.preloaded)) if plan.non_kv else 0
-    budget = [("weights", fixed), ("kv", gpu.budget - fixed)] if plan.non_kv else [("model", gpu.budget)]
+    spent = gpu.budget - gpu.unspent
+    fixed = min(spent, max(0, plan.non_kv.bytes - gpu.preloaded)) if plan.non_kv else 0
+    budget = [("weights", fixed), ("kv", spent - fixed)] if plan.non_kv else [("model", spent)]
     if parts := gpu.parts:
         budget = [("weights", parts.weights), ("kv", parts.cache), ("buffers", parts.buffers)]
     others = [("outsider", gpu.total - gpu.free), ("stray", gpu.strays.bytes), ("overhead", gpu.overhead.bytes)]
@@ -234,10 +235,11 @@ def _sum(plan: Plan) -> RenderableType | None:
     if gpu.room < 0:
         rows[5:] = [("-", gpu.budget, "budget", f"at {value:g}" if value else ""), ("=", gpu.room, "short", "")]
     elif plan.non_kv:
+        rows.append(("-", gpu.unspent, "not taken, since another card limits the cache", ""))
         rows.append(("-", plan.non_kv.bytes, "weights and activations", plan.non_kv.source))
         if gpu.preloaded:
             rows.append(("+", gpu.preloaded, "weights that are preloaded", "part of what others hold"))
-        cache = gpu.budget - plan.non_kv.bytes + gpu.preloaded
+        cache = gpu.budget - gpu.unspent - plan.non_kv.bytes + gpu.preloaded
         tokens = f"{plan.kv_tokens:,} tokens" if plan.kv_tokens else ""
         context = f"the context is {plan.context:,}" if plan.context else ""
         rows.append(("=", cache, "KV cache", "; ".join(filter(None, (tokens, context)))))

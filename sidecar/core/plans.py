@@ -77,8 +77,9 @@ class GpuPlan(Struct, kw_only=True):
     preloaded: int = 0  # its weights, where one of the holders keeps them for it
     available: int = 0
     budget: int = 0
+    unspent: int = 0  # of the budget: never taken, since another card limits the KV cache
     room: int = 0
-    idle: int = 0  # unused here only because another card is tighter
+    idle: int = 0  # unused here only because another card is tighter, with `unspent`
     parts: Allocation | None = None  # of the budget, for an engine with no fraction
 
 

@@ -115,16 +115,13 @@ class Sizing(Struct):
 
     def at(self, value: float) -> list[GpuPlan]:
         """The cards with their budget, room and idle memory filled in."""
-        least = self.room(self.tightest(value), value)
-        return [
-            structs.replace(
-                card,
-                budget=self.budget(card, value),
-                room=card.available - self.budget(card, value),
-                idle=self.room(card, value) - least,
-            )
-            for card in self.cards
-        ]
+        spendable, cards = self.spendable(value), []
+        for card in self.cards:
+            budget = self.budget(card, value)
+            unspent = max(0, budget - self.from_limiting_stage(card, spendable))
+            cards.append(structs.replace(card, budget=budget, unspent=unspent, room=card.available - budget))
+        unused = [card.room + card.unspent - card.reserve for card in cards]
+        return [structs.replace(card, idle=size - min(unused)) for card, size in zip(cards, unused, strict=True)]
 
     def _room_text(self, value: float, noun: str = "") -> str:
         card = self.tightest(value)

@@ -174,7 +174,7 @@ def _write_cache(plan: Plan, draft: Draft, kv: KvModel, value: float) -> None:
         caches, plan.kv_tokens_requested = [args.kv_cache_bytes] * 3, kv.tokens_in(args.kv_cache_bytes)
         for card in plan.gpus:
             card.budget = kv.non_kv - card.preloaded + args.kv_cache_bytes
-            card.room = card.available - card.budget
+            card.unspent, card.room = 0, card.available - card.budget
     would_be_lowered = draft.why == "no_value" and draft.inputs.launch.takes_value and plan.mode != "observe"
     plan.max_context = draft.max_context(draft.value_without_context if would_be_lowered else value)
     if _is_unbalanced(plan):

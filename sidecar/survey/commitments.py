@@ -69,12 +69,10 @@ class Commitments:
         plan = self._plan_of(model, gpu)
         if not plan or not (card := next((each for each in plan.gpus if each.index == gpu and each.budget), None)):
             return held
-        # An engine with a start check asks for its fraction of each card, but takes what the smallest allows.
-        budget = card.budget if plan.utilization.limit is None else min(each.budget for each in plan.gpus)
         processes = sorted(each.bytes or 0 for each in self._holders[gpu] if each.model == model and each.pid)
-        size = budget + card.overhead.bytes + max(card.strays.bytes, sum(processes[:-1]))
+        size = card.budget - card.unspent + card.overhead.bytes + max(card.strays.bytes, sum(processes[:-1]))
         if plan.non_kv and plan.weights and len(plan.gpus) > 1 and model in self.held:
-            # A pipeline stage that does not limit the cache never fills its budget. Only activations come later.
+            # A pipeline stage's part is only an estimate. Beyond what it holds, only activations come later.
             size = min(size, held + max(0, plan.non_kv.bytes - plan.weights.bytes))
         return size
 

@@ -56,7 +56,8 @@ function sumView(plan) {
     size(gpu.free),
     figure(gpu.overhead),
     figure(gpu.strays),
-    ...[gpu.budget, gpu.room, gpu.reserve, gpu.idle].map(size),
+    [size(gpu.budget), gpu.unspent > 0 && h("small.muted", ` ${size(gpu.unspent)} not taken`)],
+    ...[gpu.room, gpu.reserve, gpu.idle].map(size),
   ]);
   const headings = ["Card", "Free", "− CUDA context, NCCL", "− Strays", "− Budget", "= Room", "Reserved", "Idle"];
   return table("The sum for each GPU", headings, rows);
