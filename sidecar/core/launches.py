@@ -120,6 +120,7 @@ class ModelSize(Struct, kw_only=True):
     pooling: bool = False  # it gives embeddings or scores, so it has no use for a large cache
     mixture_of_experts: bool = False
     latent: bool = False  # its attention keeps a compressed cache (MLA)
+    uses_encoders: bool = False  # for images, video or sound
     vision_work: int = 0  # its vision encoder's layers times their width squared
     from_parameters: bool = False  # there were no weight files
     stamp: str = ""  # changes when the files do

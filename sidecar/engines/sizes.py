@@ -78,6 +78,7 @@ def _stage_size(
         pooling=run.pooling,
         mixture_of_experts=bool(run.model.experts),
         latent=bool(run.model.latent),
+        uses_encoders=run.uses_encoders,
         vision_work=(vision.size("num_hidden_layers") or 24) * (vision.hidden or 1024) ** 2 if vision else 0,
         from_parameters=run.files.weight_bytes is None,
         stamp=run.files.stamp,

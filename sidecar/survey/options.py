@@ -7,7 +7,7 @@ from itertools import islice
 from msgspec import structs
 
 from sidecar.core.launches import ModelSize
-from sidecar.core.plans import Option, Plan
+from sidecar.core.plans import Finding, Option, Plan
 from sidecar.core.readings import WORTH_MOVING, HeldGpu, Holder
 from sidecar.engines.registry import engine_for
 from sidecar.planner.advice import in_the_way
@@ -31,9 +31,12 @@ def full_plan(dry_run: DryRun, model: str | None, words: Sequence[str] = ()) -> 
     else:
         resolved, findings = entry_with_flags(dry_run, model, list(words)) if words else (dry_run.resolve(model), [])
     plan = dry_run.plan_command(resolved)
+    plan.options = _find_options(dry_run, resolved, plan)
+    if plan.options and _is_crowded(plan):
+        text = "Each option lets them run together, so its figures are for this model's share alone."
+        findings.append(Finding("options_share", "info", text))
     plan.findings += findings
     plan.reasons += [finding.text for finding in findings]
-    plan.options = _find_options(dry_run, resolved, plan)
     return plan
 
 

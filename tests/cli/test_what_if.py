@@ -10,6 +10,7 @@ import pytest
 
 from sidecar.sim.host import RTX_3090, card
 from tests.support import container_client, recording_engine
+from tests.support.planning import cards, inputs
 from tests.support.processes import run_sidecar
 from tests.support.site import Site
 
@@ -375,4 +376,15 @@ def test_where_companions_do_not_fit_only_options_that_make_room_for_them_are_li
     assert any("utilization" in change for change in changes(here.ask_plan("m")))
     here.config["groups"] = {"all": {"swap": False, "members": ["m", "beside"]}}
     here.write_config()
-    assert changes(here.ask_plan("m")) == ["--kv-cache-dtype fp8"]
+    crowded = here.ask_plan("m")
+    assert changes(crowded) == ["--kv-cache-dtype fp8"]
+    assert "lets them run together" in texts(crowded)["options_share"]
+
+
+def test_only_a_model_that_has_encoders_is_offered_to_leave_them_out(host):
+    here = host()
+    here.entry("m", "--max-model-len 120000", vision_config={"depth": 27})
+    assert "--language-model-only" in changes(here.ask_plan("m"))
+    # Any new flag sets aside what was learned, so one that does nothing could seem to help.
+    text_only = inputs(cards(1))
+    assert ["--language-model-only"] not in text_only.engine.savings(text_only.launch, text_only.gpus)

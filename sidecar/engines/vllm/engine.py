@@ -159,6 +159,8 @@ class Vllm(PythonEngine):
             found.append(["--max-num-batched-tokens", str(tokens)])
         if (args.max_seqs or _FEW_SEQUENCES + 1) > _FEW_SEQUENCES:
             found.append(["--max-num-seqs", str(_FEW_SEQUENCES)])
+        if launch.size and not launch.size.uses_encoders:
+            return found
         if release_of(launch.installation).since >= (0, 20):
             return [*found, ["--language-model-only"]]
         return [*found, ["--limit-mm-per-prompt", '{"image":0,"video":0}']]
