@@ -16,6 +16,7 @@ UNBOUNDED = 2**60
 class RoomEvidence(Struct, kw_only=True):
     estimate: int
     least: int = 0  # called for by running out of memory
+    lacked: int = 0  # the part of that which is sure: what load was seen to ask for, or all of it after a second time
     ran_out: float | None = None
     lapses_in: int | None = None  # good launches, while it has run out only once
     growth: int | None = None
@@ -77,6 +78,9 @@ def _weigh_shortages(evidence: RoomEvidence, shortages: list[Shortage], overhead
         room = shortage.wants - _on(shortage.gpu, overheads)
         if room > evidence.bound:
             evidence.unmet = max(evidence.unmet, room)
+        if shortage in curable:
+            sure = room if lasts else shortage.lacked - _on(shortage.gpu, overheads)
+            evidence.lacked = max(evidence.lacked, min(sure, evidence.bound))
         if shortage in curable and min(room, evidence.bound) >= evidence.least:
             evidence.least, evidence.ran_out = min(room, evidence.bound), shortage.time
             evidence.lapses_in = None if lasts else LAPSES_AFTER - shortage.unused

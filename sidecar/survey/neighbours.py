@@ -9,7 +9,7 @@ from sidecar.core.plans import OVER_ITS_SHARE, CardShare
 from sidecar.core.readings import Snapshot
 from sidecar.core.settings import Settings
 from sidecar.occupancy.holders import Tenant, without_holders
-from sidecar.planner.footprints import Footprint, footprint_of
+from sidecar.planner.footprints import CardFootprint, Footprint, footprint_of
 from sidecar.planner.inputs import Sharing, desktop_rise
 from sidecar.planner.shares import MOST_PLACES, SharedCard, Space
 from sidecar.planner.together import shortfall
@@ -204,14 +204,20 @@ class Neighbours:
 
 
 def _beside_fixed(card: SharedCard, share: CardShare, running: Collection[str], space: Space) -> list[CardShare]:
-    """Empty unless a companion is yet to come that takes its memory whatever is free, and leaves none unused."""
+    """Empty unless a companion is yet to come that asks for no more than its need, and so cannot make way."""
     others = {name: card.members[name].cards[card.gpu] for name in share.beside if name in card.members}
-    fixed = [name for name, each in others.items() if each.need == each.ask and not (each.margin or each.room)]
+    fixed = [name for name, each in others.items() if each.need == each.ask and not each.margin]
     if not (coming := [name for name in fixed if name not in running]):
         return []
-    # A fixed size counts with half of its doubt, as room for load does.
-    sizes = (each.sure - each.spare // 2 if name in fixed else each.least for name, each in others.items())
-    return [CardShare(gpu=card.gpu, bytes=space.of(card.gpu, others) - sum(sizes), beside=coming)]
+
+    def taken(name: str, each: CardFootprint) -> int:
+        if name not in fixed:
+            return each.least
+        # A value is lowered to its hopeful end and gives up its own room. A fixed size counts with half of its doubt.
+        return each.least - (each.room - each.spare) * (name in coming) if each.room else each.sure - each.spare // 2
+
+    left = space.of(card.gpu, others) - sum(taken(name, each) for name, each in others.items())
+    return [CardShare(gpu=card.gpu, bytes=left, beside=coming)]
 
 
 def _exceeds_share(running: Footprint, card: SharedCard) -> bool:

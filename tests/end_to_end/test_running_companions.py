@@ -1,16 +1,16 @@
 """A launch beside a model that is running, or on cards of different sizes, through the real commands."""
 
-import json
+import re
 
 import pytest
 
-from sidecar.core.units import GIB
-from sidecar.sim.host import RTX_3090, card
+from sidecar.core.units import GIB, KIB
+from sidecar.sim.host import H100, RTX_3090, card
 from tests.support.http import request
 from tests.support.processes import SIDECAR, run_sidecar
+from tests.support.sharing import TOGETHER, plan
 from tests.support.site import VALUE, Site
 
-TOGETHER = {"groups": {"all": {"swap": False, "members": ["a", "b"]}}}
 UNEQUAL = [card(47.4), card(15.6)]
 
 
@@ -26,10 +26,6 @@ def serving_after_load(site, order):
     urls = {name: site.start_alone(name) for name in order}
     body = {"model": "m", "prompt": "Hello"}
     return {name for name, url in urls.items() if request(f"{url}/v1/completions", body)[0] == 200}
-
-
-def plan(site, *arguments):
-    return json.loads(run_sidecar("plan", *arguments, "--json", env=site.env).stdout)
 
 
 @pytest.mark.parametrize("order", ["ab", "ba"])
@@ -52,6 +48,33 @@ def test_the_part_of_a_budget_that_a_larger_card_never_gives_is_not_waited_for(s
         site.write_settings()
         # What is left after the first's budget, both CUDA contexts, and 1 GiB of room for each.
         assert site.ask("b")[VALUE] == pytest.approx((47.4 - 0.9 * 15.6 - 0.39 - 0.29 - 2) / 47.4, abs=0.002)
+
+
+@pytest.mark.parametrize("version", ["0.8.5", "0.20.2", "0.35.0"])
+def test_what_a_larger_card_never_gives_is_shown_as_idle_and_not_as_cache(sim, version):
+    with together(sim(UNEQUAL, vllm_version=version)) as site:
+        site.add_model("a", value=0.9, tp=2, weights_mib=8000)
+        site.config = {}
+        site.write_config()
+        large, small = plan(site, "a")["gpus"]
+        bars = [line for line in run_sidecar("plan", "a", env=site.env).stdout.splitlines() if line.startswith("GPU")]
+        site.start_alone("a")
+        free = [site.host.gpus.free(gpu) for gpu in (0, 1)]
+    assert (large["idle"], small["idle"]) == (pytest.approx(free[0] - free[1], abs=0.01 * GIB), 0)
+    cells = [bar.count("▓") * each.total for bar, each in zip(bars, UNEQUAL, strict=True)]
+    assert cells[0] == pytest.approx(cells[1], rel=0.3)
+
+
+def test_the_sum_for_a_larger_card_that_is_the_tightest_ends_in_the_cache_that_it_gets(sim):
+    with together(sim(UNEQUAL)) as site:
+        site.host.hold(0, 12_000)
+        site.add_model("a", value=0.9, tp=2, weights_mib=4000)
+        site.config = {}
+        site.write_config()
+        found, text = plan(site, "a"), run_sidecar("plan", "a", env=site.env).stdout
+    assert found["limiting_gpu"] == 0
+    cache = float(re.search(r"= +([\d.]+) GiB KV cache", text)[1]) * GIB
+    assert cache == pytest.approx(found["kv_tokens"] * 64 * KIB, rel=0.01)
 
 
 @pytest.mark.parametrize(("weights_mib", "serving"), [(8600, {"a", "b"}), (9150, {"a"}), (9600, {"a"})])
@@ -90,6 +113,22 @@ def test_no_room_is_left_for_a_fixed_model_that_would_then_take_the_room_for_loa
     said = " ".join(found["models"]["a"]["reasons"])
     assert (found["models"]["a"]["utilization"]["planned"] < 0.92) == leaves_room
     assert ("It leaves no room for b until it has been watched" in said) == (not leaves_room)
+
+
+def test_no_room_is_left_for_a_tuned_model_that_would_then_take_the_room_for_load(sim):
+    with together(sim([H100])) as site:
+        site.add_model("a", "--max-model-len", 2048, value=None, weights_mib=22_000)
+        site.add_model("b", "--max-model-len", 2048, value=0.683, weights_mib=54_200)
+        said = " ".join(plan(site, "a")["reasons"])
+        assert serving_after_load(site, "ab") == {"a"}
+    assert "It leaves no room for b until it has been watched" in said
+
+
+def test_beside_a_model_that_has_served_a_high_estimate_does_not_cost_the_room_for_load(sim):
+    with together(sim([H100])) as site:
+        site.add_model("a", "--max-model-len", 2048, value=None, weights_mib=22_000)
+        site.add_model("b", "--max-model-len", 2048, value=None, weights_mib=53_000)
+        assert [name for name in "ab" if site.ask(name)] == ["a", "b"]
 
 
 def test_a_capacity_that_is_too_small_is_not_given_as_the_reason_and_both_still_start(sim):

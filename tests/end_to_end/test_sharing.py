@@ -1,6 +1,5 @@
 """Models that are meant to run together get shares of their cards, through the real commands on a simulated host."""
 
-import json
 import subprocess
 
 import pytest
@@ -10,10 +9,10 @@ from benchmarks.sharing import SPARE, outcomes, serves
 from sidecar.core.units import GIB, MIB
 from tests.support import container_client
 from tests.support.processes import SIDECAR, free_port, run_sidecar, started
+from tests.support.sharing import TOGETHER, plan
 from tests.support.site import VALUE, Site
 
 UNKNOWN = {"router": {"use": "vram"}}
-TOGETHER = {"groups": {"all": {"swap": False, "members": ["a", "b"]}}}
 
 
 @pytest.fixture
@@ -24,10 +23,6 @@ def site(sim):
 
 def run(site, *arguments, **env):
     return run_sidecar("plan", *arguments, env=site.env | env)
-
-
-def plan(site, *arguments):
-    return json.loads(run(site, *arguments, "--json").stdout)
 
 
 def values(site, *arguments):

@@ -13,13 +13,13 @@ from sidecar.core.readings import Holder
 from sidecar.core.records import Seen
 from sidecar.core.units import GIB, MIB
 from sidecar.planner.capacity import capacities
-from sidecar.planner.footprints import CardFootprint, Footprint
+from sidecar.planner.footprints import CardFootprint, Footprint, footprint_of
 from sidecar.planner.inputs import Sharing
 from sidecar.planner.plan import make_plan
 from sidecar.planner.shares import SharedCard, Space, declared_bytes
 from sidecar.planner.together import fitting_sets, shortfall
 from tests.support.configs import load
-from tests.support.planning import after, gpu, inputs, on, size
+from tests.support.planning import Engine, after, gpu, inputs, on, size
 
 
 def elastic(model, need, ask, *, written=False, margin=0, most=None, gpus=(0,)):
@@ -278,3 +278,16 @@ def test_max_stays_a_fraction_where_only_the_larger_card_has_a_reserve(regime):
     plan = make_plan(inputs(unequal, 0.5, regime=regime, mode="max", reserve={1: 2 * GIB}))
     assert 0.9 < plan.utilization.planned <= 1
     assert plan.gpus[1].room >= 2 * GIB
+
+
+def test_running_out_once_makes_a_model_need_only_the_room_that_it_lacked():
+    def room_after(case, allocation):
+        _, seen, case = Engine(load=(allocation,)).run(case)
+        assert seen.cause == "out_of_memory"
+        return case, footprint_of(case).cards[0]
+
+    case, once = room_after(inputs([gpu()], 0.975), 900 * MIB)
+    assert once.room > 1400 * MIB
+    assert once.room - once.spare == pytest.approx(900 * MIB, abs=128 * MIB)
+    _, twice = room_after(case, 2000 * MIB)
+    assert (twice.room > once.room, twice.spare) == (True, 0)

@@ -16,10 +16,15 @@ def room_for_load(draft: Draft) -> int:
     return max(draft.headroom.wanted().bytes, draft.sizing.margin)
 
 
-def spare_room(draft: Draft) -> int:
-    """The part of that room which is only a precaution: up to half, and none that load was seen to take or to lack."""
+def _least_room(draft: Draft) -> int:
+    """Half of that room at least, and all that load was seen to take or to lack."""
     room, evidence = room_for_load(draft), draft.headroom
-    return max(0, room - max(room // 2, evidence.growth or 0, evidence.least))
+    return min(room, max(room // 2, evidence.growth or 0, evidence.lacked))
+
+
+def spare_room(draft: Draft) -> int:
+    """The part of that room which is only a precaution."""
+    return room_for_load(draft) - _least_room(draft)
 
 
 def needed_values(draft: Draft) -> tuple[float, float, float] | None:
@@ -85,7 +90,7 @@ def spare_running_models(draft: Draft) -> None:
     def leaving(card: GpuPlan, room: int = 0) -> float:
         return sizing.value_asking(card, card.available - growth[card.index].bytes - room)
 
-    card, room = min(cards, key=leaving), room_for_load(draft) - spare_room(draft)
+    card, room = min(cards, key=leaving), _least_room(draft)
     # An estimate may be too high, so what is left is tried wherever the model is close to fitting.
     on_trial = not draft.is_learned and not draft.cannot_start(leaving(card))
     floor = 0 if on_trial else _with_slack(draft, likely) if draft.is_learned else hopeful
@@ -123,8 +128,10 @@ def hold_to_share(draft: Draft) -> None:
     card = min(cards, key=cap)
     hopeful, likely, floor = values
     if _fails_unaided(draft, hopeful) and any(holder.kind in ("model", "starting") for holder in card.holders):
-        with_slack = _with_slack(draft, likely)
-        floor = min(floor, max(with_slack, cap(card, spare_room(draft))))
+        floor = min(floor, max(_with_slack(draft, likely), cap(card, spare_room(draft))))
+        # An estimate that is too high would spend its own room for load on cache that it does not need.
+        if draft.inputs.sharing.freed.get(card.index) and not draft.is_learned:
+            floor = min(floor, max(hopeful, sizing.value_asking(card, card.available - _least_room(draft))))
     value = max(cap(card), floor)
     if sizing.budget(card, value) >= sizing.budget(card, draft.value):
         return
