@@ -8,6 +8,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -130,7 +131,7 @@ def draw_host(seed: int) -> Host:
 
 
 class Run(NamedTuple):
-    started: int  # of the models in the order, up to the first that did not
+    started: int  # of the models in the order, up to the first that did not, or that its own load ended
     serves: bool
     use: float  # of the tightest card, after the load
     log: str
@@ -138,7 +139,7 @@ class Run(NamedTuple):
 
 class Outcome(NamedTuple):
     host: Host
-    unaided: list[Run]  # one for each order
+    unaided: list[Run]  # one for each trial
     aided: list[Run]
 
     @property
@@ -214,22 +215,23 @@ def try_host(host: Host, engines: Engines, sidecar: list[str], folder: Path) -> 
         base = clean_env() | sim.seams | {"SIDECAR_CONFIG": str(folder / "settings.yaml")}
         base["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # without it, a launch on unequal cards is passed through
 
-        def run(number: int, *, aided: bool) -> Run:
+        def run(number: int, order: Sequence[Model], loads_at_once: bool, *, aided: bool) -> Run:
             state, log = {"SIDECAR_STATE_DIR": str(folder / f"state-{number}")}, ""
             with ExitStack() as stack:
-                for started, model in enumerate(host.orders[number]):
+                for started, model in enumerate(order):
                     argv, env = entries[model.name]
                     prefix = [*sidecar, "exec", "--model", model.name, "--"] * aided
                     log += (said := _start(prefix + argv, base | state | env, stack))
-                    if not said.endswith("ready\n"):
+                    if not said.endswith("ready\n") or (loads_at_once and not _load(ports[model.name])):
                         return Run(started, False, 0, log)
                 answers = [_load(port) for port in ports.values()]
                 return Run(
                     len(answers), all(answers), 1 - sim.gpus.free(host.tightest) / host.cards[host.tightest].total, log
                 )
 
-        numbers = range(len(host.orders))
-        return Outcome(host, *([run(number, aided=aided) for number in numbers] for aided in (False, True)))
+        # Preloaded models all start before any load. One that a request starts has grown before the next one starts.
+        trials = list(enumerate(product(host.orders, (False, True))))
+        return Outcome(host, *([run(at, *trial, aided=aided) for at, trial in trials] for aided in (False, True)))
 
 
 def _start(command: list[str], env: dict[str, str], stack: ExitStack) -> str:
@@ -274,7 +276,8 @@ def measure_sharing(bench: Bench) -> Iterator[Row]:
         f"{len(tried)} seeded hosts of 1 to 8 simulated cards, some unequal or with a desktop, and 2 to 4 models on "
         "stand-ins for "
         f"vLLM {', '.join(VLLM_VERSIONS)}, SGLang and llama.cpp. Each is started in 2 or 3 orders through "
-        "`sidecar exec`, as a first launch with no probe, and then loaded. A host's need includes the largest margin "
+        "`sidecar exec`, as a first launch with no probe. Each order runs twice: the models are loaded at the end, "
+        "or each before the next starts. A host's need includes the largest margin "
         f"that one of its engines keeps.{f' Seeds that missed, with their spare memory: {misses}.' * bool(missed)}",
     )
     use = median([run.use for each in fitting for run in each.aided if run.serves] or [0])
