@@ -100,7 +100,7 @@ def _cost(draft: Draft) -> Iterator[Finding]:
     if kv and (was := kv.tokens(before)) is not None and (now := kv.tokens(after)) is not None:
         text += f", or {abs(was - now):,} tokens: {now:,} instead of {was:,} ({kv.source})"
     if (idle := sum(card.idle for card in sizing.at(draft.value))) >= _WORTH_NAMING:
-        text += f". Every rank gets the same budget, so {size_text(idle)} stays idle on the other cards"
+        text += f". Every rank gets the same cache, so {size_text(idle)} stays idle on the other cards"
     yield Finding("cost", "info", text + ".")
 
 

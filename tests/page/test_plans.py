@@ -4,7 +4,9 @@ import re
 
 import pytest
 
+from sidecar.sim.host import card
 from tests.support.processes import free_port
+from tests.support.site import Site
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
@@ -56,3 +58,12 @@ def test_a_mixed_host_shows_its_shares_and_what_llama_cpp_needs(site, page):
     site.until(lambda: not site.daemon.get("/together")["cards"][0]["fits"], "the reload")
     page.reload()
     expect(shares).to_contain_text(re.compile(r"chat, coder may run together, but GPU0 is .* short"))
+
+
+def test_the_sum_says_how_much_of_its_budget_a_larger_card_never_gives(sim, page):
+    with Site(sim([card(47.4), card(15.6)]), probe=False) as site:
+        site.add_model("m", tp=2, CUDA_DEVICE_ORDER="PCI_BUS_ID")
+        page.goto(f"{site.serve().url}/#model=m")
+        page.get_by_role("button", name="The sum for each GPU").click()
+        expect(page.get_by_role("row", name=re.compile("^GPU0"))).to_contain_text("28.62 GiB not taken")
+        expect(page.get_by_role("row", name=re.compile("^GPU1"))).not_to_contain_text("not taken")
