@@ -211,10 +211,10 @@ def _beside_fixed(card: SharedCard, share: CardShare, running: Collection[str], 
         return []
 
     def taken(name: str, each: CardFootprint) -> int:
-        if name not in fixed:
-            return each.least
-        # A value is lowered to its hopeful end and gives up its own room. A fixed size counts with half of its doubt.
-        return each.least - (each.room - each.spare) * (name in coming) if each.room else each.sure - each.spare // 2
+        if name in fixed and not each.room:  # it counts with half of its doubt, as room for load does
+            return each.sure - each.spare // 2
+        # One with a value still starts where it finds none of its own room.
+        return each.least - (each.room - each.spare) if name in coming else each.least
 
     left = space.of(card.gpu, others) - sum(taken(name, each) for name, each in others.items())
     return [CardShare(gpu=card.gpu, bytes=left, beside=coming)]
