@@ -13,6 +13,7 @@ from sidecar.core.readings import ProcessId
 from sidecar.core.records import LaunchRecord, Member, Seen
 from sidecar.host.processes import identify
 from sidecar.state.store import Store
+from tests.support.dry_run import plan
 from tests.support.http import complete, request
 from tests.support.processes import run_sidecar, wait_for
 
@@ -221,7 +222,7 @@ def test_the_next_plan_is_promised_only_while_it_would_help(site):
     assert cure().startswith("Set `mode: fit`, and it will be launched with the value 0.8")
     assert f"trainer (pid {trainer.pid}) held 2.93 GiB" in alert["message"]
     site.write_settings(probe=False)
-    planned = json.loads(run_sidecar("plan", "m", "--json", env=site.env).stdout)["changes"]["utilization"]
+    planned = plan(site, "m")["changes"]["utilization"]
     assert f"the next plan allows for this, with the value {planned} in place of 0.95" in cure()
     run_sidecar("off")
     assert cure().startswith("Run `sidecar on`")

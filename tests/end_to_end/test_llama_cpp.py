@@ -1,10 +1,9 @@
 """llama.cpp under llama-swap, the wrapper and the daemon, on a simulated host."""
 
-import json
-
 import pytest
 
 from sidecar.core.units import MIB
+from tests.support.dry_run import plan
 from tests.support.processes import free_port, run_sidecar
 
 
@@ -12,10 +11,6 @@ def add(site, name, flags=""):
     port, model = free_port(), site.host.gguf(name, weights_mib=8000)
     command = f"{site.host.llama_server} -m {model} --port {port} {flags}"
     site.models[name] = {"cmd": command, "proxy": f"http://127.0.0.1:{port}", "env": []}
-
-
-def plan(site, name):
-    return json.loads(run_sidecar("plan", name, "--json", env=site.env).stdout)
 
 
 def test_the_plan_comes_true_is_learned_and_a_spill_is_reported(deploy):

@@ -6,9 +6,9 @@ import pytest
 
 from sidecar.core.units import GIB, KIB
 from sidecar.sim.host import H100, RTX_3090, card
+from tests.support.dry_run import TOGETHER, plan
 from tests.support.http import request
 from tests.support.processes import SIDECAR, run_sidecar
-from tests.support.sharing import TOGETHER, plan
 from tests.support.site import VALUE, Site
 
 UNEQUAL = [card(47.4), card(15.6)]
@@ -52,10 +52,8 @@ def test_the_part_of_a_budget_that_a_larger_card_never_gives_is_not_waited_for(s
 
 @pytest.mark.parametrize("version", ["0.8.5", "0.20.2", "0.35.0"])
 def test_what_a_larger_card_never_gives_is_shown_as_idle_and_not_as_cache(sim, version):
-    with together(sim(UNEQUAL, vllm_version=version)) as site:
-        site.add_model("a", value=0.9, tp=2, weights_mib=8000)
-        site.config = {}
-        site.write_config()
+    with Site(sim(UNEQUAL, vllm_version=version), probe=False) as site:
+        site.add_model("a", value=0.9, tp=2, weights_mib=8000, CUDA_DEVICE_ORDER="PCI_BUS_ID")
         large, small = plan(site, "a")["gpus"]
         bars = [line for line in run_sidecar("plan", "a", env=site.env).stdout.splitlines() if line.startswith("GPU")]
         site.start_alone("a")
@@ -66,11 +64,9 @@ def test_what_a_larger_card_never_gives_is_shown_as_idle_and_not_as_cache(sim, v
 
 
 def test_the_sum_for_a_larger_card_that_is_the_tightest_ends_in_the_cache_that_it_gets(sim):
-    with together(sim(UNEQUAL)) as site:
+    with Site(sim(UNEQUAL), probe=False) as site:
         site.host.hold(0, 12_000)
-        site.add_model("a", value=0.9, tp=2, weights_mib=4000)
-        site.config = {}
-        site.write_config()
+        site.add_model("a", value=0.9, tp=2, weights_mib=4000, CUDA_DEVICE_ORDER="PCI_BUS_ID")
         found, text = plan(site, "a"), run_sidecar("plan", "a", env=site.env).stdout
     assert found["limiting_gpu"] == 0
     cache = float(re.search(r"= +([\d.]+) GiB KV cache", text)[1]) * GIB

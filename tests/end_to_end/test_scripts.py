@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.dry_run import plan
 from tests.support.processes import SIDECAR, run_sidecar
 from tests.support.recording_engine import write_program
 from tests.support.scripts import add_script
@@ -155,7 +156,7 @@ def test_a_native_launch_survives_strays_that_nobody_had_seen(deploy):
     assert site.seen("m", "guard")["rescued"]["before"] == 0.97
     site.seen("m", "served")
     assert not [each for each in site.daemon.alerts() if "did not arrive" in str(each)]
-    assert json.loads(run_sidecar("plan", "m", "--json", env=site.env).stdout)["changes"]["guard"] == "full"
+    assert plan(site, "m")["changes"]["guard"] == "full"
 
 
 @pytest.mark.parametrize(("version", "order"), [("0.35.0", ("m", "other")), ("0.20.2", ("other", "m"))])

@@ -8,8 +8,8 @@ import yaml
 from benchmarks.sharing import SPARE, outcomes, serves
 from sidecar.core.units import GIB, MIB
 from tests.support import container_client
+from tests.support.dry_run import TOGETHER, plan
 from tests.support.processes import SIDECAR, free_port, run_sidecar, started
-from tests.support.sharing import TOGETHER, plan
 from tests.support.site import VALUE, Site
 
 UNKNOWN = {"router": {"use": "vram"}}

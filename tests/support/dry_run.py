@@ -1,4 +1,4 @@
-"""What the tests of models that run together have in common."""
+"""`sidecar plan` on a site, and the group with which its models a and b run together."""
 
 import json
 
