@@ -159,6 +159,8 @@ def _ending_tenant(use: GpuUse, gpu: int, reading: Reading, tenants: list[Tenant
     """The driver lists a process until its memory is back, which is after /proc has lost it."""
     if use.pid in reading.processes or use.graphics or reading.foreign_pids:
         return None
+    if owner := next((tenant for tenant in reversed(tenants) if _member_name(tenant, use.pid) is not None), None):
+        return owner
     for tenant in reversed(tenants):
         plan = tenant.record.plan
         planned = [each for each in (plan.gpus if plan else ()) if each.index == gpu]
@@ -167,9 +169,13 @@ def _ending_tenant(use: GpuUse, gpu: int, reading: Reading, tenants: list[Tenant
     return None
 
 
+def _member_name(tenant: Tenant, pid: int) -> str | None:
+    return next((member.name for member in tenant.record.seen.members if member.id.pid == pid), None)
+
+
 def _holder(use: GpuUse, gpu: int, reading: Reading, tenant: Tenant | None) -> Holder:
     process = reading.processes.get(use.pid)
-    name = process.name if process else "unknown"
+    name = process.name if process else (tenant and _member_name(tenant, use.pid)) or "unknown"
     if tenant:
         return _owned(tenant, gpu, use.pid, name, use.bytes)
     holder = Holder(pid=use.pid, name=name, bytes=use.bytes, kind="desktop" if use.graphics else "other")

@@ -155,9 +155,9 @@ class Footprint:
                     continue
                 earlier = previous.gpus.get(index) if previous else None
                 self._others[index] = self._held_by_others(earlier or frame.gpus[index], pids)
-            # NVML lists a failed start's process for a moment after it has left /proc. It is not another program.
-            dying = {holder.pid for holder in frame.gpus[index].holders if holder.pid in roles}
-            self._compare_others(frame.gpus[index], pids | dying)
+            if previous and size_of(holders) < size_of(previous.held_by(self._record.id).get(index, [])):
+                self._unsettled.discard(index)  # what the launch lets go of shows as nobody's for a moment
+            self._compare_others(frame.gpus[index], pids)
 
     def _compare_others(self, card: HeldGpu, pids: set[int | None]) -> None:
         listed, everything = self._held_by_others(card, pids)
@@ -211,8 +211,7 @@ class LastReadings:
             readings = [frame.gpus[index].holders for frame in reversed(frames) if index in frame.gpus]
             if not readings:
                 continue
-            ours = {member.id.pid for member in record.seen.members}
-            own = [[each for each in held if each.launch == record.id or each.pid in ours] for held in readings]
+            own = [[each for each in held if each.launch == record.id] for held in readings]
             others = [[each for each in held if each not in mine] for held, mine in zip(readings, own, strict=True)]
             # Memory that no process accounts for is often the launch's own, on its way out.
             fullest = max(others, key=lambda held: (size_of([each for each in held if each.pid]), -size_of(held)))

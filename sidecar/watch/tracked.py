@@ -68,6 +68,12 @@ def _urgent_fields(seen: Seen) -> tuple[object, ...]:
     return (*end, seen.ready_after, seen.asleep, seen.served, len(seen.strays), len(seen.containers), len(seen.gpus))
 
 
+def _without_users(reading: Reading, pids: set[int]) -> Reading:
+    """Their memory is then unattributed."""
+    gpus = [structs.replace(gpu, uses=[use for use in gpu.uses if use.pid not in pids]) for gpu in reading.gpus]
+    return structs.replace(reading, gpus=gpus)
+
+
 class TrackedLaunches:
     def __init__(self, store: Store, system: System) -> None:
         self.trackers: dict[int, LaunchTracker] = {}  # oldest first; an ID below zero is not in the store yet
@@ -81,6 +87,7 @@ class TrackedLaunches:
         self._savers: dict[LaunchTracker, _Saver] = {}
         self._polls: dict[LaunchTracker, Polls] = {}
         self._unsaved: list[LaunchTracker] = []  # ended, and no longer followed
+        self._listed: set[int] = set()  # the PIDs in the last reading
         self._newest: int | None = None
         self._provisional = 0
         self._now = self._wall_time = self._reload_at = self._retry_at = 0.0
@@ -171,7 +178,11 @@ class TrackedLaunches:
 
     def step(self, reading: Reading) -> Frame:
         previous = self.frame if self.frame and not self.frame.reading.error else None
-        frame, has_changed = self._frame_of(reading), False
+        listed = {use.pid for gpu in reading.gpus for use in gpu.uses}
+        if previous:
+            # A process that ended before /proc was read may be a launch's own. A hidden one will be listed again.
+            reading = _without_users(reading, listed - self._listed - reading.processes.keys())
+        frame, has_changed, self._listed = self._frame_of(reading), False, listed
         for tracker in self.trackers.values():
             seen = tracker.record.seen
             before = (seen.ready_after, seen.asleep)

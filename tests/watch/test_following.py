@@ -224,6 +224,48 @@ def test_a_rank_that_is_listed_after_its_end_is_no_disturbance(host):
     assert (ending(launch), launch.seen.disturbed) == (("failed_start", "refused"), False)
 
 
+def others_at_failure(launch):
+    return [each.pid for each in launch.seen.holders["at_failure"][0] if each.pid and each.launch != launch.id]
+
+
+def test_a_worker_that_is_first_listed_after_its_end_is_no_other_program(host):
+    launch = host.launch().fork()
+    host.held |= {(0, pid): 330 for pid in (launch.api, launch.core)}
+    host.tick(0.1)
+    host.end(*launch.ranks)
+    host.held |= {(0, pid): 330 for pid in launch.ranks}
+    host.tick(0.1)
+    # The core ends between the call for free memory and the call for the processes.
+    host.end(launch.core)
+    host.held, host.unlisted[0] = {(0, launch.api): 330}, 330
+    host.tick(0.1)
+    host.unlisted[0] = 0
+    launch.log(refusal(22_280))
+    launch.exit()
+    assert ending(launch) == ("failed_start", "refused")
+    assert (launch.seen.disturbed, launch.seen.moved, others_at_failure(launch)) == (False, {}, [])
+
+
+def test_a_neighbour_that_proc_hides_still_disturbs_a_start(host):
+    launch = host.launch().contexts()
+    host.held[0, 4242] = 2000
+    host.run(0.2, step=0.1)
+    assert launch.load(9000).ready().seen.moved == {0: 2000 * MIB}
+
+
+def test_a_crashed_rank_that_is_still_listed_is_no_intruder(host):
+    card = GpuPlan(index=0, total=24_000 * MIB, free=24_000 * MIB)
+    launch = host.serve(plan=Plan(model="big", verdict="unchanged", gpus=[card]))
+    launch.log(OOM)
+    host.end(launch.ranks[0])
+    host.held[0, launch.ranks[0]] = 20_000
+    host.run(0.3, step=0.1)
+    host.held.clear()
+    launch.exit()
+    assert ending(launch) == ("crashed", "out_of_memory")
+    assert (launch.seen.intruded, others_at_failure(launch)) == (0, [])
+
+
 def test_without_llama_swap_the_port_gives_readiness_kv_and_traffic():
     host = ScriptedHost()
     launch = host.launch(marked=False)

@@ -63,11 +63,9 @@ def _place(frame: Frame, gpu: int, holder: Holder) -> Place:
 
 
 def _may_be_a_launch(process: ProcessId | int | None, inputs: DetectorInput) -> bool:
-    """True for a container that has not been looked up yet, and for a launch's process that only NVML still lists."""
-    if isinstance(process, ProcessId):
-        in_container = inputs.frame.reading.processes[process.pid].container is not None
-        return in_container and any(each.needs_containers for each in inputs.trackers)
-    return any(process in each.members.roles for each in inputs.trackers)
+    """True for a container that has not been looked up yet."""
+    in_container = isinstance(process, ProcessId) and inputs.frame.reading.processes[process.pid].container is not None
+    return in_container and any(each.needs_containers for each in inputs.trackers)
 
 
 def orphans(inputs: DetectorInput) -> Iterator[Alert]:
