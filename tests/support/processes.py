@@ -7,24 +7,32 @@ import socket
 import subprocess
 import sys
 import time
+from collections import deque
 from contextlib import ExitStack, contextmanager, suppress
 
 SIDECAR = [sys.executable, "-m", "sidecar"]
+PORTS = range(10_000, 24_000)  # below those that the kernel hands out
+
+_given_lately = deque(maxlen=100)
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    return free_ports(1)
 
 
 def free_ports(count):
-    """The first of a run, for llama-swap's `startPort`. It is below the ports that outgoing connections take."""
+    """The first of a run. A port looks free until its server starts, so parallel tests draw from separate ranges."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    size = len(PORTS) // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
     while True:
-        first = random.randrange(10_000, 32_000)
+        first = random.choice(PORTS[worker * size : (worker + 1) * size - count])
+        ports = range(first, first + count)
+        if any(port in _given_lately for port in ports):
+            continue
         with ExitStack() as held, suppress(OSError):
-            for port in range(first, first + count):
+            for port in ports:
                 held.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            _given_lately.extend(ports)
             return first
 
 
