@@ -307,6 +307,7 @@ class TrackedLaunches:
         if not leader or (self._states or {}).get(record.model) == "ready":
             return
         for earlier in self.of_model(record.model)[:-1]:
+            earlier.check_leader(self._now)  # it may have failed since the last reading, and this be the retry
             if earlier.swap.has_run and earlier.leader_alive and earlier.record.leader not in leader.ancestors:
                 earlier.swap.ask_to_stop(self._now)
 

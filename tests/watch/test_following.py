@@ -224,6 +224,16 @@ def test_a_rank_that_is_listed_after_its_end_is_no_disturbance(host):
     assert (ending(launch), launch.seen.disturbed) == (("failed_start", "refused"), False)
 
 
+def test_a_retry_that_is_recorded_before_the_failure_is_noticed_does_not_make_it_a_stop(host):
+    first = host.launch()
+    host.end(first.api)
+    host.states = None  # llama-swap's states and its log both lag behind the retry's record
+    host.launch(marked=False)
+    first.log("Traceback (most recent call last):", "ModuleNotFoundError: No module named 'needed'")
+    host.run(4)
+    assert (ending(first), first.seen.outside_cause) == (("failed_start", "unknown"), "missing_module")
+
+
 def others_at_failure(launch):
     return [each.pid for each in launch.seen.holders["at_failure"][0] if each.pid and each.launch != launch.id]
 
