@@ -1,4 +1,4 @@
-"""Measures the speed targets and prints them as a Markdown table. A whole run takes about fifteen minutes.
+"""Measures the speed targets and prints them as a Markdown table. A whole run takes about twenty minutes.
 
 Exit status: 0 when it has measured what this host allows, whether or not the targets are met; 1 when a part broke.
 """

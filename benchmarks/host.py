@@ -31,6 +31,7 @@ class Host:
         self.models = [f"model-{number}" for number in range(models)]
         self.gpus = bench.host_gpus if host_nvml else STANDIN_GPUS
         self.ranks = ranks or min(self.gpus, STANDIN_GPUS)
+        self.host_nvml = host_nvml
         self.nvml = "this host's NVML" if host_nvml else "a stand-in NVML"
         self._weights = bench.engine_files.model(f"tp{self.ranks}", self.ranks * _WEIGHTS_MIB_A_RANK)
         self._port = free_port()

@@ -34,6 +34,9 @@ _QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 def _serving(host: Host) -> Iterator[tuple[Daemon, str]]:
     """The daemon with a model that is ready, and that set-up in words."""
     model, llama_swap = host.models[0], os.environ.get("LLAMA_SWAP") or shutil.which("llama-swap")
+    if host.host_nvml and not llama_swap:
+        # The stand-in engine holds no real memory, so the daemon takes only llama-swap's word that it is ready.
+        raise Unmeasured("with --host-nvml it needs llama-swap on PATH")
     host.run("render")
     with ExitStack() as stack:
         if llama_swap:

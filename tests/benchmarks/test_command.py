@@ -10,9 +10,9 @@ import pytest
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 
 
-def benchmark(*arguments):
+def benchmark(*arguments, env=None):
     command = [sys.executable, "-m", "benchmarks", "--no-install", "--scale", "0.002", *arguments]
-    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=170)
+    return subprocess.run(command, cwd=Path(__file__).parents[2], env=env, capture_output=True, text=True, timeout=170)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,12 @@ def test_each_part_gives_its_figures(part, figures):
     for _, figure, target, result, method in rows[:figures]:
         assert any(map(str.isdigit, figure)) and target and method
         assert result in ("met", "**missed**")
+
+
+def test_the_daemon_on_the_hosts_own_gpus_asks_for_llama_swap(sim, tmp_path):
+    done = benchmark("daemon", "--host-nvml", env=sim().env | {"PATH": str(tmp_path), "LLAMA_SWAP": ""})
+    assert done.returncode == 0, done.stderr
+    assert "not measured | with --host-nvml it needs llama-swap on PATH" in done.stdout
 
 
 def test_an_unknown_part_is_refused():
