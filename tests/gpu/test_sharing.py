@@ -1,4 +1,4 @@
-"""Two vLLM models with no value on one card, under llama-swap. It takes four launches."""
+"""Two vLLM models with no value on one card, under llama-swap. It takes six launches."""
 
 import json
 import random
@@ -36,19 +36,34 @@ def load_both(url):
         return set(pool.map(lambda body: request(f"{url}/v1/completions", body)[0], bodies))
 
 
-@pytest.mark.parametrize("order", ["ab", "ba"])
-def test_two_models_with_no_value_both_serve_load(machine, llama_swap_binary, order):
-    wrapped = [*SIDECAR, "exec", "--model", "${MODEL_ID}", "--"]
+def write_group(machine, *wrapper):
     write_config(
         machine,
-        a=[*wrapped, *machine.command("${PORT}")],
-        b=[*wrapped, *machine.command("${PORT}", "--max-model-len", "20000")],
+        a=[*wrapper, *machine.command("${PORT}")],
+        b=[*wrapper, *machine.command("${PORT}", "--max-model-len", "20000")],
     )
     config = json.loads(machine.config.read_text())
     for entry in config["models"].values():
         entry["concurrencyLimit"] = 100
     config |= {"logToStdout": "both", "groups": {"both": {"swap": False, "members": ["a", "b"]}}}
     machine.config.write_text(json.dumps(config))
+
+
+def test_unaided_the_second_model_fails(machine, llama_swap_binary):
+    write_group(machine)
+    machine.env["SIM_LOAD_MIB"] = "100"
+    with running_llama_swap(llama_swap_binary, machine.config, env=machine.env) as swap:
+        statuses = [complete(swap.url, model)[0] for model in "ab"]
+        log = read_log(swap.log)
+    lack = "is less than desired GPU memory utilization|out of memory"
+    show(log, f"KV cache size|{lack}")
+    assert statuses == [200, 500]
+    assert re.search(lack, log), log
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_two_models_with_no_value_both_serve_load(machine, llama_swap_binary, order):
+    write_group(machine, *SIDECAR, "exec", "--model", "${MODEL_ID}", "--")
     machine.env["SIM_LOAD_MIB"] = "830"
     print(run_sidecar("plan", env=machine.env).stdout)
     plans = json.loads(run_sidecar("plan", "--json", env=machine.env).stdout)["models"]
