@@ -32,7 +32,6 @@ class Host:
         self.gpus = bench.host_gpus if host_nvml else STANDIN_GPUS
         self.ranks = ranks or min(self.gpus, STANDIN_GPUS)
         self.host_nvml = host_nvml
-        self.nvml = "this host's NVML" if host_nvml else "a stand-in NVML"
         self._weights = bench.engine_files.model(f"tp{self.ranks}", self.ranks * _WEIGHTS_MIB_A_RANK)
         self._port = free_port()
         settings, users = self.folder / "settings.yaml", self.folder / "users"
@@ -61,6 +60,10 @@ class Host:
             entries[model] = {"cmd": shlex.join(command)}
         self._weights = files.folder / "models" / self.models[0]
         self.config.write_text(yaml.safe_dump({"startPort": free_port(), "models": entries, **routing}))
+
+    @property
+    def nvml(self) -> str:
+        return "this host's NVML" if self.host_nvml else "a stand-in NVML"
 
     @property
     def engine(self) -> list[str]:

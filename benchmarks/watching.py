@@ -1,9 +1,7 @@
 """What the daemon costs while a model serves, and how it answers many clients."""
 
 import asyncio
-import os
 import re
-import shutil
 import subprocess
 import time
 from collections.abc import Iterator
@@ -18,7 +16,7 @@ from sidecar.core.units import MIB
 from sidecar.install.derived import DERIVED_NAME
 from tests.support.daemon import Daemon
 from tests.support.http import request
-from tests.support.llama_swap import running_llama_swap
+from tests.support.llama_swap import binary, running_llama_swap
 from tests.support.processes import free_port, started, wait_for
 
 MOST_CPU = 0.005
@@ -33,7 +31,7 @@ _QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 @contextmanager
 def _serving(host: Host) -> Iterator[tuple[Daemon, str]]:
     """The daemon with a model that is ready, and that set-up in words."""
-    model, llama_swap = host.models[0], os.environ.get("LLAMA_SWAP") or shutil.which("llama-swap")
+    model, llama_swap = host.models[0], binary()
     if host.host_nvml and not llama_swap:
         # The stand-in engine holds no real memory, so the daemon takes only llama-swap's word that it is ready.
         raise Unmeasured("with --host-nvml it needs llama-swap on PATH")
